@@ -1,0 +1,131 @@
+/* The back end: the memory that holds the cache's rows, and the kernels over it.
+ *
+ * One thread calls. Operations may run later and side by side, but their effect is that of running
+ * one at a time in the order called. Arrays of descriptions (places, moves, rules, spans) are
+ * consumed before a call returns. Buffers, batches and results must stay alive and untouched until
+ * a fence set after the call is reached. The CPU back end does everything at once.
+ *
+ * A row's place is its byte offset in the back end's memory, a multiple of MIN_SLOT_BYTES, and a
+ * multiple of 64 where its slot_bytes is. Operations return nothing, because applying a plan cannot
+ * fail half way: a device error logs its cause and ends the process. */
+#ifndef EMBC_BACKEND_H
+#define EMBC_BACKEND_H
+
+#include "kernels/batch.h"
+#include "kernels/pool.h"
+
+#include <stddef.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum buffer_kind {
+    BUFFER_STAGING, /* the daemon's own host memory, for rows on their way in and out */
+    BUFFER_HOST,    /* a memfd sealed against resizing, shared with a client; starts zeroed */
+    BUFFER_DEVICE,  /* device memory shared with a client; starts zeroed */
+};
+
+struct buffer {
+    enum buffer_kind kind;
+    size_t bytes;    /* at least what was asked for */
+    char *host;      /* NULL for BUFFER_DEVICE */
+    int descriptor;  /* for the client, or -1; whoever takes it closes it and sets -1 */
+    uint64_t device; /* the back end's: the address on the device, if it has one */
+    uint64_t handle; /* the back end's */
+};
+
+/* An fp32 array in a shared buffer, aligned to 4 bytes at least. NULL buffer: the array is empty.
+ * A client may rewrite it at any time, which may spoil its own results and nothing else. */
+struct span {
+    const struct buffer *buffer;
+    uint64_t offset;
+};
+
+/* One table's part in a step. */
+struct step_rule {
+    embc_hyperparameters hyperparameters;
+    uint64_t step; /* t, from 1 */
+};
+
+struct row_move {
+    uint64_t place;
+    uint32_t offset; /* in the staging buffer; a multiple of MIN_SLOT_BYTES */
+    uint32_t bytes;  /* the row's slot_bytes */
+};
+
+struct row_birth {
+    uint64_t place;
+    uint64_t key;
+};
+
+struct backend;
+
+struct backend_ops {
+    void (*destroy)(struct backend *);
+
+    /* Sets the size of the memory for rows, keeping what lies below both sizes. */
+    embc_status (*resize)(struct backend *, uint64_t bytes, embc_error *);
+
+    embc_status (*create_buffer)(struct backend *, enum buffer_kind, size_t bytes, struct buffer *,
+                                 embc_error *);
+    void (*destroy_buffer)(struct backend *, struct buffer *);
+
+    /* Readies a batch for the four operations below: sends it to the device, and sets aside all
+     * that they need. detach() may come right after the last of them is called. */
+    embc_status (*attach)(struct backend *, struct batch *, embc_error *);
+    void (*detach)(struct backend *, struct batch *);
+
+    /* places: [row_count]. outputs, gradients: [feature_count]. rules, results: [table_count]. */
+    void (*lookup)(struct backend *, const struct batch *, const uint64_t *places,
+                   const struct span *outputs);
+    /* The largest magnitude in each table's gradients, or infinity if one is not finite. */
+    void (*inspect)(struct backend *, const struct batch *, const struct span *gradients,
+                    float *largest);
+    /* Each table's sum of g squared over its rows, before weight decay. */
+    void (*measure)(struct backend *, const struct batch *, const struct span *gradients,
+                    const struct step_rule *rules, double *squared_norms);
+    /* Comes after an inspect() of the same gradients, whose copy of them it may use. */
+    void (*update)(struct backend *, const struct batch *, const uint64_t *places,
+                   const struct span *gradients, const struct step_rule *rules);
+
+    /* Gives rows their initial weights and state. */
+    void (*initialize)(struct backend *, const struct row_layout *, const struct row_birth *,
+                       uint32_t count);
+    void (*upload)(struct backend *, const struct buffer *staging, const struct row_move *,
+                   uint32_t count);
+    void (*download)(struct backend *, const struct buffer *staging, const struct row_move *,
+                     uint32_t count);
+
+    /* A fence is reached when all operations called before it have ended. Fences are reached in
+     * order. One that is not reached at once calls `wake` when it is. 0 is always reached. */
+    uint64_t (*fence)(struct backend *);
+    bool (*reached)(struct backend *, uint64_t fence);
+    void (*wait)(struct backend *, uint64_t fence);
+};
+
+struct backend {
+    const struct backend_ops *ops;
+    char name[128];        /* for people: "cpu (avx512)", "cuda:0 (NVIDIA H100)" */
+    uint64_t device_bytes; /* all the memory that the device has */
+    bool device_buffers;   /* whether it makes BUFFER_DEVICE */
+    uint8_t gpu_uuid[16];
+};
+
+struct backend_options {
+    struct pool *pool;
+    void (*wake)(void *context); /* from any thread */
+    void *wake_context;
+};
+
+/* Each starts with no memory for rows. The CPU's instruction set is the best that the machine has,
+ * or what EMBCACHE_ISA names (avx512, avx2, portable). */
+embc_status cpu_backend_create(const struct backend_options *, struct backend **, embc_error *);
+/* Fails with EMBC_DEVICE and the cause where that GPU cannot be used. */
+embc_status cuda_backend_create(int ordinal, const struct backend_options *, struct backend **,
+                                embc_error *);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

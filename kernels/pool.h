@@ -1,0 +1,29 @@
+/* The thread pool behind plans and CPU kernels. One thread at a time hands it work, and works too.
+ * Which thread runs a task is not fixed, so no result may depend on it. */
+#ifndef EMBC_POOL_H
+#define EMBC_POOL_H
+
+#include "protocol/base/error.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+struct pool;
+
+/* `thread` is below pool_threads(), for indexing scratch space. */
+typedef void pool_task(void *context, uint32_t task, uint32_t thread);
+
+/* `threads` counts the caller; 0 means the CPUs that the process may use. */
+embc_status pool_create(uint32_t threads, struct pool **pool, embc_error *error);
+void pool_destroy(struct pool *pool);
+uint32_t pool_threads(const struct pool *pool);
+uint32_t pool_default_threads(void);
+
+/* Runs tasks 0 to count - 1 and returns when all have ended. A lone task wakes nobody. */
+void pool_run(struct pool *pool, uint32_t count, pool_task *task, void *context);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,20 @@
+/* The limits that docs/protocol.md states. A request beyond one is refused at once. */
+#ifndef EMBC_LIMITS_H
+#define EMBC_LIMITS_H
+
+enum {
+    MAX_FRAME_BYTES = 8 << 20,
+    MAX_KEYS = 1 << 28,           /* in one request, over all features */
+    MAX_BAGS = 1 << 28,           /* likewise */
+    MAX_FEATURES = 1 << 16,       /* in one lookup, or over all tickets of one step */
+    MAX_TABLES = 1 << 14,         /* in one model */
+    MAX_OPEN_MODELS = 1024,       /* in one daemon */
+    MAX_CONNECTIONS = 2048,       /* to one daemon */
+    MAX_TICKETS = 1 << 14,        /* held by one connection */
+    MAX_BUFFERS = 1024,           /* held by one connection */
+    MAX_SCANS = 8,                /* held by one connection */
+    MAX_PREFETCHES = 64,          /* plans kept for one connection; the oldest makes way */
+    MAX_REQUESTS_IN_FLIGHT = 128, /* the daemon reads no more from a connection until one ends */
+};
+
+#endif

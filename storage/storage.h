@@ -1,0 +1,188 @@
+/* Storage: a directory of models, each with a store of opaque rows, commits and snapshots.
+ *
+ * Calls marked "quick" never wait for the disk, and come from one thread, the engine's. Calls
+ * marked "slow" block, and come from other threads, alongside the quick ones and each other. A
+ * catalog is the engine's description of a model (tables, step counts), opaque here. */
+#ifndef EMBC_STORAGE_H
+#define EMBC_STORAGE_H
+
+#include "protocol/base/error.h"
+
+#include <stddef.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+struct storage;    /* the directory, its threads, and the budgets that all stores share */
+struct store;      /* one model's rows */
+struct store_view; /* the rows of one cut, read-only */
+
+struct storage_options {
+    const char *path;            /* made, private to the user, if it is missing */
+    uint64_t write_buffer_bytes; /* for all stores together; 128 KiB at least */
+    uint64_t index_bytes;        /* likewise */
+    /* Called from any thread when the write-back buffer has gained room, or a store has failed. */
+    void (*wake)(void *context);
+    void *wake_context;
+};
+
+/* Release `bytes` with free(). */
+struct catalog {
+    void *bytes;
+    size_t size;
+    uint64_t step_count; /* for listing snapshots */
+};
+
+/* Slow. Refuses a directory that another daemon has, or that has a newer format. */
+embc_status storage_open(const struct storage_options *, struct storage **, embc_error *);
+/* Slow. Every store must be closed. */
+void storage_close(struct storage *);
+
+/* The most RAM that storage takes with these options. */
+uint64_t storage_memory_bound(const struct storage_options *);
+
+/* Slow. Sorted by name, with `connections` 0. Release with free(). */
+embc_status storage_list_models(struct storage *, embc_model_info **, uint32_t *count,
+                                embc_error *);
+
+struct storage_stats {
+    uint64_t buffered_bytes; /* of write_buffer_bytes */
+    uint64_t index_bytes;    /* in use */
+    uint64_t disk_read_bytes;
+    uint64_t disk_written_bytes; /* compaction included */
+    uint64_t ring_reads;         /* operations done through io_uring */
+    uint64_t ring_writes;
+    bool io_uring; /* false where it had to fall back */
+    bool direct_io;
+};
+
+/* Any thread; never waits. */
+struct storage_stats storage_stats(struct storage *);
+
+/* ---- A model ---- */
+
+struct store_opening {
+    const char *name;
+    bool create;               /* if it is missing, for `uid` */
+    uint32_t uid;              /* of who asks */
+    bool privileged;           /* else EMBC_DENIED unless `uid` is the owner */
+    uint32_t owner_uid;        /* out */
+    struct catalog catalog;    /* out: of the newest commit; size 0 if there is none yet */
+    int64_t committed_unix_ns; /* out: when that was, or when the model was made */
+};
+
+/* Slow. Opens a model at its newest commit. A model is open once at most. */
+embc_status store_open(struct storage *, struct store_opening *, struct store **, embc_error *);
+/* Slow. Forgets what is not committed. No read, cut or other call may be under way, and no view
+ * open. */
+void store_close(struct store *);
+/* Slow. Deletes a model that is not open, whole or not at all, even a damaged one. */
+embc_status storage_drop_model(struct storage *, const char *name, embc_error *);
+
+struct store_stats {
+    uint64_t rows_read;    /* found in RocksDB; not those found in the write-back buffer */
+    uint64_t rows_written; /* to RocksDB */
+    uint64_t progress;     /* rises while any of its writing, committing or checking gets on */
+};
+
+/* Any thread; never waits. */
+struct store_stats store_stats(struct store *);
+
+/* ---- Rows ---- */
+
+struct stored_row {
+    uint32_t table; /* from 1 */
+    uint32_t size;  /* the same for all rows of a table; 48 KiB at most */
+    uint64_t key;
+    uint64_t stamp;
+    const void *bytes;
+};
+
+/* Quick. Copies a row into the write-back buffer, or returns false if there is no room: `wake`
+ * follows when there may be. A row that was taken is never lost while the store is open, whatever
+ * the disk does. `for_cut`: see store_begin_cut(); ignored while no cut is open. */
+bool store_put(struct store *, const struct stored_row *, bool for_cut);
+
+/* Quick. How many bytes of rows can be put now while leaving ample room for evictions. */
+uint64_t storage_spare_bytes(struct storage *);
+
+/* Quick. EMBC_OK, or why the rows that fill the buffer cannot be written at present. Storage keeps
+ * trying by itself, and calls `wake` when the answer changes. */
+embc_status storage_health(struct storage *, embc_error *);
+
+struct row_read {
+    uint32_t table;
+    uint32_t size;
+    uint64_t key;
+    void *bytes;    /* filled if found */
+    uint64_t stamp; /* out */
+    bool found;     /* out */
+};
+
+struct store_read {
+    struct row_read *rows; /* distinct, in any order, which is kept */
+    uint32_t count;
+    void (*done)(struct store_read *); /* called once, from any thread */
+    embc_error error;                  /* out; unless its status is EMBC_OK, no row counts */
+    uint64_t private_words[8];         /* the store's, so that a read needs no allocation */
+};
+
+/* Quick. Starts reading, spread over the readers. It sees every row put before this call. None of
+ * its rows is put while it runs. */
+void store_read(struct store *, struct store_read *);
+
+/* Quick. Lets compaction drop the table's rows with stamps below `stamp`, which only rises. It does
+ * not touch a cut begun before the call. It is a hint: such rows may still be read. */
+void store_expire(struct store *, uint32_t table, uint64_t stamp);
+
+/* Slow. Frees a table's rows in the working copy. Its id is never used again, until a restore. No
+ * cut is open. */
+embc_status store_drop_table(struct store *, uint32_t table, embc_error *);
+
+/* ---- Cuts ---- */
+
+/* Quick. Begins a cut; a store has one at a time. The cut holds every row put so far, and those put
+ * from now on with `for_cut`. A key is put `for_cut` once at most, and before any other put of it
+ * since this call. Such a put is an ordinary one too: the row is written once, and serves both.
+ * One of the next three calls ends the cut, also when it fails. */
+void store_begin_cut(struct store *);
+
+/* Slow. Makes the cut the newest commit, durably, and a snapshot too unless `snapshot` is NULL. */
+embc_status store_commit(struct store *, const struct catalog *, const char *snapshot, bool replace,
+                         embc_error *);
+/* Slow. Opens the cut for reading, and commits nothing. */
+embc_status store_view_cut(struct store *, struct store_view **, embc_error *);
+/* Slow. */
+void store_abandon_cut(struct store *);
+
+/* ---- Snapshots ---- */
+
+/* Slow. Oldest first. Release with free(). */
+embc_status store_list_snapshots(struct store *, embc_snapshot_info **, uint32_t *count,
+                                 embc_error *);
+/* Slow. Views of it go on working. */
+embc_status store_delete_snapshot(struct store *, const char *name, embc_error *);
+
+/* Slow. Durably makes a snapshot the newest commit, after checking that it opens. The working
+ * copy is unchanged: close the store and open it again to get there. No cut is
+ * open. */
+embc_status store_promote_snapshot(struct store *, const char *name, embc_error *);
+
+/* Slow. Checks every checksum of the newest commit and of all snapshots. */
+embc_status store_verify(struct store *, uint64_t *bytes_checked, embc_error *);
+
+/* ---- Views: all slow, and one thread at a time for each view ---- */
+
+embc_status store_view_snapshot(struct store *, const char *name, struct catalog *,
+                                struct store_view **, embc_error *);
+/* Goes to the start of a table. */
+embc_status view_seek(struct store_view *, uint32_t table, embc_error *);
+/* The next row by unsigned key, valid until the next call; `bytes` is NULL at the table's end. */
+embc_status view_next(struct store_view *, struct stored_row *, embc_error *);
+void view_close(struct store_view *);
+
+#ifdef __cplusplus
+}
+#endif
+#endif
