@@ -1,0 +1,1 @@
+CORE_OBJECTS += $(call objects,kernels/cuda/absent.c)
