@@ -1,0 +1,121 @@
+#include "tests/faults/faults.h"
+
+#include "protocol/base/util.h"
+
+#include <inttypes.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { NO_KIND = -1 };
+
+static const char *const kind_names[] = {"alloc", "read", "write", "sync"};
+
+static struct {
+    _Atomic int kind;
+    _Atomic uint64_t first, count, seen, struck;
+} failing = {.kind = NO_KIND};
+
+static struct {
+    int kind;
+    const char *path;
+} switched = {.kind = NO_KIND};
+
+static struct {
+    const char *setting;
+    uint64_t visit;
+    _Atomic uint64_t seen;
+} killing;
+
+static const char *_Atomic sabotaged;
+
+static bool starts_with_word(const char *text, const char *word, char separator) {
+    size_t length = strlen(word);
+    return strncmp(text, word, length) == 0 && (text[length] == separator || !text[length]);
+}
+
+/* A setting that is misspelt must not let a test pass with no fault. */
+static const char *after_colon(const char *setting) {
+    const char *colon = strchr(setting, ':');
+    if (!colon) {
+        fprintf(stderr, "fault setting \"%s\" lacks a colon\n", setting);
+        abort();
+    }
+    return colon + 1;
+}
+
+static enum fault_kind kind_in(const char *setting) {
+    for (size_t kind = 0; kind < COUNT_OF(kind_names); kind++)
+        if (starts_with_word(setting, kind_names[kind], ':'))
+            return (enum fault_kind)kind;
+    fprintf(stderr, "fault setting \"%s\" names no kind of operation\n", setting);
+    abort();
+}
+
+__attribute__((constructor)) static void arm_from_environment(void) {
+    const char *setting = getenv("EMBC_FAULT_FAIL");
+    if (setting) {
+        char *rest;
+        uint64_t nth = strtoull(after_colon(setting), &rest, 10);
+        faults_fail(kind_in(setting), nth, *rest == ':' ? strtoull(rest + 1, NULL, 10) : 1);
+    }
+    setting = getenv("EMBC_FAULT_WHILE");
+    if (setting) {
+        switched.kind = (int)kind_in(setting);
+        switched.path = after_colon(setting);
+    }
+    killing.setting = getenv("EMBC_FAULT_KILL");
+    if (killing.setting)
+        killing.visit = strtoull(after_colon(killing.setting), NULL, 10);
+    sabotaged = getenv("EMBC_FAULT_SABOTAGE");
+}
+
+void faults_fail(enum fault_kind kind, uint64_t nth, uint64_t count) {
+    faults_clear();
+    failing.first = nth;
+    failing.count = count;
+    failing.seen = 0;
+    failing.kind = (int)kind;
+}
+
+uint64_t faults_clear(void) {
+    failing.kind = NO_KIND;
+    return atomic_exchange(&failing.struck, 0);
+}
+
+void faults_sabotage(const char *names) {
+    sabotaged = names;
+}
+
+bool fault_strikes(enum fault_kind kind) {
+    if (switched.kind == (int)kind && access(switched.path, F_OK) == 0)
+        return true;
+    if (failing.kind != (int)kind)
+        return false;
+    uint64_t number = ++failing.seen;
+    if (number < failing.first || (failing.count && number - failing.first >= failing.count))
+        return false;
+    if (failing.struck++ == 0 && getenv("EMBC_FAULT_FAIL"))
+        dprintf(STDERR_FILENO, "fault: %s %" PRIu64 "\n", kind_names[kind], number);
+    return true;
+}
+
+void fault_point(const char *name) {
+    if (!killing.setting || !starts_with_word(killing.setting, name, ':') ||
+        ++killing.seen != killing.visit)
+        return;
+    dprintf(STDERR_FILENO, "fault: %s %" PRIu64 "\n", name, killing.visit);
+    kill(getpid(), SIGKILL);
+}
+
+bool fault_sabotaged(const char *name) {
+    const char *word = sabotaged;
+    while (word && !starts_with_word(word, name, ',')) {
+        word = strchr(word, ',');
+        word = word ? word + 1 : NULL;
+    }
+    return word != NULL;
+}
