@@ -1,0 +1,1 @@
+"""What the pytest suites share: a real daemon to run, and a plain reference to hold it to."""
