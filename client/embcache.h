@@ -1,0 +1,321 @@
+/* libembcache: train embedding tables that live in an embcached daemon.
+ *
+ *     embc_client *client;
+ *     embc_connect(NULL, "ranker", NULL, &client, &error);
+ *     embc_table_spec spec = embc_default_spec(64, EMBC_ADAM);
+ *     embc_declare_table(client, "users", &spec, &users, &error);
+ *
+ *     embc_feature bags = {.table = users, .keys = keys, .key_count = n,
+ *                          .offsets = offsets, .bag_count = b};
+ *     embc_lookup(client, &bags, 1, true, &batch, &error);
+ *     ... read embc_batch_outputs(batch)[0], and work out `gradient` ...
+ *     embc_backward backward = {batch, &gradient};
+ *     embc_update update = {NULL, embc_default_hyperparameters(EMBC_ADAM, 0.01)};
+ *     embc_step(client, &backward, 1, &update, 1, &error);
+ *     embc_batch_free(batch);
+ *
+ * Errors. A call that can fail returns a status and, unless that is EMBC_OK, fills `error`, which
+ * may be NULL. A refused request changes nothing, and the connection goes on.
+ *
+ * Dead connections. After EMBC_DISCONNECTED, EMBC_TIMEOUT or EMBC_INTERRUPTED, every later call
+ * fails with EMBC_DISCONNECTED. The library never reconnects, as the daemon may have gone back to
+ * its last commit. Connect again: embc_step_count() tells whether the last step was applied.
+ *
+ * Order. A connection's requests take effect in the order in which they were made.
+ *
+ * Threads. Any thread may call, and several at once; a thread that waits holds up no other. A
+ * batch, a step in flight or a scan is for one thread at a time. embc_close() comes last.
+ *
+ * Fork. A child cannot use a connection that it inherited: its calls fail and say so, its frees
+ * and its embc_close() do nothing, and the parent is not disturbed. It may make its own.
+ *
+ * Copies. Arrays may lie anywhere. Those in memory from embc_alloc() or in a batch's outputs are
+ * used where they lie. Others are copied, and inputs may be reused once the call returns.
+ *
+ * Lists. A call that gives a list allocates it. Release it with free(). */
+#ifndef EMBCACHE_H
+#define EMBCACHE_H
+
+#include "../protocol/base/types.h"
+
+#include <stddef.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+typedef struct embc_client embc_client;   /* a connection to one model */
+typedef struct embc_table embc_table;     /* belongs to its client, and lasts until embc_close() */
+typedef struct embc_batch embc_batch;     /* a lookup's outputs, and its ticket */
+typedef struct embc_pending embc_pending; /* a step in flight */
+typedef struct embc_scan embc_scan;       /* a consistent cut of a model, being read */
+
+/* The library's release, such as "0.1.0". */
+const char *embc_version(void);
+
+/* Names, as Python and embctl spell them; NULL for a value that has none. */
+const char *embc_status_name(embc_status status);
+const char *embc_optimizer_name(embc_optimizer optimizer);
+const char *embc_dtype_name(embc_dtype dtype);
+const char *embc_init_name(embc_init init);
+
+/* ---- Connections ---- */
+
+typedef struct embc_options {
+    /* Seconds that a call waits without a sign of progress from the daemon. INFINITY: for ever. */
+    double timeout;
+    /* Whether to create the model if it does not exist. */
+    bool create;
+    /* Optional. A waiting call asks it after a signal, and about 20 times a second; on true the
+     * call fails with EMBC_INTERRUPTED. It may use the library. Its calls never overlap. */
+    bool (*interrupted)(void *context);
+    void *context;
+} embc_options;
+
+/* A timeout of 60 seconds, and `create`. */
+embc_options embc_default_options(void);
+
+/* A NULL `socket_path` means $EMBCACHE_SOCKET, or else the daemon's default. A NULL `model` means
+ * "default", and "" means none, which is enough for embc_stats(), embc_models() and embc_advise().
+ * NULL `options` are the defaults. */
+embc_status embc_connect(const char *socket_path, const char *model, const embc_options *options,
+                         embc_client **client, embc_error *error);
+
+/* Kills the connection, so that calls waiting in other threads fail. embc_close() is still due. */
+void embc_disconnect(embc_client *client);
+
+/* Ends the connection, its tickets and its table handles, and does not commit. Finish steps in
+ * flight and close scans first. Batches and memory from embc_alloc() stay valid until freed. */
+void embc_close(embc_client *client);
+
+typedef struct embc_daemon_info {
+    char release[32];
+    char device[128];     /* the back end in use, for people */
+    bool device_buffers;  /* whether embc_alloc_device() can work */
+    uint8_t gpu_uuid[16]; /* and on which GPU */
+} embc_daemon_info;
+
+/* Lasts until embc_close(). */
+const embc_daemon_info *embc_daemon(const embc_client *client);
+
+/* ---- Shared memory ---- */
+
+/* Memory that the daemon reads and writes in place: put keys and gradients here to save their
+ * copy. It is 64-byte aligned, not zeroed, and pooled, so a call for each step is cheap. It stays
+ * valid whatever becomes of the daemon. When shared buffers run short it turns into ordinary
+ * memory at the same address, and is copied like any other. */
+embc_status embc_alloc(embc_client *client, size_t bytes, void **memory, embc_error *error);
+
+/* The same on the daemon's GPU, for outputs and gradients alone: `memory` is a CUDA device pointer,
+ * aligned to 256 bytes. Your own work on it must have finished before a request names it, and
+ * before it is freed. The daemon's has finished when the request has been answered. */
+embc_status embc_alloc_device(embc_client *client, size_t bytes, void **memory, embc_error *error);
+
+/* Frees either kind, before or after embc_close(). It never waits. NULL is ignored. */
+void embc_free(embc_client *client, void *memory);
+
+/* ---- Tables ---- */
+
+/* fp32, uniform in +-0.01, seed 0, no expiry. */
+embc_table_spec embc_default_spec(uint32_t dim, embc_optimizer optimizer);
+
+/* Creates the table, or attaches to it. A difference from the first declaration is refused. */
+embc_status embc_declare_table(embc_client *client, const char *name, const embc_table_spec *spec,
+                               embc_table **table, embc_error *error);
+
+/* Attaches to a table that exists, however it was declared. */
+embc_status embc_open_table(embc_client *client, const char *name, embc_table **table,
+                            embc_error *error);
+
+/* These last as long as the handle. */
+const char *embc_table_name(const embc_table *table);
+const embc_table_spec *embc_table_get_spec(const embc_table *table);
+
+/* Asks for the table's step count and number of rows. */
+embc_status embc_describe(const embc_table *table, embc_table_info *info, embc_error *error);
+
+embc_status embc_tables(embc_client *client, embc_table_info **tables, size_t *count,
+                        embc_error *error);
+
+/* Removes the table and its rows. Calls with its handle then fail with EMBC_NOT_FOUND. */
+embc_status embc_drop_table(embc_table *table, embc_error *error);
+
+/* The name of a row's state array number `state`, such as "exp_avg", and its values per row.
+ * NULL and 0 past the optimizer's last array. */
+const char *embc_state_name(embc_optimizer optimizer, uint32_t state);
+uint32_t embc_state_width(const embc_table_spec *spec, uint32_t state);
+
+/* ---- Lookups ---- */
+
+typedef struct embc_feature {
+    const embc_table *table;
+    const uint64_t *keys; /* [key_count] */
+    size_t key_count;
+    const int64_t *offsets; /* [bag_count + 1], from 0 to key_count; NULL with EMBC_NONE */
+    size_t bag_count;       /* ignored with EMBC_NONE, where each key is a bag */
+    const float *weights;   /* [key_count], or NULL */
+    float *output;          /* [bag_count, dim], or NULL for the batch to provide it */
+    embc_pooling pooling;
+} embc_feature;
+
+/* Looks up all features in one request. With `train`, the batch holds a ticket for a step. */
+embc_status embc_lookup(embc_client *client, const embc_feature *features, size_t feature_count,
+                        bool train, embc_batch **batch, embc_error *error);
+
+/* The same in two halves, so that several requests can be in flight. Leave arrays in shared memory
+ * alone in between. Free the batch even if the second half fails. */
+embc_status embc_lookup_begin(embc_client *client, const embc_feature *features,
+                              size_t feature_count, bool train, embc_batch **batch,
+                              embc_error *error);
+embc_status embc_lookup_wait(embc_batch *batch, embc_error *error);
+
+/* Says that these features will be looked up soon: the daemon plans the lookup and fetches its
+ * rows meanwhile. It checks them and returns without waiting for an answer, and changes speed and
+ * nothing else. Keys in shared memory that are rewritten too soon only waste the prefetch. */
+embc_status embc_prefetch(embc_client *client, const embc_feature *features, size_t feature_count,
+                          embc_error *error);
+
+/* One array for each feature, [bag_count, dim]. Those that the batch provides lie in one block, in
+ * order. They are yours to read and overwrite until embc_batch_free(), whatever becomes of the
+ * daemon: writing each gradient over its output saves a buffer. */
+float *const *embc_batch_outputs(const embc_batch *batch);
+
+/* Ends the ticket, unless a step has, and keeps the outputs. It never waits. */
+void embc_batch_release(embc_batch *batch);
+
+/* Ends the ticket and frees the outputs. It never waits. NULL is ignored. */
+void embc_batch_free(embc_batch *batch);
+
+/* ---- Steps ---- */
+
+typedef struct embc_backward {
+    embc_batch *batch;
+    /* One for each feature, shaped as its output. NULL leaves that feature's rows untouched. */
+    const float *const *gradients;
+} embc_backward;
+
+typedef struct embc_update {
+    const embc_table *table; /* NULL: every table that has no entry of its own */
+    embc_hyperparameters hyperparameters;
+} embc_update;
+
+/* betas 0.9 and 0.999, eps 1e-8 (1e-10 for EMBC_ADAGRAD), bias correction, and all else off. */
+embc_hyperparameters embc_default_hyperparameters(embc_optimizer optimizer, double lr);
+
+/* Sums the gradients of each distinct row over all batches and updates it once, whole or not at
+ * all. Success ends the batches' tickets; a refusal leaves them valid. */
+embc_status embc_step(embc_client *client, const embc_backward *backwards, size_t backward_count,
+                      const embc_update *updates, size_t update_count, embc_error *error);
+
+/* The same in two halves. Leave gradients in shared memory alone in between; the batches may be
+ * freed. The second half frees `pending`, and gives the model's new step count unless that is
+ * NULL. Requests made in between take effect even if the step is refused. */
+embc_status embc_step_begin(embc_client *client, const embc_backward *backwards,
+                            size_t backward_count, const embc_update *updates, size_t update_count,
+                            embc_pending **pending, embc_error *error);
+embc_status embc_step_wait(embc_pending *pending, uint64_t *step_count, embc_error *error);
+
+/* Takes a step's arguments and changes nothing. squared_norms[i] is the squared norm of the summed
+ * gradients in the tables of updates[i]. It is not finite if the step would be refused. */
+embc_status embc_measure(embc_client *client, const embc_backward *backwards, size_t backward_count,
+                         const embc_update *updates, size_t update_count, double *squared_norms,
+                         embc_error *error);
+
+embc_status embc_step_count(embc_client *client, uint64_t *step_count, embc_error *error);
+
+/* Raises the step count of a table, or with NULL the model's, to `step`. It never lowers one. */
+embc_status embc_advance(embc_client *client, const embc_table *table, uint64_t step,
+                         embc_error *error);
+
+/* ---- Whole rows ---- */
+
+/* The stamp that is read for a row that does not exist. */
+#define EMBC_ABSENT UINT64_MAX
+
+/* Where rows are read to. A NULL array is left out. */
+typedef struct embc_row_buffers {
+    float *weight;                  /* [count, dim] */
+    float *states[EMBC_MAX_STATES]; /* [count, embc_state_width()] */
+    uint64_t *stamps;               /* [count]: the table's step count at the row's last change */
+} embc_row_buffers;
+
+/* Rows to write, or rows that a scan found; shaped as above. */
+typedef struct embc_rows {
+    size_t count;
+    const uint64_t *keys;
+    const float *weight;
+    const float *states[EMBC_MAX_STATES];
+    const uint64_t *stamps;
+} embc_rows;
+
+/* Reads any number of rows. One that does not exist reads as its initial value. */
+embc_status embc_read(const embc_table *table, const uint64_t *keys, size_t count,
+                      const embc_row_buffers *buffers, embc_error *error);
+
+/* Writes any number of rows. State left out is reset, and stamps left out are the table's step
+ * count. All values are checked before the first is written, but a large write is not atomic. */
+embc_status embc_write(const embc_table *table, const embc_rows *rows, embc_error *error);
+
+/* Opens a cut of the whole model: the named snapshot, or with NULL the model as it is now.
+ * Training goes on meanwhile, and the scan sees none of it. */
+embc_status embc_scan_open(embc_client *client, const char *snapshot, embc_scan **scan,
+                           embc_error *error);
+
+/* The model's step count and tables at the cut. They last until embc_scan_close(). */
+uint64_t embc_scan_step_count(const embc_scan *scan);
+const embc_table_info *embc_scan_tables(const embc_scan *scan, size_t *count);
+
+/* Turns to the rows of the named table that are stamped `since_step` or later, with their state
+ * if `state`. A scan reads each table once at most. */
+embc_status embc_scan_table(embc_scan *scan, const char *name, uint64_t since_step, bool state,
+                            embc_error *error);
+
+/* Gives the next rows, in key order, and none at the table's end. They last until the next call,
+ * and the daemon reads ahead meanwhile. */
+embc_status embc_scan_next(embc_scan *scan, embc_rows *rows, embc_error *error);
+
+/* It never waits. NULL is ignored. */
+void embc_scan_close(embc_scan *scan);
+
+/* ---- Commits, snapshots and models ---- */
+
+/* Makes all steps so far durable. Here and below, `step_count` may be NULL. */
+embc_status embc_commit(embc_client *client, uint64_t *step_count, embc_error *error);
+
+/* A commit with a name, kept until it is deleted. A name in use is refused unless `replace`. */
+embc_status embc_snapshot(embc_client *client, const char *name, bool replace, uint64_t *step_count,
+                          embc_error *error);
+
+/* Takes the model back to a snapshot. That ends all tickets, removes the tables declared since, and
+ * fails the model's other connections. Handles of tables that the snapshot has stay good. */
+embc_status embc_restore(embc_client *client, const char *name, uint64_t *step_count,
+                         embc_error *error);
+
+/* Oldest first. */
+embc_status embc_snapshots(embc_client *client, embc_snapshot_info **snapshots, size_t *count,
+                           embc_error *error);
+embc_status embc_delete_snapshot(embc_client *client, const char *name, embc_error *error);
+
+/* The models that this user may open. */
+embc_status embc_models(embc_client *client, embc_model_info **models, size_t *count,
+                        embc_error *error);
+
+/* Removes the connection's model, with its snapshots. */
+embc_status embc_drop_model(embc_client *client, embc_error *error);
+
+/* Checks every checksum in the model's store. `bytes_checked` may be NULL. */
+embc_status embc_verify(embc_client *client, uint64_t *bytes_checked, embc_error *error);
+
+/* The model's counters since the daemon started; the daemon's on a connection without a model. */
+embc_status embc_stats(embc_client *client, embc_stat **stats, size_t *count, embc_error *error);
+
+/* The hit rate that recent traffic would get at other cache sizes, by rising size. */
+embc_status embc_advise(embc_client *client, embc_advice **points, size_t *count,
+                        embc_error *error);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+#endif
