@@ -1,5 +1,8 @@
 /* The row layout: where a row's weights and state lie. The same bytes are in a slot on any back
- * end, in the RAM tier and on disk, so a change here is a change of store format. */
+ * end, in the RAM tier and on disk, so a change here is a change of store format.
+ *
+ * The arrays follow each other, weights first. Each is aligned to one of its values, or to four
+ * where its width is a multiple of 4. Gaps are zero. */
 #ifndef EMBC_LAYOUT_H
 #define EMBC_LAYOUT_H
 
@@ -40,6 +43,9 @@ void row_pack(const struct row_layout *layout, const float *weight,
 /* Widens a row, which need not be aligned, to fp32. NULL arrays are skipped. */
 void row_unpack(const struct row_layout *layout, const void *row, float *weight,
                 float *const states[EMBC_MAX_STATES]);
+
+/* Writes the row_bytes of a key's initial weights and state. */
+void row_initialize(const struct row_layout *layout, uint64_t key, void *row);
 
 #ifdef __cplusplus
 }
