@@ -11,3 +11,48 @@ $(OUT)/tests/%: $(OBJ)/tests/c/%.o $(OUT)/libtesting.a $(OUT)/libcore.a
 
 .PHONY: suites
 suites: $(SUITES)
+
+# No file of this name is ever made, so the suite runs each time.
+$(OUT)/tests/%.run: $(OUT)/tests/%
+	$<
+
+.PHONY: run-suites
+run-suites: $(SUITES:%=%.run)
+
+SETUP := configs/setup
+PYTEST := .venv/bin/python -m pytest -q -ra --durations=10 --numprocesses=$(shell nproc) \
+	--maxprocesses=8 --dist=worksteal
+
+# What is installed decides what is built, so building is left to a second make. torch is a large
+# download, and comes in meanwhile.
+.PHONY: test test-packages test-torch test-programs test-c test-python test-tsan soak
+test: test-torch test-programs
+	@command -v $${NVCC:-nvcc} >/dev/null || echo "No CUDA toolkit: the CUDA back end's tests are skipped."
+	@$(MAKE) -j1 --keep-going test-c test-python
+
+test-packages:
+	@$(SETUP) test
+
+test-torch: test-packages
+	@$(SETUP) torch
+
+test-programs: test-packages
+	@$(MAKE) all build/demo
+	@$(MAKE) VARIANT=check build/check/embcached
+	@$(MAKE) VARIANT=asan build/asan/embcached suites
+
+test-c:
+	@MAKEFLAGS= $(MAKE) -j$$(nproc) --keep-going --output-sync VARIANT=asan run-suites
+
+test-python:
+	$(PYTEST) tests/python
+
+test-tsan: export TSAN_OPTIONS := suppressions=$(CURDIR)/tests/tsan.supp halt_on_error=1
+test-tsan: test-packages
+	@$(MAKE) --keep-going --output-sync VARIANT=tsan run-suites build/tsan/embcached
+	EMBCACHE_TEST_VARIANT=tsan $(PYTEST) tests/python/test_concurrency.py
+
+soak: test-packages
+	EMBCACHE_SOAK_SECONDS=600 .venv/bin/python -m pytest -qs --timeout=1200 tests/python/test_soak.py
+
+include tests/lint.mk $(wildcard client/examples/build.mk)

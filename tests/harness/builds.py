@@ -19,7 +19,9 @@ def folder(variant="release"):
 def make(*arguments, **options):
     # The flags of an enclosing make name a job server that this process cannot reach.
     env = {k: v for k, v in os.environ.items() if k not in ("MAKEFLAGS", "MAKELEVEL", "MFLAGS")}
-    return subprocess.run(["make", "-s", *arguments], cwd=ROOT, env=env, **options)
+    # Tests run side by side, and two makes must not write the same file.
+    command = ["flock", "--close", "Makefile", "make", "-s", *arguments]
+    return subprocess.run(command, cwd=ROOT, env=env, **options)
 
 
 @functools.cache
