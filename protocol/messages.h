@@ -146,9 +146,10 @@ struct reply {
         struct {
             uint32_t version;
             char release[32];
-            char device[128];     /* the back end in use, for people */
-            bool device_buffers;  /* whether it makes them */
-            uint8_t gpu_uuid[16]; /* and on which GPU */
+            char device[128];       /* the back end in use, for people */
+            bool device_buffers;    /* whether it makes them */
+            uint8_t gpu_uuid[16];   /* and on which GPU */
+            uint64_t request_bytes; /* server.request_memory */
         } hello;
         struct {
             uint32_t id;

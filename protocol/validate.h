@@ -3,6 +3,7 @@
 #ifndef EMBC_VALIDATE_H
 #define EMBC_VALIDATE_H
 
+#include "protocol/base/error.h"
 #include "protocol/messages.h"
 
 /* All that the message alone can break: names, enums, ranges, counts, limits, hyperparameters,
@@ -12,6 +13,8 @@ embc_status validate_request(const struct request *request, embc_error *error);
 /* `what` is "model" or "snapshot". */
 embc_status validate_name(const char *what, const char *name, embc_error *error);
 embc_status validate_table(const char *name, const embc_table_spec *spec, embc_error *error);
+
+embc_status validate_hyperparameters(const embc_hyperparameters *, embc_error *error);
 
 /* Refuses a declaration that differs from the table's, naming the first difference. */
 embc_status validate_same_table(const char *name, const embc_table_spec *has,

@@ -1,0 +1,449 @@
+/* Each message's fields, in wire order, once for both directions. docs/protocol.md follows this. */
+#include "protocol/codec.h"
+
+#include "protocol/base/memory.h"
+#include "protocol/cursor.h"
+#include "protocol/limits.h"
+
+#include <stdlib.h>
+
+enum frame_kind { KIND_REQUEST = 0, KIND_ANSWER = 1, KIND_PROGRESS = 2 };
+
+/* The same in every version of the protocol, so that any peer can be told of a mismatch. */
+struct header {
+    uint32_t size;
+    uint16_t type;
+    uint8_t kind;
+    uint8_t status;
+    uint64_t id;
+};
+_Static_assert(sizeof(struct header) == FRAME_HEADER_BYTES, "the header has no padding");
+
+/* ---- Parts ---- */
+
+static void version_field(struct cursor *c, uint32_t *version) {
+    cursor_u32(c, version);
+    if (!c->out && *version != PROTOCOL_VERSION)
+        CURSOR_FAIL(c, EMBC_VERSION,
+                    "protocol version %u was offered, but this build speaks version %d alone",
+                    *version, PROTOCOL_VERSION);
+}
+
+static void extent_fields(struct cursor *c, struct extent *extent) {
+    cursor_u32(c, &extent->buffer);
+    cursor_u64(c, &extent->offset);
+}
+
+static void spec_fields(struct cursor *c, embc_table_spec *spec) {
+    cursor_u32(c, &spec->dim);
+    cursor_u32(c, &spec->optimizer);
+    cursor_u32(c, &spec->dtype);
+    cursor_u32(c, &spec->state_dtype);
+    cursor_u32(c, &spec->init);
+    cursor_f64(c, &spec->init_scale);
+    cursor_u64(c, &spec->seed);
+    cursor_f64(c, &spec->initial_accumulator);
+    cursor_u64(c, &spec->ttl_steps);
+}
+
+/* ---- Requests ---- */
+
+static void feature_fields(struct cursor *c, void *item) {
+    struct feature_request *feature = item;
+    cursor_u32(c, &feature->table);
+    cursor_u32(c, &feature->pooling);
+    cursor_u32(c, &feature->key_count);
+    cursor_u32(c, &feature->bag_count);
+    extent_fields(c, &feature->keys);
+    extent_fields(c, &feature->offsets);
+    extent_fields(c, &feature->weights);
+    extent_fields(c, &feature->output);
+}
+
+static void ticket_fields(struct cursor *c, void *item) {
+    struct ticket_request *ticket = item;
+    cursor_u64(c, &ticket->ticket);
+    cursor_u32(c, &ticket->feature_count);
+}
+
+static void gradient_fields(struct cursor *c, void *item) {
+    struct gradient_request *gradient = item;
+    cursor_bool(c, &gradient->present);
+    extent_fields(c, &gradient->values);
+}
+
+static void table_settings_fields(struct cursor *c, void *item) {
+    struct table_request *table = item;
+    embc_hyperparameters *settings = &table->hyperparameters;
+    cursor_u32(c, &table->table);
+    cursor_f64(c, &settings->lr);
+    cursor_f64(c, &settings->lr_decay);
+    cursor_f64(c, &settings->beta1);
+    cursor_f64(c, &settings->beta2);
+    cursor_f64(c, &settings->eps);
+    cursor_f64(c, &settings->weight_decay);
+    cursor_f64(c, &settings->grad_scale);
+    cursor_f64(c, &settings->max_gradient);
+    cursor_f64(c, &settings->max_norm);
+    cursor_u32(c, &settings->decay_mode);
+    cursor_bool(c, &settings->bias_correction);
+}
+
+static void step_fields(struct cursor *c, struct step_request *step) {
+    cursor_array(c, &step->ticket_count, &step->tickets, sizeof *step->tickets, 12, ticket_fields);
+    cursor_array(c, &step->gradient_count, &step->gradients, sizeof *step->gradients, 13,
+                 gradient_fields);
+    cursor_array(c, &step->table_count, &step->tables, sizeof *step->tables, 81,
+                 table_settings_fields);
+}
+
+static void rows_fields(struct cursor *c, struct rows_request *rows) {
+    cursor_u32(c, &rows->table);
+    cursor_u32(c, &rows->count);
+    cursor_u64(c, &rows->scan);
+    cursor_u64(c, &rows->since_step);
+    extent_fields(c, &rows->keys);
+    extent_fields(c, &rows->stamps);
+    extent_fields(c, &rows->weight);
+    for (int state = 0; state < EMBC_MAX_STATES; state++)
+        extent_fields(c, &rows->states[state]);
+}
+
+static void request_fields(struct cursor *c, struct request *r) {
+    switch (r->type) {
+    case MESSAGE_HELLO:
+        version_field(c, &r->hello.version);
+        cursor_bool(c, &r->hello.create);
+        cursor_text(c, "the model's name", r->hello.model, sizeof r->hello.model);
+        return;
+    case MESSAGE_CREATE_BUFFER:
+        cursor_u64(c, &r->create_buffer.bytes);
+        cursor_bool(c, &r->create_buffer.device);
+        return;
+    case MESSAGE_DESTROY_BUFFER:
+    case MESSAGE_RELEASE:
+    case MESSAGE_CLOSE_SCAN:
+        cursor_u64(c, &r->handle);
+        return;
+    case MESSAGE_DECLARE_TABLE:
+        cursor_text(c, "the table's name", r->declare.name, sizeof r->declare.name);
+        spec_fields(c, &r->declare.spec);
+        return;
+    case MESSAGE_DESCRIBE:
+    case MESSAGE_DROP_TABLE:
+        cursor_u32(c, &r->table.id);
+        return;
+    case MESSAGE_ADVANCE:
+        cursor_u32(c, &r->table.id);
+        cursor_u64(c, &r->table.step);
+        return;
+    case MESSAGE_LOOKUP:
+    case MESSAGE_PREFETCH:
+        cursor_bool(c, &r->lookup.train);
+        cursor_array(c, &r->lookup.feature_count, &r->lookup.features, sizeof *r->lookup.features,
+                     64, feature_fields);
+        return;
+    case MESSAGE_STEP:
+    case MESSAGE_MEASURE:
+        step_fields(c, &r->step);
+        return;
+    case MESSAGE_READ:
+    case MESSAGE_WRITE:
+    case MESSAGE_SCAN:
+        rows_fields(c, &r->rows);
+        return;
+    case MESSAGE_OPEN_SCAN:
+    case MESSAGE_SNAPSHOT:
+    case MESSAGE_RESTORE:
+    case MESSAGE_DELETE_SNAPSHOT:
+        cursor_text(c, "the snapshot's name", r->snapshot.name, sizeof r->snapshot.name);
+        if (r->type == MESSAGE_SNAPSHOT)
+            cursor_bool(c, &r->snapshot.replace);
+        return;
+    case MESSAGE_STATS:
+    case MESSAGE_COMMIT:
+    case MESSAGE_LIST_SNAPSHOTS:
+    case MESSAGE_LIST_MODELS:
+    case MESSAGE_DROP_MODEL:
+    case MESSAGE_VERIFY:
+    case MESSAGE_ADVISE:
+        return;
+    }
+    CURSOR_FAIL(c, EMBC_PROTOCOL, "unknown message type %u", r->type);
+}
+
+/* ---- Replies ---- */
+
+static void table_info_fields(struct cursor *c, void *item) {
+    embc_table_info *table = item;
+    cursor_u32(c, &table->id);
+    cursor_text(c, "a table's name", table->name, sizeof table->name);
+    spec_fields(c, &table->spec);
+    cursor_u64(c, &table->step);
+    cursor_u64(c, &table->rows);
+}
+
+static void norm_fields(struct cursor *c, void *item) {
+    cursor_f64(c, item);
+}
+
+static void stat_fields(struct cursor *c, void *item) {
+    embc_stat *stat = item;
+    cursor_text(c, "a stat's name", stat->name, sizeof stat->name);
+    cursor_u32(c, &stat->kind);
+    if (stat->kind == EMBC_COUNT)
+        cursor_u64(c, &stat->count);
+    else if (stat->kind == EMBC_REAL)
+        cursor_f64(c, &stat->real);
+    else if (stat->kind == EMBC_TEXT)
+        cursor_text(c, "a stat's text", stat->text, sizeof stat->text);
+    else
+        CURSOR_FAIL(c, EMBC_PROTOCOL, "unknown kind of stat %u", stat->kind);
+}
+
+static void snapshot_info_fields(struct cursor *c, void *item) {
+    embc_snapshot_info *snapshot = item;
+    cursor_text(c, "a snapshot's name", snapshot->name, sizeof snapshot->name);
+    cursor_u64(c, &snapshot->step_count);
+    cursor_bytes(c, &snapshot->created_unix_ns, sizeof snapshot->created_unix_ns);
+    cursor_u64(c, &snapshot->disk_bytes);
+}
+
+static void model_info_fields(struct cursor *c, void *item) {
+    embc_model_info *model = item;
+    cursor_text(c, "a model's name", model->name, sizeof model->name);
+    cursor_u32(c, &model->owner_uid);
+    cursor_u32(c, &model->connections);
+    cursor_u64(c, &model->disk_bytes);
+}
+
+static void advice_fields(struct cursor *c, void *item) {
+    embc_advice *advice = item;
+    cursor_u64(c, &advice->cache_bytes);
+    cursor_f64(c, &advice->hit_rate);
+}
+
+static void greeting_fields(struct cursor *c, struct reply *r) {
+    version_field(c, &r->hello.version);
+    cursor_text(c, "the release", r->hello.release, sizeof r->hello.release);
+    cursor_text(c, "the device's name", r->hello.device, sizeof r->hello.device);
+    cursor_bool(c, &r->hello.device_buffers);
+    cursor_bytes(c, r->hello.gpu_uuid, sizeof r->hello.gpu_uuid);
+    cursor_u64(c, &r->hello.request_bytes);
+}
+
+static void answer_fields(struct cursor *c, struct reply *r) {
+    switch (r->type) {
+    case MESSAGE_HELLO:
+        greeting_fields(c, r);
+        return;
+    case MESSAGE_CREATE_BUFFER:
+        cursor_u32(c, &r->buffer.id);
+        cursor_u64(c, &r->buffer.bytes);
+        return;
+    case MESSAGE_DECLARE_TABLE:
+    case MESSAGE_DESCRIBE:
+    case MESSAGE_OPEN_SCAN:
+        cursor_u64(c, &r->tables.scan);
+        cursor_u64(c, &r->tables.step_count);
+        cursor_array(c, &r->tables.count, &r->tables.items, sizeof *r->tables.items, 74,
+                     table_info_fields);
+        return;
+    case MESSAGE_LOOKUP:
+    case MESSAGE_STEP:
+    case MESSAGE_COMMIT:
+    case MESSAGE_SNAPSHOT:
+    case MESSAGE_RESTORE:
+    case MESSAGE_VERIFY:
+        cursor_u64(c, &r->handle);
+        return;
+    case MESSAGE_MEASURE:
+        cursor_array(c, &r->norms.count, &r->norms.items, sizeof *r->norms.items, 8, norm_fields);
+        return;
+    case MESSAGE_SCAN:
+        cursor_u32(c, &r->scanned.count);
+        cursor_bool(c, &r->scanned.finished);
+        return;
+    case MESSAGE_STATS:
+        cursor_array(c, &r->stats.count, &r->stats.items, sizeof *r->stats.items, 8, stat_fields);
+        return;
+    case MESSAGE_LIST_SNAPSHOTS:
+        cursor_array(c, &r->snapshots.count, &r->snapshots.items, sizeof *r->snapshots.items, 26,
+                     snapshot_info_fields);
+        return;
+    case MESSAGE_LIST_MODELS:
+        cursor_array(c, &r->models.count, &r->models.items, sizeof *r->models.items, 18,
+                     model_info_fields);
+        return;
+    case MESSAGE_ADVISE:
+        cursor_array(c, &r->advice.count, &r->advice.items, sizeof *r->advice.items, 16,
+                     advice_fields);
+        return;
+    case MESSAGE_DESTROY_BUFFER:
+    case MESSAGE_DROP_TABLE:
+    case MESSAGE_PREFETCH:
+    case MESSAGE_RELEASE:
+    case MESSAGE_READ:
+    case MESSAGE_WRITE:
+    case MESSAGE_CLOSE_SCAN:
+    case MESSAGE_DELETE_SNAPSHOT:
+    case MESSAGE_DROP_MODEL:
+    case MESSAGE_ADVANCE:
+        return;
+    }
+    CURSOR_FAIL(c, EMBC_PROTOCOL, "unknown message type %u", r->type);
+}
+
+static void refusal_fields(struct cursor *c, struct reply *r) {
+    size_t capacity = sizeof(((embc_error *)NULL)->message);
+    if (!c->out && !(r->message = memory_new(capacity, 1)))
+        CURSOR_FAIL(c, EMBC_NO_MEMORY, "out of memory for a message");
+    else
+        cursor_text(c, "an error's message", (char *)(r->message ? r->message : ""), capacity);
+}
+
+static void reply_fields(struct cursor *c, struct reply *r) {
+    if (r->progress)
+        return;
+    if (r->status)
+        refusal_fields(c, r);
+    else
+        answer_fields(c, r);
+}
+
+/* ---- Frames ---- */
+
+embc_status frame_size(const uint8_t header[FRAME_HEADER_BYTES], size_t *size, embc_error *error) {
+    uint32_t stated;
+    memcpy(&stated, header, sizeof stated);
+    *size = stated;
+    if (stated < FRAME_HEADER_BYTES || stated > MAX_FRAME_BYTES)
+        return FAIL(error, EMBC_PROTOCOL, "a frame must have from %d to %d bytes, not %u",
+                    FRAME_HEADER_BYTES, MAX_FRAME_BYTES, stated);
+    return EMBC_OK;
+}
+
+static struct cursor begin_writing(struct header header, struct byte_buffer *out,
+                                   embc_error *error) {
+    struct cursor c = {.out = out, .left = MAX_FRAME_BYTES, .error = error};
+    cursor_bytes(&c, &header, sizeof header);
+    return c;
+}
+
+static embc_status end_writing(struct cursor *c) {
+    uint32_t size = (uint32_t)(MAX_FRAME_BYTES - c->left);
+    if (c->status)
+        c->out->size -= size;
+    else
+        memcpy(c->out->bytes + c->out->size - size, &size, sizeof size);
+    return c->status;
+}
+
+static struct cursor begin_reading(const uint8_t *frame, size_t size, struct header *header,
+                                   embc_error *error) {
+    struct cursor c = {.in = frame, .left = size, .error = error};
+    *header = (struct header){0};
+    cursor_bytes(&c, header, sizeof *header);
+    if (header->size != size)
+        CURSOR_FAIL(&c, EMBC_PROTOCOL, "a frame of %zu bytes says that it has %u", size,
+                    header->size);
+    return c;
+}
+
+static embc_status end_reading(struct cursor *c) {
+    if (c->left)
+        CURSOR_FAIL(c, EMBC_PROTOCOL, "the frame has %zu bytes after its last field", c->left);
+    return c->status;
+}
+
+embc_status request_encode(const struct request *request, struct byte_buffer *out,
+                           embc_error *error) {
+    struct header header = {.type = request->type, .kind = KIND_REQUEST, .id = request->id};
+    struct cursor c = begin_writing(header, out, error);
+    request_fields(&c, (struct request *)request);
+    return end_writing(&c);
+}
+
+embc_status reply_encode(const struct reply *reply, struct byte_buffer *out, embc_error *error) {
+    struct header header = {.type = reply->type,
+                            .kind = reply->progress ? KIND_PROGRESS : KIND_ANSWER,
+                            .status = reply->progress ? EMBC_OK : reply->status,
+                            .id = reply->id};
+    struct cursor c = begin_writing(header, out, error);
+    reply_fields(&c, (struct reply *)reply);
+    return end_writing(&c);
+}
+
+embc_status request_decode(const uint8_t *frame, size_t size, struct request *request,
+                           embc_error *error) {
+    struct header header;
+    struct cursor c = begin_reading(frame, size, &header, error);
+    memset(request, 0, sizeof *request);
+    request->id = header.id;
+    request->type = header.type;
+    if (header.kind != KIND_REQUEST || header.status)
+        CURSOR_FAIL(&c, EMBC_PROTOCOL, "a request's kind and status must be 0, not %u and %u",
+                    header.kind, header.status);
+    request_fields(&c, request);
+    if (end_reading(&c))
+        request_clear(request);
+    return c.status;
+}
+
+embc_status reply_decode(const uint8_t *frame, size_t size, struct reply *reply,
+                         embc_error *error) {
+    struct header header;
+    struct cursor c = begin_reading(frame, size, &header, error);
+    memset(reply, 0, sizeof *reply);
+    reply->id = header.id;
+    reply->type = header.type;
+    reply->progress = header.kind == KIND_PROGRESS;
+    reply->status = header.status;
+    if (header.kind != KIND_ANSWER && (!reply->progress || header.status))
+        CURSOR_FAIL(&c, EMBC_PROTOCOL, "a frame of kind %u and status %u is no reply", header.kind,
+                    header.status);
+    reply_fields(&c, reply);
+    if (end_reading(&c))
+        reply_clear(reply);
+    return c.status;
+}
+
+void request_clear(struct request *request) {
+    if (request->type == MESSAGE_LOOKUP || request->type == MESSAGE_PREFETCH) {
+        free(request->lookup.features);
+        request->lookup = (struct lookup_request){0};
+    } else if (request->type == MESSAGE_STEP || request->type == MESSAGE_MEASURE) {
+        free(request->step.tickets);
+        free(request->step.gradients);
+        free(request->step.tables);
+        request->step = (struct step_request){0};
+    }
+}
+
+static void *items_of(const struct reply *reply) {
+    switch (reply->type) {
+    case MESSAGE_DECLARE_TABLE:
+    case MESSAGE_DESCRIBE:
+    case MESSAGE_OPEN_SCAN:
+        return reply->tables.items;
+    case MESSAGE_MEASURE:
+        return reply->norms.items;
+    case MESSAGE_STATS:
+        return reply->stats.items;
+    case MESSAGE_LIST_SNAPSHOTS:
+        return reply->snapshots.items;
+    case MESSAGE_LIST_MODELS:
+        return reply->models.items;
+    case MESSAGE_ADVISE:
+        return reply->advice.items;
+    default:
+        return NULL;
+    }
+}
+
+void reply_clear(struct reply *reply) {
+    free((char *)reply->message);
+    free(items_of(reply));
+    reply->message = NULL;
+    memset(&reply->hello, 0, sizeof *reply - offsetof(struct reply, hello));
+}
