@@ -9,20 +9,28 @@
 #include <math.h>
 #include <stdlib.h>
 
-static const double trial_half_lives[] = {0.25, 1, 4, 16, 64};
-
 enum {
-    SAMPLED_ROWS = 4096,            /* that a miniature of the real size holds, at most */
-    LOOKUP_ROWS = 2 * SAMPLED_ROWS, /* twice what a lookup that fits is expected to bring */
-    TRIALS = COUNT_OF(trial_half_lives),
-    MINIATURES = ADVISOR_POINTS + TRIALS,
-    BUCKET_BITS = 16,
+    MINIATURES = ADVISOR_POINTS + 5,
+    LOOKUP_ROWS = 8192, /* twice the sample that a lookup which fits is expected to bring */
+    BUCKET_BITS = 15,
     THRESHOLD_SAMPLE = 64,
     THRESHOLD_PLACE = THRESHOLD_SAMPLE / 16, /* victims come from the coldest sixteenth */
+    THRESHOLD_LIFE = 256,                    /* places that the hand passes */
+};
+
+/* The points of the curve, then the trials. A miniature costs by the share of rows that it sees,
+ * and errs by the root of how many it holds. The trials see the same rows, so they err alike. */
+static const struct {
+    uint32_t eighths; /* of the real size */
+    uint32_t rows;    /* that it holds, at most */
+    double half_life; /* 0: that of the real policy */
+} designs[MINIATURES] = {
+    {1, 512, 0},   {2, 1024, 0},        {4, 1024, 0}, {8, 2048, 0}, {16, 2048, 0}, {32, 4096, 0},
+    {64, 4096, 0}, {8, 1024, 1.0 / 16}, {8, 1024, 1}, {8, 1024, 4}, {8, 1024, 16}, {8, 1024, 64},
 };
 
 /* How long misses are remembered: half-lives, in the policy's unit. */
-static const double advice_memory = 8, trial_memory = 8;
+static const double advice_memory = 8, trial_memory = 4;
 
 /* A sampled row that some miniature holds. Entry 0 is not used, so that 0 can mean none. */
 struct entry {
@@ -38,24 +46,25 @@ struct miniature {
     struct policy policy;
     uint64_t capacity_bytes;
     uint64_t used_bytes;
-    uint32_t *heats;   /* by place */
-    uint32_t *entries; /* likewise */
+    uint64_t unit_bytes; /* what a sampled row stands for, unless it is larger itself */
+    uint32_t *heats;     /* by place */
+    uint32_t *entries;   /* likewise */
     uint32_t count;
     uint32_t hand;
     uint32_t sweep_left; /* places until the threshold is sampled again */
     uint32_t threshold;  /* a heat, so that it fades as the rows do */
+    bool overfull;       /* the lookup alone is more than it holds, so pins do not count */
     double misses;       /* scaled up to all rows */
 };
 
 struct advisor {
     uint64_t cache_bytes;
-    uint64_t unit_bytes; /* what a sampled row stands for, unless it is larger itself */
     uint32_t lookup;
     uint32_t lookup_samples;
     uint64_t lookup_bytes;
     double rows; /* all that were looked up, fading as the advice's misses do */
     bool sampled;
-    struct miniature miniatures[MINIATURES]; /* the points of the curve, then the trials */
+    struct miniature miniatures[MINIATURES]; /* the first sees every row that any does */
     uint32_t *place_memory;
     struct entry *entries;
     uint32_t entry_count; /* that have ever been used */
@@ -95,30 +104,40 @@ static void remove_entry(struct advisor *advisor, uint32_t id) {
     advisor->free_entry = id;
 }
 
-static uint64_t bytes_stood_for(const struct advisor *advisor, uint32_t slot_bytes) {
-    return max_u64(slot_bytes, advisor->unit_bytes);
+/* ---- The miniatures, which evict as the real cache does ---- */
+
+static uint64_t bytes_stood_for(const struct miniature *miniature, uint32_t slot_bytes) {
+    return max_u64(slot_bytes, miniature->unit_bytes);
 }
 
-/* ---- The miniatures, which evict as the real cache does ---- */
+static bool is_sampled(const struct miniature *miniature, uint64_t hash, uint32_t slot_bytes) {
+    return (unsigned __int128)hash * miniature->unit_bytes >> 64 < slot_bytes;
+}
+
+static void admit(struct miniature *miniature, uint32_t id, uint32_t slot_bytes) {
+    uint64_t bytes = bytes_stood_for(miniature, slot_bytes);
+    miniature->count++;
+    miniature->entries[miniature->count] = id;
+    miniature->heats[miniature->count] = policy_fresh(&miniature->policy);
+    miniature->used_bytes += bytes;
+    miniature->misses += (double)bytes / slot_bytes;
+}
 
 static void replay_row(struct advisor *advisor, uint64_t hash, uint32_t slot_bytes, uint32_t uses) {
     uint32_t id = find_or_add_entry(advisor, hash, slot_bytes);
     struct entry *entry = &advisor->entries[id];
-    uint64_t bytes = bytes_stood_for(advisor, entry->slot_bytes);
-    double rows = (double)bytes / entry->slot_bytes;
     for (unsigned m = 0; m < MINIATURES; m++) {
         struct miniature *miniature = &advisor->miniatures[m];
+        if (m > 0 && !is_sampled(miniature, hash, entry->slot_bytes))
+            continue;
         if (!entry->places[m]) {
-            entry->places[m] = (uint16_t)++miniature->count;
-            miniature->entries[miniature->count] = id;
-            miniature->heats[miniature->count] = policy_fresh(&miniature->policy);
-            miniature->used_bytes += bytes;
-            miniature->misses += rows;
+            admit(miniature, id, entry->slot_bytes);
+            entry->places[m] = (uint16_t)miniature->count;
+            entry->holders++;
         }
         uint32_t *heat = &miniature->heats[entry->places[m]];
         *heat = policy_touch(&miniature->policy, *heat, uses);
     }
-    entry->holders = MINIATURES;
     entry->lookup = advisor->lookup;
     advisor->sampled = true;
 }
@@ -133,7 +152,7 @@ static void evict(struct advisor *advisor, unsigned m, uint32_t place) {
 
     struct entry *entry = &advisor->entries[id];
     entry->places[m] = 0;
-    miniature->used_bytes -= bytes_stood_for(advisor, entry->slot_bytes);
+    miniature->used_bytes -= bytes_stood_for(miniature, entry->slot_bytes);
     if (--entry->holders == 0)
         remove_entry(advisor, id);
 }
@@ -147,49 +166,49 @@ static void sample_threshold(const struct advisor *advisor, struct miniature *mi
     int32_t coldest[THRESHOLD_PLACE]; /* in rising order */
     for (unsigned i = 0; i < THRESHOLD_PLACE; i++)
         coldest[i] = POLICY_HOTTEST;
-    for (uint32_t i = 0; i < THRESHOLD_SAMPLE; i++) {
-        uint32_t place = 1 + (miniature->hand + i * 40503) % miniature->count;
+    miniature->overfull = true;
+    uint32_t spread = (advisor->lookup + miniature->hand) * 0x85ebca6b;
+    for (uint32_t i = 0; i < THRESHOLD_SAMPLE; i++, spread += 0x9e3779b9) {
+        uint32_t place = 1 + (uint32_t)((uint64_t)spread * miniature->count >> 32);
         int32_t rank = policy_rank(&miniature->policy, miniature->heats[place]);
-        if (rank >= coldest[THRESHOLD_PLACE - 1] || is_pinned(advisor, miniature, place))
+        if (rank > coldest[THRESHOLD_PLACE - 1] || is_pinned(advisor, miniature, place))
             continue;
         unsigned at = THRESHOLD_PLACE - 1;
         for (; at > 0 && coldest[at - 1] > rank; at--)
             coldest[at] = coldest[at - 1];
         coldest[at] = rank;
+        miniature->overfull = false;
     }
     miniature->threshold = miniature->policy.clock + (uint32_t)coldest[THRESHOLD_PLACE - 1];
-    miniature->sweep_left = miniature->count / 8 + 1;
+    miniature->sweep_left = (uint32_t)min_u64(miniature->count, THRESHOLD_LIFE);
+}
+
+/* Moves the hand some way on, and says whether it stopped at a row as cold as the threshold. */
+static bool sweep(struct miniature *miniature) {
+    const struct policy policy = miniature->policy;
+    int32_t threshold = policy_rank(&policy, miniature->threshold);
+    uint32_t start = miniature->hand < miniature->count ? miniature->hand : 0;
+    uint32_t end = (uint32_t)min_u64(miniature->count, start + miniature->sweep_left);
+    uint32_t place = start + 1;
+    while (place < end && policy_rank(&policy, miniature->heats[place]) > threshold)
+        place++;
+    miniature->sweep_left -= place - start;
+    miniature->hand = place;
+    return policy_rank(&policy, miniature->heats[place]) <= threshold;
 }
 
 static void shrink_to_capacity(struct advisor *advisor, unsigned m) {
     struct miniature *miniature = &advisor->miniatures[m];
-    uint32_t passed = 0; /* since the last victim */
     while (miniature->used_bytes > miniature->capacity_bytes) {
         if (miniature->sweep_left == 0)
             sample_threshold(advisor, miniature);
-        miniature->sweep_left--;
-        uint32_t place = miniature->hand < miniature->count ? miniature->hand + 1 : 1;
-        miniature->hand = place;
-        bool cold = policy_rank(&miniature->policy, miniature->heats[place]) <=
-                    policy_rank(&miniature->policy, miniature->threshold);
-        if (cold && !is_pinned(advisor, miniature, place)) {
-            evict(advisor, m, place);
-            passed = 0;
-        } else if (++passed > 2 * miniature->count) {
-            evict(advisor, m, place); /* the lookup alone is more than this miniature holds */
-        }
+        if (sweep(miniature) &&
+            (miniature->overfull || !is_pinned(advisor, miniature, miniature->hand)))
+            evict(advisor, m, miniature->hand);
     }
 }
 
 /* ---- The interface ---- */
-
-static uint64_t miniature_bytes(uint64_t cache_bytes, unsigned m) {
-    return m < ADVISOR_POINTS ? (cache_bytes << m) >> (ADVISOR_POINTS / 2) : cache_bytes;
-}
-
-static uint32_t miniature_rows(unsigned m) {
-    return (uint32_t)miniature_bytes(SAMPLED_ROWS, m);
-}
 
 struct advisor *advisor_create(uint64_t cache_bytes) {
     struct advisor *advisor = memory_new(1, sizeof *advisor);
@@ -197,23 +216,23 @@ struct advisor *advisor_create(uint64_t cache_bytes) {
         return NULL;
     size_t rows = 0, spare = 1 + LOOKUP_ROWS;
     for (unsigned m = 0; m < MINIATURES; m++)
-        rows += miniature_rows(m);
+        rows += designs[m].rows;
     advisor->entries = memory_new(rows + spare, sizeof *advisor->entries);
     advisor->place_memory = memory_new(2 * (rows + MINIATURES * spare), sizeof(uint32_t));
     if (!advisor->entries || !advisor->place_memory) {
         advisor_destroy(advisor);
         return NULL;
     }
-    advisor->cache_bytes = max_u64(cache_bytes, 1);
-    advisor->unit_bytes = divide_up(advisor->cache_bytes, SAMPLED_ROWS);
+    advisor->cache_bytes = max_u64(cache_bytes, 8);
     uint32_t *memory = advisor->place_memory;
     for (unsigned m = 0; m < MINIATURES; m++) {
         struct miniature *miniature = &advisor->miniatures[m];
         policy_init(&miniature->policy);
-        if (m >= ADVISOR_POINTS)
-            miniature->policy.half_life = trial_half_lives[m - ADVISOR_POINTS];
-        miniature->capacity_bytes = miniature_bytes(cache_bytes, m);
-        size_t places = miniature_rows(m) + spare;
+        if (designs[m].half_life > 0)
+            miniature->policy.half_life = designs[m].half_life;
+        miniature->capacity_bytes = advisor->cache_bytes * designs[m].eighths / 8;
+        miniature->unit_bytes = divide_up(miniature->capacity_bytes, designs[m].rows);
+        size_t places = designs[m].rows + spare;
         miniature->heats = memory;
         miniature->entries = memory + places;
         memory += 2 * places;
@@ -231,7 +250,7 @@ void advisor_destroy(struct advisor *advisor) {
 
 void advisor_observe(struct advisor *advisor, uint32_t table, uint32_t slot_bytes,
                      const uint64_t *keys, const uint32_t *uses, uint32_t count) {
-    uint64_t limit = UINT64_MAX / bytes_stood_for(advisor, slot_bytes) * slot_bytes;
+    uint64_t limit = UINT64_MAX / bytes_stood_for(&advisor->miniatures[0], slot_bytes) * slot_bytes;
     uint64_t salt = (table + UINT64_C(1)) * 0xd6e8feb86659fd93;
     for (uint32_t i = 0; i < count; i++) {
         /* One multiplication spreads runs of keys more evenly than chance would. */
