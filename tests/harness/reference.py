@@ -249,7 +249,10 @@ def assert_rows_close(actual, table, keys, tolerance=1e-5):
     assert set(actual) == set(expected)
     for name, wanted in expected.items():
         got = np.reshape(actual[name], wanted.shape)
-        allowed = tolerance * (1 + np.abs(wanted)) + ulp(wanted, table.dtype_of(name))
+        # Sums of squares are often smaller than the tolerance itself.
+        squares = name in ("sum", "exp_avg_sq")
+        scale = np.clip(wanted.max(initial=0), 1e-4, 1) if squares else 1
+        allowed = tolerance * (scale + np.abs(wanted)) + ulp(wanted, table.dtype_of(name))
         wrong = np.argwhere(~(np.abs(got - wanted) <= allowed))
         assert len(wrong) == 0, (
             f"{name} of {table} differs in {len(wrong)} places; the first is key "
