@@ -25,7 +25,7 @@ variant_tsan := -DEMBC_FAULTS -O1 -fsanitize=thread
 COMMON_FLAGS = -I. -D_GNU_SOURCE -pthread -fPIC -fvisibility=hidden -ffp-contract=off \
 	-fno-math-errno $(WARNINGS) $(CPPFLAGS)
 ALL_CFLAGS = -std=c17 $(COMMON_FLAGS) $(CFLAGS) $(variant_$(VARIANT)) $(FILE_FLAGS)
-ALL_CXXFLAGS = -std=c++17 $(COMMON_FLAGS) $(CXXFLAGS) $(variant_$(VARIANT)) $(FILE_FLAGS)
+ALL_CXXFLAGS = -std=c++17 $(COMMON_FLAGS) -Wno-shadow $(CXXFLAGS) $(variant_$(VARIANT)) $(FILE_FLAGS)
 ALL_LDFLAGS = -pthread $(variant_$(VARIANT)) $(LDFLAGS)
 
 objects = $(patsubst %,$(OBJ)/%.o,$(basename $(wildcard $(1))))

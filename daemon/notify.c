@@ -1,0 +1,75 @@
+#include "daemon/notify.h"
+
+#include "protocol/base/util.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <systemd/sd-daemon.h>
+#include <unistd.h>
+
+enum { MAX_PERIOD_MS = 1000 };
+
+/* A stop is ended by force once its commit has made no progress for this long. */
+#define EXTENSION "EXTEND_TIMEOUT_USEC=120000000"
+
+static void on_tick(uv_timer_t *timer) {
+    struct notifier *notifier = timer->data;
+    struct engine_pulse pulse = engine_pulse(notifier->engine);
+    bool advanced = pulse.progress != notifier->progress;
+    notifier->progress = pulse.progress;
+    if (notifier->watchdog && (advanced || !pulse.busy))
+        sd_notify(0, "WATCHDOG=1");
+    if (notifier->stopping && advanced)
+        sd_notify(0, EXTENSION);
+}
+
+void notifier_start(struct notifier *notifier, uv_loop_t *loop, const struct engine *engine) {
+    *notifier = (struct notifier){.engine = engine, .timer.data = notifier};
+    uv_timer_init(loop, &notifier->timer);
+    uint64_t watchdog_us = 0;
+    notifier->watchdog = sd_watchdog_enabled(0, &watchdog_us) > 0;
+    uint64_t period_ms =
+        notifier->watchdog ? min_u64(divide_up(watchdog_us, 4000), MAX_PERIOD_MS) : MAX_PERIOD_MS;
+    if (getenv("NOTIFY_SOCKET"))
+        uv_timer_start(&notifier->timer, on_tick, period_ms, period_ms);
+}
+
+void notifier_begin_stop(struct notifier *notifier) {
+    notifier->stopping = true;
+    sd_notify(0, "STOPPING=1\nSTATUS=committing\n" EXTENSION);
+}
+
+void notifier_close(struct notifier *notifier) {
+    uv_close((uv_handle_t *)&notifier->timer, NULL);
+}
+
+/* A newline would start an assignment of its own. */
+static int first_line(const char *text) {
+    return (int)strcspn(text, "\n");
+}
+
+void notify_ready(const char *status) {
+    sd_notifyf(0, "READY=1\nSTATUS=%.*s", first_line(status), status);
+}
+
+void notify_reloading(void) {
+    sd_notifyf(0, "RELOADING=1\nMONOTONIC_USEC=%" PRIu64, monotonic_ns() / 1000);
+}
+
+void notify_status(const char *status) {
+    sd_notifyf(0, "STATUS=%.*s", first_line(status), status);
+}
+
+bool logs_to_journal(void) {
+    /* The variable is inherited, so it counts only if it names the very stream. */
+    const char *stream = getenv("JOURNAL_STREAM");
+    struct stat status;
+    if (!stream || fstat(STDERR_FILENO, &status) != 0)
+        return false;
+    char own[48];
+    snprintf(own, sizeof own, "%ju:%ju", (uintmax_t)status.st_dev, (uintmax_t)status.st_ino);
+    return strcmp(stream, own) == 0;
+}

@@ -1,0 +1,45 @@
+/* A peer: one client's socket, and the frames on their way in and out.
+ *
+ * A reply is sent the moment that it is ready. Nothing is read from a peer that has replies unsent
+ * or too many requests unanswered, so one that floods or never reads stalls itself alone. */
+#ifndef EMBC_PEER_H
+#define EMBC_PEER_H
+
+#include "daemon/engine/engine.h"
+
+#include <sys/queue.h>
+
+enum {
+    PEER_BUFFER_BYTES = 4 << 10,   /* that each peer may always keep, each way */
+    PEER_BACKLOG_BYTES = 64 << 20, /* that all peers together may keep beyond that */
+};
+
+struct peer;
+TAILQ_HEAD(peer_queue, peer);
+
+/* What all peers share. Each queue has its oldest first. */
+struct peers {
+    struct engine *engine;
+    uv_idle_t turns; /* runs while `waiting` has any; its `data` is the owner's */
+    struct peer_queue all;
+    struct peer_queue silent;  /* have yet to send a whole frame */
+    struct peer_queue waiting; /* have work that no event on their socket will announce */
+    struct peer_queue heavy;   /* hold some of the backlog */
+    uint32_t served_count;
+    uint32_t refused_count;
+    uint64_t backlog_bytes;
+};
+
+void peers_init(struct peers *, uv_loop_t *, struct engine *);
+
+/* Takes over the socket. With a `refusal`, the first frame gets that as its answer, and the
+ * connection ends. */
+void peer_open(struct peers *, int socket, const char *refusal);
+
+/* Closes the oldest silent peer among the refused, or among the served. False if there is none. */
+bool peers_drop_silent(struct peers *, bool refused);
+
+/* Closes all peers. `closed` gets the `turns` handle once `peers` may be freed. */
+void peers_close(struct peers *, uv_close_cb closed);
+
+#endif
