@@ -1,0 +1,123 @@
+/* One tier of the cache: which row is in which slot, and where that slot's bytes are.
+ * It never touches the bytes, so the same code serves device memory and the RAM tier.
+ *
+ * The budget is dealt out in pages. A class, all rows of one size, takes them in spans: the fewest
+ * adjacent pages that waste little. A span's slots are numbered in chunks of up to 64, so the slot
+ * array is dense whatever the mix of sizes. One thread changes it. */
+#ifndef EMBC_CACHE_H
+#define EMBC_CACHE_H
+
+#include "daemon/cache/index.h"
+#include "daemon/cache/names.h"
+#include "daemon/cache/policy.h"
+#include "kernels/layout.h"
+#include "protocol/base/error.h"
+
+enum { CHUNK_SLOTS = 64, CLASS_COUNT = MAX_SLOT_BYTES / MIN_SLOT_BYTES + 1 };
+
+#define NO_CHUNK UINT32_MAX
+#define NO_PAGE UINT32_MAX
+
+struct chunk {
+    uint64_t all;  /* a bit for each slot that it has; 0 in an unused chunk */
+    uint64_t free; /* and for each of those that is free */
+    uint32_t class_number;
+    uint32_t position;  /* in its class's list */
+    uint32_t page;      /* the first of its span */
+    uint32_t sibling;   /* the next chunk of that span, or the next unused chunk */
+    uint32_t next_open; /* among its class's chunks with a free slot */
+    uint32_t previous_open;
+};
+
+struct page {
+    uint32_t span;  /* the first page of its span, or NO_PAGE if it is free */
+    uint32_t chunk; /* in a first page: the span's first chunk */
+};
+
+struct row_class {
+    uint32_t slot_bytes; /* 0 until it is first used */
+    uint32_t span_pages;
+    uint32_t span_slots;
+    uint32_t first_open;
+    uint32_t *chunks;
+    uint32_t chunk_count;
+    uint32_t chunk_capacity;
+    uint64_t slot_count;
+    uint64_t free_count;
+
+    /* Eviction's. */
+    uint64_t needed; /* rows of the request in hand, cached or not */
+    uint64_t wanted; /* free slots that it asks for */
+    uint64_t last_needed;
+    uint32_t hand;
+    int32_t coldness;
+};
+
+struct cache {
+    const struct policy *policy;
+    const struct names *names;
+    struct index index;
+
+    struct slot *slots;     /* [chunk_count * CHUNK_SLOTS] */
+    uint64_t *chunk_places; /* apart from `chunks`, so that finding places stays in the CPU cache */
+    struct chunk *chunks;
+    uint32_t chunk_count;
+    uint32_t chunk_capacity;
+    uint32_t first_unused_chunk;
+
+    struct page *pages;
+    uint32_t page_bytes;
+    uint32_t page_count;
+    uint32_t free_pages;
+    uint32_t lowest_free_page; /* none is free below it */
+
+    struct row_class *classes; /* [CLASS_COUNT], by slot_bytes / MIN_SLOT_BYTES */
+    uint16_t used_classes[CLASS_COUNT];
+    uint32_t used_class_count;
+
+    uint64_t slot_count;
+    uint64_t row_count;
+    uint64_t used_bytes;
+    uint64_t removals; /* while this stands still, slots found earlier are still right */
+    uint64_t random;
+};
+
+/* Starts with no pages. */
+embc_status cache_init(struct cache *, const struct policy *, const struct names *, embc_error *);
+void cache_free(struct cache *);
+
+/* The most host memory that a cache of this size takes for its bookkeeping. */
+uint64_t cache_overhead_bound(uint64_t bytes);
+
+static inline uint64_t cache_place(const struct cache *cache, uint32_t slot, uint32_t slot_bytes) {
+    return cache->chunk_places[slot / CHUNK_SLOTS] + slot % CHUNK_SLOTS * slot_bytes;
+}
+
+static inline uint32_t cache_slot_end(const struct cache *cache) {
+    return cache->chunk_count * CHUNK_SLOTS;
+}
+
+static inline uint32_t cache_find(const struct cache *cache, uint32_t table, uint64_t key) {
+    return index_find(&cache->index, cache->slots, table, key);
+}
+
+static inline void cache_prefetch(const struct cache *cache, uint32_t table, uint64_t key) {
+    __builtin_prefetch(index_home(&cache->index, index_hash(&cache->index, table, key)));
+}
+
+/* Finds many keys with their memory accesses overlapped. A miss gives NO_SLOT. Leaves the slots and
+ * their places in the CPU's cache. Any thread may call while none changes the cache. */
+void cache_find_many(const struct cache *, uint32_t table, const uint64_t *keys, uint32_t count,
+                     uint32_t *slots);
+
+/* Takes a free slot for `row`, which is not cached. NO_SLOT if its class has none. */
+uint32_t cache_claim(struct cache *, uint32_t slot_bytes, const struct slot *row);
+
+/* Forgets a row. A pinned slot stays, as SLOT_LOST, until cache_unpin() frees it. */
+void cache_drop(struct cache *, uint32_t slot);
+void cache_unpin(struct cache *, uint32_t slot);
+
+/* Asserts every invariant. Slow: for tests. */
+void cache_check(const struct cache *);
+
+#endif

@@ -1,0 +1,13 @@
+/* The hash of a key, for tables in memory. Seeds are random, so that no client can choose keys
+ * that collide. */
+#ifndef EMBC_HASH_H
+#define EMBC_HASH_H
+
+#include <stdint.h>
+
+static inline uint64_t hash_key(uint64_t key, uint64_t seed) {
+    unsigned __int128 product = (unsigned __int128)(key ^ seed) * UINT64_C(0x9e3779b97f4a7c15);
+    return ((uint64_t)product ^ (uint64_t)(product >> 64)) * UINT64_C(0xd1342543de82ef95);
+}
+
+#endif

@@ -1,0 +1,80 @@
+#include "daemon/cache/index.h"
+
+#include "protocol/base/memory.h"
+#include "protocol/base/util.h"
+
+#include <assert.h>
+
+static struct bucket *next_bucket(const struct index *index, struct bucket *bucket) {
+    return bucket + 1 == index->buckets + index->bucket_count ? index->buckets : bucket + 1;
+}
+
+void index_free(struct index *index) {
+    memory_unmap(index->buckets, index->bucket_count * sizeof *index->buckets);
+    index->buckets = NULL;
+    index->bucket_count = 0;
+}
+
+bool index_reserve(struct index *index, uint64_t slot_count, const struct slot *slots,
+                   uint32_t used) {
+    if (index->buckets && slot_count <= index->bucket_count * BUCKET_LOAD)
+        return true;
+    uint64_t count = UINT64_C(1) << log2_up(max_u64(64, divide_up(slot_count, BUCKET_LOAD)));
+    struct bucket *buckets = memory_map(count * sizeof *buckets);
+    if (!buckets)
+        return false;
+    index_free(index);
+    index->buckets = buckets;
+    index->bucket_count = count;
+    enum { AHEAD = 16 };
+    for (uint32_t i = 0; i < used; i++) {
+        if (used - i > AHEAD) {
+            const struct slot *later = &slots[i + AHEAD];
+            __builtin_prefetch(index_home(index, index_hash(index, later->table, later->key)), 1);
+        }
+        if (slots[i].table && !(slots[i].flags & SLOT_LOST))
+            index_insert(index, index_hash(index, slots[i].table, slots[i].key), i);
+    }
+    return true;
+}
+
+uint32_t index_find(const struct index *index, const struct slot *slots, uint32_t table,
+                    uint64_t key) {
+    uint64_t hash = index_hash(index, table, key);
+    struct bucket *bucket = index_home(index, hash);
+    for (uint64_t visited = 0; visited < index->bucket_count; visited++) {
+        for (uint32_t bits = bucket_match(bucket, index_tag(hash)); bits; bits &= bits - 1) {
+            uint32_t slot = bucket->slots[__builtin_ctz(bits)];
+            if (slots[slot].key == key && slots[slot].table == table)
+                return slot;
+        }
+        if (!bucket->passed)
+            break;
+        bucket = next_bucket(index, bucket);
+    }
+    return NO_SLOT;
+}
+
+void index_insert(struct index *index, uint64_t hash, uint32_t slot) {
+    struct bucket *bucket = index_home(index, hash);
+    uint32_t empty;
+    while (!(empty = bucket_match(bucket, 0))) {
+        bucket->passed++;
+        bucket = next_bucket(index, bucket);
+    }
+    bucket->tags[__builtin_ctz(empty)] = index_tag(hash);
+    bucket->slots[__builtin_ctz(empty)] = slot;
+}
+
+void index_remove(struct index *index, uint64_t hash, uint32_t slot) {
+    for (struct bucket *bucket = index_home(index, hash);; bucket = next_bucket(index, bucket)) {
+        for (uint32_t bits = bucket_match(bucket, index_tag(hash)); bits; bits &= bits - 1) {
+            if (bucket->slots[__builtin_ctz(bits)] == slot) {
+                bucket->tags[__builtin_ctz(bits)] = 0;
+                return;
+            }
+        }
+        assert(bucket->passed > 0);
+        bucket->passed--;
+    }
+}

@@ -1,0 +1,45 @@
+/* server.request_memory: the account of what shared buffers, plans and tickets take, and the blocks
+ * that plans are made of. Blocks are recycled, since fresh pages cost more than making a plan. */
+#ifndef EMBC_BUDGET_H
+#define EMBC_BUDGET_H
+
+#include "protocol/base/error.h"
+
+#include <stddef.h>
+
+enum { IDLE_BLOCKS = 16 };
+
+struct block {
+    char *bytes;
+    size_t size;
+};
+
+struct budget {
+    uint64_t limit;
+    uint64_t used;
+    /* Gives back one thing that is held only for speed, and says whether there was one. */
+    bool (*shed)(void *context);
+    void *shed_context;
+    struct block idle[IDLE_BLOCKS]; /* oldest first */
+    uint32_t idle_count;
+    uint64_t idle_bytes;
+};
+
+/* One model's part. It can never take all that the others leave, so a new client finds room. */
+struct account {
+    struct budget *budget;
+    uint64_t used;
+};
+
+/* What is `optional` makes nothing else give way. */
+embc_status budget_take(struct account *, uint64_t bytes, bool optional, const char *what,
+                        embc_error *);
+void budget_give(struct account *, uint64_t bytes);
+
+/* A block's contents are undefined. Giving back one that was never taken does nothing. */
+embc_status block_take(struct account *, size_t size, bool optional, struct block *, embc_error *);
+void block_give(struct account *, struct block *);
+
+void budget_free_idle(struct budget *);
+
+#endif

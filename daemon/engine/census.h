@@ -1,0 +1,25 @@
+/* How many rows a table has. With expiry, rows are counted in groups of adjacent stamps, and a group
+ * leaves the count when all of it has expired: exact up to a ttl of CENSUS_GROUPS steps, late by at
+ * most one group beyond that, and never dependent on the cache or on compaction. */
+#ifndef EMBC_CENSUS_H
+#define EMBC_CENSUS_H
+
+#include "protocol/base/types.h"
+
+enum { CENSUS_GROUPS = 1024, CENSUS_RING = CENSUS_GROUPS + 2 };
+
+static inline bool has_expired(const embc_table_info *table, uint64_t stamp) {
+    return table->spec.ttl_steps && table->step - stamp >= table->spec.ttl_steps;
+}
+
+/* The lowest stamp that has not expired. */
+uint64_t oldest_live_stamp(const embc_table_info *);
+
+/* `ring` is [CENSUS_RING] for a table with expiry. These two ignore a stamp that has expired. */
+void census_add(embc_table_info *, uint64_t *ring, uint64_t stamp);
+void census_remove(embc_table_info *, uint64_t *ring, uint64_t stamp);
+
+/* Raises the table's step count, and says whether a group has expired. */
+bool census_advance(embc_table_info *, uint64_t *ring, uint64_t step);
+
+#endif
