@@ -1,0 +1,14 @@
+# The demo sees the library as an installed program does: through <embcache.h> alone.
+DEMO_OBJECTS := $(call objects,client/examples/demo/*.c)
+$(DEMO_OBJECTS): FILE_FLAGS := -Iclient
+
+$(OUT)/demo: $(DEMO_OBJECTS) $(OUT)/libembcache.a
+	$(CC) $(ALL_LDFLAGS) $^ -lm -o $@
+
+# DATA, CACHE and DEVICE reach the script through the environment.
+.PHONY: demo
+demo:
+	@configs/setup build
+	@echo "Building"
+	@$(MAKE) --silent $(OUT)/embcached $(OUT)/demo
+	@client/examples/demo/run $(OUT)
