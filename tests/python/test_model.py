@@ -1,0 +1,127 @@
+"""The model test: random scripts match the reference, and give the same bits however they are run.
+
+EMBCACHE_MODEL_SEEDS=100:200 runs other seeds.
+"""
+
+import os
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import embcache
+import numpy as np
+import pytest
+
+from harness.player import Player, check, replay
+from harness.script import write_script
+
+SEEDS = range(*map(int, os.environ.get("EMBCACHE_MODEL_SEEDS", "0:3").split(":")))
+ROOMY = {"cache.size": "256MiB", "server.threads": 1}
+TIGHT = {"cache.size": "1MiB", "server.threads": 3}
+TIERED = {"cache.size": "1MiB", "cache.host_size": "1MiB", "server.threads": 2}
+COMMITS = ("commit", "snapshot", "restore", "restart")
+
+
+def prefetcher(seed):
+    """Prefetches what later requests will look up, what none will, and more than fits."""
+    dice = random.Random(seed)
+
+    def meddle(player, rest):
+        names = {table.name for table in player.client.tables()}
+        for request in rest[:6]:
+            if request.kind == "lookup" and dice.random() < 0.4:
+                features = request.arguments["features"]
+                if all(feature["table"] in names for feature in features):
+                    client = player.clients[request.client]
+                    client.prefetch(player.features(features, client))
+        if names and dice.random() < 0.05:
+            table = player.client.open_table(dice.choice(sorted(names)))
+            count = dice.choice([10, min(20_000, (3 << 20) // (4 * table.dim))])
+            keys = np.arange(count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+            player.client.prefetch([embcache.Feature(table, keys, None, pooling="none")])
+
+    return meddle
+
+
+def resizer(seed):
+    dice = random.Random(seed)
+
+    def meddle(player, _):
+        if dice.random() < 0.08:
+            sizes = {
+                "cache.size": dice.choice(["1MiB", "1MiB", "1500KiB", "3MiB", "64MiB"]),
+                "cache.host_size": dice.choice([0, 0, "1MiB", "2MiB", "32MiB"]),
+            }
+            assert "reloaded" in player.daemon.reload(sizes)
+
+    return meddle
+
+
+def committer(seed, restarts=True):
+    """Commits and restarts, except where that would move the point that a crash goes back to."""
+    dice = random.Random(seed)
+
+    def meddle(player, rest):
+        ahead = (request.kind for request in rest if request.kind in (*COMMITS, "crash"))
+        if dice.random() < 0.1 and next(ahead, None) != "crash":
+            if restarts and not player.batches and dice.random() < 0.5:
+                player.restart()
+            else:
+                player.commit()
+
+    return meddle
+
+
+def run_everywhere(make_daemon, seed, length, settings, **options):
+    script = write_script(seed, length)
+    answers = check(Player(make_daemon(ROOMY | settings, **options)), script)
+    for config, meddlers in [
+        (TIGHT, []),
+        (TIERED, [prefetcher(seed), committer(seed)]),
+        (TIGHT, [prefetcher(seed + 1), resizer(seed)]),
+    ]:
+        player = Player(make_daemon(config | settings, **options))
+        replay(player, script, answers, meddlers)
+        if not meddlers:
+            assert player.total_rows_read() > 500, "rows must really come back from RocksDB"
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_script_matches_the_reference_and_gives_the_same_bits_everywhere(make_daemon, seed):
+    run_everywhere(make_daemon, seed, 150, {})
+
+
+@pytest.mark.parametrize("isa", ["portable", "avx2"])
+def test_script_matches_the_reference_on_other_instruction_sets(make_daemon, isa):
+    if isa == "avx2" and "avx2" not in open("/proc/cpuinfo").read():
+        pytest.skip("this CPU has no AVX2")
+    daemon = make_daemon(TIGHT | {"cache.device": "cpu"}, env={"EMBCACHE_ISA": isa})
+    check(Player(daemon), write_script(SEEDS[0] + 1000, 100))
+
+
+def test_script_under_sanitizers(make_daemon):
+    run_everywhere(make_daemon, SEEDS[0] + 2000, 80, {"cache.device": "cpu"}, variant="asan")
+
+
+@pytest.mark.emulator
+def test_script_on_the_emulated_gpu(make_daemon):
+    run_everywhere(make_daemon, SEEDS[0] + 3000, 80, {"cache.device": "cuda"}, variant="check")
+
+
+@pytest.mark.parametrize("config", [TIGHT, TIERED], ids=["one tier", "two tiers"])
+def test_models_that_share_a_small_cache_get_the_bits_that_they_get_alone(make_daemon, config):
+    seeds = [SEEDS[0] + 4000 + model for model in range(4)]
+    scripts = {seed: write_script(seed, 60, restarts=False) for seed in seeds}
+    alone = make_daemon(ROOMY)
+    answers = {seed: check(Player(alone, f"m{seed}"), scripts[seed]) for seed in seeds}
+    shared = make_daemon(config | {"storage.commit_interval": "1s"})
+
+    def run(seed):
+        player = Player(shared, f"m{seed}")
+        meddlers = [prefetcher(seed), committer(seed, restarts=False)]
+        if seed == seeds[0] and config is TIERED:
+            meddlers.append(resizer(seed))
+        replay(player, scripts[seed], answers[seed], meddlers)
+        return player.total_rows_read()
+
+    with ThreadPoolExecutor(len(seeds)) as pool:
+        assert sum(pool.map(run, seeds)) > 500
