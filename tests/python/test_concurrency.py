@@ -1,0 +1,180 @@
+"""Requests that race: each sees whole steps, and none is lost or refused because of others."""
+
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import embcache
+import numpy as np
+import pytest
+
+from harness.player import scan_all
+from harness.training import counting_table, counts, ones, train, unpooled
+
+DIMS = (16, 100)
+GROUPS = np.arange(12_000).reshape(12, -1)
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(({}, None), id="one tier"),
+        pytest.param(({"cache.host_size": "1MiB"}, None), id="two tiers"),
+        pytest.param(({"cache.device": "cuda"}, "check"), id="gpu", marks=pytest.mark.emulator),
+    ]
+)
+def daemon(make_daemon, request):
+    settings, variant = request.param
+    return make_daemon({"cache.size": "1MiB"} | settings, variant=variant)
+
+
+def tables_of(client):
+    return [counting_table(client, f"t{dim}", dim=dim) for dim in DIMS]
+
+
+@contextmanager
+def trainer(daemon, may_end_with=()):
+    """Step n adds 1 to the counts of group n mod 12 in both tables, so a step count tells all rows.
+
+    Gives a list that holds the last step count acknowledged.
+    """
+    client = daemon.connect()
+    tables = tables_of(client)
+    acknowledged = [client.step_count]
+    stop = threading.Event()
+
+    def run():
+        try:
+            while not stop.is_set():
+                now, ahead = (GROUPS[(acknowledged[0] + n) % len(GROUPS)] for n in (0, 1))
+                batch = client.lookup([unpooled(table, now) for table in tables])
+                client.prefetch([unpooled(table, ahead) for table in tables])
+                acknowledged[0] = client.step([(batch, ones(batch))], lr=1.0)
+        except may_end_with:
+            pass
+
+    def steps_until(count):
+        goal = acknowledged[0] + count
+        while acknowledged[0] < goal and not running.done():
+            yield acknowledged[0]
+
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(run)
+        try:
+            yield steps_until
+        finally:
+            stop.set()
+        running.result()
+
+
+def assert_at_step(table, step_count, **options):
+    rows = scan_all(table, **options)
+    expected = np.repeat((step_count + np.arange(len(GROUPS))[::-1]) // len(GROUPS), 1000)
+    np.testing.assert_array_equal(rows.get("keys", []), GROUPS.ravel()[expected > 0])
+    assert (rows.get("weight", 0) == -expected[expected > 0, None]).all(), f"step {step_count}"
+
+
+def test_a_lookup_sees_whole_steps_and_all_that_were_acknowledged(daemon):
+    reader = daemon.connect()
+    features = [unpooled(table, GROUPS[0]) for table in tables_of(reader)]
+    with trainer(daemon) as steps_until:
+        for acknowledged in steps_until(50):
+            seen = np.unique(np.hstack(reader.lookup(features, train=False).outputs))
+            assert len(seen) == 1
+            assert -seen[0] >= (acknowledged + 11) // 12
+
+
+def test_a_scan_is_one_cut_while_steps_go_on(daemon):
+    table = tables_of(daemon.connect())[1]
+    with trainer(daemon) as steps_until:
+        for acknowledged in steps_until(50):
+            rows = scan_all(table)
+            if rows:
+                step_count = int(rows["stamps"].max())
+                assert step_count >= acknowledged
+                stamps = step_count - (step_count - 1 - rows["keys"].astype(int) // 1000) % 12
+                assert len(stamps) == 1000 * min(step_count, 12)
+                np.testing.assert_array_equal(rows["stamps"], stamps)
+                assert (rows["weight"] == -((stamps[:, None] + 11) // 12)).all()
+
+
+def test_snapshots_that_race_steps_and_each_other_are_whole_steps(daemon):
+    names = (f"s{index}" for index in itertools.count())
+    clients = [daemon.connect(), daemon.connect()]
+    taken = {}
+    with trainer(daemon) as steps_until, ThreadPoolExecutor(2) as pool:
+        for acknowledged in steps_until(30):
+            pair = list(itertools.islice(names, 2))
+            taken |= zip(pair, pool.map(embcache.Client.snapshot, clients, pair))
+            assert min(taken[name] for name in pair) >= acknowledged
+    for name in list(taken)[-4:]:
+        for table in tables_of(clients[0]):
+            assert_at_step(table, taken[name], snapshot=name)
+
+
+def test_a_commit_that_raced_steps_is_what_a_crash_goes_back_to(daemon):
+    for _ in range(2):
+        client = daemon.connect()
+        with trainer(daemon, embcache.DisconnectedError) as steps_until:
+            committed = [client.commit() for _ in steps_until(15)][-1]
+            daemon.kill()
+        client = daemon.start().connect()
+        assert client.step_count == committed
+        for table in tables_of(client):
+            assert_at_step(table, committed)
+            assert len(table) == 1000 * min(committed, 12)
+
+
+def test_a_restore_that_races_steps_leaves_none_of_them(daemon):
+    client = daemon.connect()
+    with trainer(daemon) as steps_until:
+        step_count = [client.snapshot("s", replace=True) for _ in steps_until(15)][-1]
+    for _ in range(3):
+        with trainer(daemon, embcache.StaleError) as steps_until:
+            for _ in steps_until(5):
+                client.stats()
+            assert client.restore("s") == step_count
+        for table in tables_of(client):
+            assert_at_step(table, step_count)
+
+
+def test_resizes_that_race_steps_and_commits_lose_nothing(daemon):
+    client = daemon.connect()
+    sizes = itertools.cycle([("8MiB", 0), ("1MiB", "8MiB"), ("3MiB", "1MiB"), ("1MiB", 0)])
+    with trainer(daemon) as steps_until, ThreadPoolExecutor(1) as pool:
+        for _, (size, host_size) in zip(steps_until(80), sizes):
+            commit = pool.submit(client.commit)
+            assert "reloaded" in daemon.reload({"cache.size": size, "cache.host_size": host_size})
+            commit.result()
+    for table in tables_of(client):
+        assert_at_step(table, client.step_count)
+
+
+def test_requests_that_each_fill_the_cache_take_turns_and_lose_no_update(daemon):
+    def run(worker):
+        client = daemon.connect()
+        dim = DIMS[worker % 2]
+        random = np.random.default_rng(worker)
+        keys = [random.permutation(400_000 // dim)[: 180_000 // dim] for _ in range(3)]
+        for part in keys:
+            train(client, tables_of(client)[worker % 2], part)
+        return np.bincount(np.concatenate(keys), minlength=400_000 // dim)
+
+    with ThreadPoolExecutor(6) as pool:
+        trained = list(pool.map(run, range(6)))
+    client = daemon.connect()
+    assert client.step_count == 18
+    for index, table in enumerate(tables_of(client)):
+        expected = sum(trained[index::2])
+        assert counts(table, np.arange(len(expected))) == expected.tolist()
+        assert len(table) == np.count_nonzero(expected)
+
+
+def test_drops_that_race_requests_fail_those_alone(daemon):
+    for doomed in ("table", "model") * 2:
+        client = daemon.connect()
+        with trainer(daemon, (embcache.NotFoundError, embcache.StaleError)) as steps_until:
+            for _ in steps_until(14):
+                client.stats()
+            tables_of(client)[1].drop() if doomed == "table" else client.drop_model()
+        assert_at_step(tables_of(daemon.connect())[1], 0)
