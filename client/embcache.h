@@ -68,7 +68,8 @@ typedef struct embc_options {
     /* Whether to create the model if it does not exist. */
     bool create;
     /* Optional. A waiting call asks it after a signal, and about 20 times a second; on true the
-     * call fails with EMBC_INTERRUPTED. It may use the library. Its calls never overlap. */
+     * call fails with EMBC_INTERRUPTED. It may use the library. For one connection, its calls
+     * never overlap. */
     bool (*interrupted)(void *context);
     void *context;
 } embc_options;
@@ -82,6 +83,9 @@ embc_options embc_default_options(void);
 embc_status embc_connect(const char *socket_path, const char *model, const embc_options *options,
                          embc_client **client, embc_error *error);
 
+/* False once the connection is known to be dead. It asks the daemon nothing. */
+bool embc_alive(embc_client *client);
+
 /* Kills the connection, so that calls waiting in other threads fail. embc_close() is still due. */
 void embc_disconnect(embc_client *client);
 
@@ -90,6 +94,7 @@ void embc_disconnect(embc_client *client);
 void embc_close(embc_client *client);
 
 typedef struct embc_daemon_info {
+    const char *socket_path;
     char release[32];
     char device[128];     /* the back end in use, for people */
     bool device_buffers;  /* whether embc_alloc_device() can work */
@@ -111,6 +116,10 @@ embc_status embc_alloc(embc_client *client, size_t bytes, void **memory, embc_er
  * aligned to 256 bytes. Your own work on it must have finished before a request names it, and
  * before it is freed. The daemon's has finished when the request has been answered. */
 embc_status embc_alloc_device(embc_client *client, size_t bytes, void **memory, embc_error *error);
+
+/* The CUDA ordinal that the daemon's GPU has in this process. EMBC_DEVICE if it cannot share
+ * memory with us: host memory always works. */
+embc_status embc_device_ordinal(embc_client *client, int *ordinal, embc_error *error);
 
 /* Frees either kind, before or after embc_close(). It never waits. NULL is ignored. */
 void embc_free(embc_client *client, void *memory);
@@ -180,6 +189,9 @@ embc_status embc_prefetch(embc_client *client, const embc_feature *features, siz
  * order. They are yours to read and overwrite until embc_batch_free(), whatever becomes of the
  * daemon: writing each gradient over its output saves a buffer. */
 float *const *embc_batch_outputs(const embc_batch *batch);
+
+/* The model's step count after the step that used this batch, or 0 if none has. */
+uint64_t embc_batch_step_count(const embc_batch *batch);
 
 /* Ends the ticket, unless a step has, and keeps the outputs. It never waits. */
 void embc_batch_release(embc_batch *batch);

@@ -1,0 +1,21 @@
+LIBRARY_OBJECTS := $(call objects,client/*.c client/lib/*.c client/files/*.c) $(SHARED_OBJECTS)
+SONAME := libembcache.so.0
+
+$(OUT)/$(SONAME): $(LIBRARY_OBJECTS)
+	$(CC) $(ALL_LDFLAGS) -shared -Wl,-soname,$(SONAME) $^ -o $@
+
+$(OUT)/libembcache.so: $(OUT)/$(SONAME)
+	ln -sf $(SONAME) $@
+
+# One object, whose inner names are made local so that they cannot clash with a program's.
+$(OUT)/libembcache.a: $(LIBRARY_OBJECTS)
+	$(CC) -r -nostdlib $^ -o $(OBJ)/embcache.o
+	objcopy --localize-hidden $(OBJ)/embcache.o
+	@rm -f $@
+	$(AR) rcs $@ $(OBJ)/embcache.o
+
+$(OUT)/include/embcache.h: client/embcache.h protocol/base/types.h
+	@mkdir -p $(@D)
+	sed -e '\|^#include "../protocol/base/types.h"|{r protocol/base/types.h' -e 'd}' $< >$@
+
+all: $(OUT)/libembcache.so $(OUT)/libembcache.a $(OUT)/include/embcache.h

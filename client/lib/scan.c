@@ -1,0 +1,143 @@
+/* Scans. Two chunks take turns: the daemon fills one while the caller reads the other. */
+#include "client/lib/client.h"
+#include "client/lib/rows.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+struct chunk {
+    struct call *call; /* NULL if there is none */
+    struct columns columns;
+};
+
+struct embc_scan {
+    embc_client *client;
+    struct call opening; /* its reply has the tables */
+    bool *visited;       /* for each of those */
+    const embc_table_info *table;
+    uint64_t since_step;
+    bool state;
+    bool finished;
+    struct chunk given;
+    struct chunk ahead;
+};
+
+static void chunk_drop(embc_scan *scan, struct chunk *chunk) {
+    if (chunk->call)
+        call_abandon(scan->client, chunk->call);
+    *chunk = (struct chunk){0};
+}
+
+static embc_status send_chunk(embc_scan *scan, struct call *call, embc_error *error) {
+    const embc_table_spec *spec = &scan->table->spec;
+    struct request request = {.type = MESSAGE_SCAN,
+                              .rows = {.table = scan->table->id,
+                                       .scan = scan->opening.reply.tables.scan,
+                                       .since_step = scan->since_step}};
+    size_t count = 0, row_bytes = 0;
+    while (count < (scan->state ? COLUMN_COUNT : COLUMN_STATES) && column_name(spec, count))
+        row_bytes += column_bytes(spec, count++);
+    request.rows.count = (uint32_t)buffers_chunk_rows(scan->client, row_bytes);
+    struct parcel parcels[COLUMN_COUNT];
+    for (enum column column = 0; column < count; column++)
+        parcels[column] = (struct parcel){.bytes = request.rows.count * column_bytes(spec, column),
+                                          .extent = column_extent(&request.rows, column),
+                                          .is_output = true};
+    TRY(buffers_place(scan->client, call, parcels, count, &call->staging, error));
+    for (enum column column = 0; column < count; column++)
+        scan->ahead.columns.arrays[column] = parcels[column].staged;
+    return call_send(scan->client, call, &request, error);
+}
+
+static embc_status read_ahead(embc_scan *scan, embc_error *error) {
+    if (!(scan->ahead.call = calloc(1, sizeof *scan->ahead.call)))
+        return FAIL_NO_MEMORY(error, "a scan");
+    embc_status status = send_chunk(scan, scan->ahead.call, error);
+    if (status)
+        chunk_drop(scan, &scan->ahead);
+    return status;
+}
+
+embc_status embc_scan_open(embc_client *client, const char *snapshot, embc_scan **opened,
+                           embc_error *error) {
+    *opened = NULL;
+    struct request request = {.type = MESSAGE_OPEN_SCAN};
+    if (snapshot)
+        TRY(name_copy("snapshot", snapshot, request.snapshot.name, error));
+    embc_scan *scan = calloc(1, sizeof *scan);
+    if (!scan)
+        return FAIL_NO_MEMORY(error, "a scan");
+    scan->client = client;
+    embc_status status = call_run(client, &scan->opening, &request, error);
+    if (!status && !(scan->visited = calloc(scan->opening.reply.tables.count + 1, sizeof(bool))))
+        status = FAIL_NO_MEMORY(error, "a scan");
+    if (status)
+        embc_scan_close(scan);
+    else
+        *opened = scan;
+    return status;
+}
+
+uint64_t embc_scan_step_count(const embc_scan *scan) {
+    return scan->opening.reply.tables.step_count;
+}
+
+const embc_table_info *embc_scan_tables(const embc_scan *scan, size_t *count) {
+    *count = scan->opening.reply.tables.count;
+    return scan->opening.reply.tables.items;
+}
+
+embc_status embc_scan_table(embc_scan *scan, const char *name, uint64_t since_step, bool state,
+                            embc_error *error) {
+    size_t count, i = 0;
+    const embc_table_info *tables = embc_scan_tables(scan, &count);
+    while (i < count && strcmp(tables[i].name, name) != 0)
+        i++;
+    if (i == count)
+        return FAIL(error, EMBC_NOT_FOUND, "there is no table \"%s\" to scan", name);
+    if (scan->visited[i])
+        return FAIL(error, EMBC_INVALID, "this scan has already been at table \"%s\"", name);
+    chunk_drop(scan, &scan->given);
+    chunk_drop(scan, &scan->ahead);
+    scan->visited[i] = true;
+    scan->table = &tables[i];
+    scan->since_step = since_step;
+    scan->state = state;
+    scan->finished = false;
+    return EMBC_OK;
+}
+
+embc_status embc_scan_next(embc_scan *scan, embc_rows *rows, embc_error *error) {
+    *rows = (embc_rows){0};
+    if (!scan->table)
+        return FAIL(error, EMBC_INVALID, "call embc_scan_table() first");
+    while (!rows->count) {
+        chunk_drop(scan, &scan->given);
+        if (scan->finished)
+            break;
+        TRY(channel_check_interrupt(scan->client, error));
+        if (!scan->ahead.call)
+            TRY(read_ahead(scan, error));
+        /* A failed chunk stays, so that a later call cannot skip its rows. */
+        TRY(call_wait(scan->client, scan->ahead.call, error));
+        scan->given = scan->ahead;
+        scan->ahead = (struct chunk){0};
+        scan->finished = scan->given.call->reply.scanned.finished;
+        if (!scan->finished) /* if this fails, the next call tries again and says why */
+            read_ahead(scan, NULL);
+        *rows = rows_of(&scan->given.columns, scan->given.call->reply.scanned.count);
+    }
+    return EMBC_OK;
+}
+
+void embc_scan_close(embc_scan *scan) {
+    if (!scan)
+        return;
+    chunk_drop(scan, &scan->given);
+    chunk_drop(scan, &scan->ahead);
+    if (scan->opening.answered && !scan->opening.reply.status)
+        channel_post(scan->client, MESSAGE_CLOSE_SCAN, scan->opening.reply.tables.scan);
+    call_end(scan->client, &scan->opening);
+    free(scan->visited);
+    free(scan);
+}
