@@ -1,0 +1,1 @@
+"""Models to run and to copy from: `python -m embcache.examples.dlrm --help`."""

@@ -1,0 +1,26 @@
+"""PyTorch modules whose rows live in embcached.
+
+Whatever is done with them and with ``torch.optim`` either matches torch's own modules or raises.
+docs/pytorch.md is the manual, and docs/scaling.md covers several ranks.
+"""
+
+from ._checkpoints import Checkpoints
+from ._collections import EmbeddingBagCollection, EmbeddingCollection, TableConfig
+from ._modules import Embedding, EmbeddingBag
+from ._optimizer import Optimizer, clip_grad_norm_, dense_parameters
+from ._prefetch import Prefetcher
+from ._ranks import shard_of
+
+__all__ = [
+    "Checkpoints",
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingBagCollection",
+    "EmbeddingCollection",
+    "Optimizer",
+    "Prefetcher",
+    "TableConfig",
+    "clip_grad_norm_",
+    "dense_parameters",
+    "shard_of",
+]

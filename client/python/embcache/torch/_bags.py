@@ -1,0 +1,122 @@
+"""One feature's input, checked and on the host, from any of the forms that torch accepts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+import embcache
+
+from ._proxy import Proxy
+from ._ranks import Integers
+
+
+@dataclass(frozen=True)
+class Bags:
+    proxy: Proxy
+    keys: Integers  # our own copy
+    offsets: Integers | None = None  # B + 1 of them; None with mode "none"
+    mode: str = "none"
+    weights: torch.Tensor | None = None
+
+    def without(self, key: int) -> Bags:
+        kept = self.keys != key
+        if kept.all():
+            return self
+        offsets = None if self.offsets is None else running_total(kept)[self.offsets]
+        weights = None if self.weights is None else self.weights[torch.from_numpy(kept)]
+        return replace(self, keys=self.keys[kept], offsets=offsets, weights=weights)
+
+    def pool(self, rows: torch.Tensor, places: Integers) -> torch.Tensor:
+        """Makes the output here, from distinct rows and the place of each key among them."""
+        index = torch.from_numpy(places).to(rows.device)
+        if self.offsets is None:
+            return F.embedding(index, rows)
+        return F.embedding_bag(
+            index,
+            rows,
+            torch.from_numpy(self.offsets[:-1]).to(rows.device),
+            mode=self.mode,
+            per_sample_weights=None if self.weights is None else self.weights.to(rows),
+        )
+
+
+def running_total(counts: np.typing.NDArray[np.integer | np.bool_]) -> Integers:
+    """Turns lengths into offsets."""
+    totals = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=totals[1:])
+    return totals
+
+
+def integers(tensor: torch.Tensor, what: str) -> Integers:
+    """Copies a tensor of any shape, strides and device into a flat array."""
+    if not isinstance(tensor, torch.Tensor):
+        raise embcache.InvalidError(f"{what} must be a tensor, not {type(tensor).__name__}")
+    if tensor.dtype not in (torch.int64, torch.int32, torch.uint64):
+        raise embcache.InvalidError(f"{what} must be int32 or int64, not {tensor.dtype}")
+    return tensor.cpu().numpy().astype(np.int64, order="C").reshape(-1)
+
+
+def check_offsets(offsets: Integers, key_count: int, name: str) -> None:
+    falls = offsets[1:] < offsets[:-1]
+    if len(offsets) == 0:
+        fault = "with include_last_offset, offsets cannot be empty"
+    elif offsets[0] != 0:
+        fault = f"offsets[0] is {offsets[0]}, and must be 0"
+    elif falls.any():
+        at = int(falls.argmax())
+        fault = f"offsets[{at}] is {offsets[at]}, but that bag ends at {offsets[at + 1]}"
+        fault += f" (offsets[{at + 1}])" if at + 2 < len(offsets) else ""
+    elif offsets[-1] != key_count:
+        fault = f"offsets[{len(offsets) - 1}] is {offsets[-1]}, but there are {key_count} keys"
+    else:
+        return
+    raise embcache.InvalidError(f'"{name}": {fault}')
+
+
+def check_weights(weights: torch.Tensor, keys: torch.Tensor, mode: str) -> None:
+    if mode != "sum":
+        raise embcache.InvalidError(f'per_sample_weights need mode="sum", not "{mode}"')
+    if weights.shape != keys.shape or not weights.is_floating_point():
+        raise embcache.InvalidError(
+            f"per_sample_weights must be floats of the keys' shape, {tuple(keys.shape)}, "
+            f"not {weights.dtype} of shape {tuple(weights.shape)}"
+        )
+
+
+def read_bags(
+    proxy: Proxy,
+    mode: str,
+    keys: torch.Tensor,
+    offsets: torch.Tensor | None = None,
+    weights: torch.Tensor | None = None,
+    *,
+    include_last_offset: bool,
+    name: str,
+) -> Bags:
+    """Takes the arguments of nn.EmbeddingBag.forward()."""
+    if getattr(keys, "is_nested", False) and offsets is None:
+        keys, offsets, include_last_offset = keys.values(), keys.offsets(), True  # type: ignore[attr-defined]
+        weights = None if weights is None else weights.values()
+    flat = integers(keys, "keys")
+    if weights is not None:
+        check_weights(weights, keys, mode)
+        weights = weights.reshape(-1)
+    if keys.dim() == 2 and offsets is None:
+        bounds = np.arange(keys.shape[0] + 1, dtype=np.int64) * keys.shape[1]
+    elif keys.dim() == 1 and offsets is not None:
+        bounds = integers(offsets, "offsets")
+        if offsets.dim() != 1:
+            raise embcache.InvalidError(f'"{name}": offsets must be 1-D, not {offsets.dim()}-D')
+        if not include_last_offset:
+            bounds = np.append(bounds, len(flat))
+        check_offsets(bounds, len(flat), name)
+    else:
+        raise embcache.InvalidError(
+            f'"{name}": keys must be 1-D with offsets or 2-D without, but they are '
+            f"{keys.dim()}-D {'without' if offsets is None else 'with'}"
+        )
+    return Bags(proxy, flat, bounds, mode, weights)

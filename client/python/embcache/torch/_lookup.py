@@ -1,0 +1,159 @@
+"""A lookup as a node of autograd's graph, and the lookup that one daemon serves by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch.autograd.function import once_differentiable
+
+import embcache
+
+from ._bags import Bags
+from ._buffers import Buffer, shares_gpu, wait_for
+from ._gradient import Ticket
+from ._marker import note_keys
+from ._proxy import Proxy
+from ._ranks import Integers
+
+
+class Lookup(Protocol):
+    # For each feature: None if its output is final. Otherwise the output is distinct rows, and
+    # this is the place of each key among them.
+    places: list[Integers | None]
+    proxies: list[Proxy]
+
+    def run(self, train: bool) -> list[torch.Tensor]:
+        """Returns each feature's output, in float32."""
+
+    def backward(self, gradients: list[torch.Tensor | None]) -> None:
+        """Adds the gradients of those outputs to the proxies' pending ones."""
+
+
+class Source(Protocol):
+    """Where a module's rows come from."""
+
+    def prefetch(self, features: Sequence[Bags]) -> None: ...
+
+    def plan(self, features: Sequence[Bags], device: torch.device) -> Lookup: ...
+
+
+def fetch(source: Source, features: Sequence[Bags], device: torch.device) -> list[torch.Tensor]:
+    """Returns each feature's output, in float32 on ``device``, joined to autograd's graph."""
+    lookup = source.plan(features, device)
+    trained = {id(proxy): proxy for proxy in lookup.proxies if proxy.requires_grad}
+    if trained and torch.is_grad_enabled():
+        outputs = _Rows.apply(lookup, *trained.values())  # type: ignore[no-untyped-call]
+    else:
+        outputs = lookup.run(train=False)
+    return [
+        output.to(device) if places is None else bags.pool(output.to(device), places)
+        for bags, output, places in zip(features, outputs, lookup.places, strict=True)
+    ]
+
+
+class _Rows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, lookup: Lookup, *trained: Proxy) -> tuple[torch.Tensor, ...]:
+        outputs = lookup.run(train=True)
+        ctx.lookup, ctx.trained = lookup, trained
+        ctx.set_materialize_grads(False)
+        pairs = zip(outputs, lookup.proxies, strict=True)
+        ctx.mark_non_differentiable(*(out for out, proxy in pairs if not proxy.requires_grad))
+        return tuple(outputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        lookup: Lookup | None = ctx.lookup
+        if lookup is None:
+            raise embcache.InvalidError(
+                "backward() went through this lookup a second time; "
+                "pass retain_graph=True the first time"
+            )
+        # A loss that is kept for logging keeps this node, but must not keep the ticket.
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.lookup = None
+        wanted = {
+            id(proxy)
+            for proxy, (node, _) in zip(ctx.trained, ctx.next_functions, strict=True)
+            if proxy.requires_grad and _accumulates(node, proxy)
+        }
+        pairs = zip(gradients, lookup.proxies, strict=True)
+        lookup.backward([values if id(proxy) in wanted else None for values, proxy in pairs])
+        return (None, *(torch.zeros_like(proxy) for proxy in ctx.trained))
+
+
+def _accumulates(node: Any, proxy: Proxy) -> bool:
+    """Whether this backward pass is to add to ``proxy.grad``; ``inputs=`` can leave it out."""
+    try:
+        return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+    except RuntimeError as error:
+        raise embcache.InvalidError(
+            f'torch.autograd.grad() cannot return the gradient of table "{proxy.table.name}"; '
+            "call backward(), or ask only for embcache.torch.dense_parameters(model)"
+        ) from error
+
+
+class Unsharded:
+    """The source of a module whose daemon has all the rows."""
+
+    def prefetch(self, features: Sequence[Bags]) -> None:
+        features[0].proxy.table.client.prefetch([_ask_for(bags)[0] for bags in features])
+
+    def plan(self, features: Sequence[Bags], device: torch.device) -> Lookup:
+        return _DirectLookup(features, device)
+
+
+def _ask_for(bags: Bags) -> tuple[embcache.Feature, Integers | None]:
+    table, weights = bags.proxy.table, bags.weights
+    if bags.mode == "max" or (weights is not None and weights.requires_grad):
+        distinct, places = np.unique(bags.keys, return_inverse=True)
+        return embcache.Feature(table, distinct, None, pooling="none"), places
+    array = None if weights is None else weights.to("cpu", torch.float32, copy=True).numpy()
+    return embcache.Feature(table, bags.keys, bags.offsets, pooling=bags.mode, weights=array), None
+
+
+class _DirectLookup:
+    def __init__(self, features: Sequence[Bags], device: torch.device) -> None:
+        asked = [_ask_for(bags) for bags in features]
+        self.places = [places for _, places in asked]
+        self.proxies = [bags.proxy for bags in features]
+        self._features = [feature for feature, _ in asked]
+        self._client = self.proxies[0].table.client
+        self._device = device
+
+    def run(self, train: bool) -> list[torch.Tensor]:
+        if shares_gpu(self._client, self._device):
+            buffers = [
+                Buffer.empty(self._client, _output_shape(feature), self._device)
+                for feature in self._features
+            ]
+            wait_for(self._device)  # kernels may still be reading what these buffers last held
+            arrays = [buffer.array for buffer in buffers]
+            batch = self._client.lookup(self._features, train=train, outputs=arrays)
+            outputs = [buffer.tensor for buffer in buffers]
+        else:
+            batch = self._client.lookup(self._features, train=train)
+            outputs = [torch.from_numpy(output) for output in batch.outputs]
+        if train:
+            self._ticket = Ticket(self._client, self._features, batch)
+        return outputs
+
+    def backward(self, gradients: list[torch.Tensor | None]) -> None:
+        for index, (proxy, values) in enumerate(zip(self.proxies, gradients, strict=True)):
+            if values is None:
+                continue
+            buffer = Buffer.empty(self._client, tuple(values.shape), self._device)
+            buffer.tensor.copy_(values.to_dense())
+            gradient = proxy.accumulator()
+            gradient.add(self._ticket, index, buffer)
+            gradient.presummed |= self.places[index] is not None
+            note_keys(proxy, self._features[index].keys)
+
+
+def _output_shape(feature: embcache.Feature) -> tuple[int, int]:
+    rows = np.size(feature.keys) if feature.offsets is None else np.size(feature.offsets) - 1
+    return rows, feature.table.dim

@@ -1,0 +1,192 @@
+"""Embedding and EmbeddingBag."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+import embcache
+
+from ._bags import Bags, integers, read_bags
+from ._base import CachedModule, Device, eager
+from ._ranks import shard_of
+
+Self = TypeVar("Self", bound="_OneTable")
+
+_ELEMENTS_PER_WRITE = 1 << 22
+
+# Arguments of torch's modules: the value that is accepted, and what to do in place of any other.
+_TORCH_OPTIONS: dict[str, tuple[object, str]] = {
+    "max_norm": (None, "the Optimizer's max_norm limits rows when they are updated"),
+    "norm_type": (2.0, "the Optimizer's max_norm is an L2 norm"),
+    "scale_grad_by_freq": (False, "scale the gradients with per_sample_weights"),
+    "sparse": (True, "rows that a batch does not touch never move"),
+}
+
+
+class _OneTable(CachedModule):
+    def __init__(
+        self,
+        table: embcache.Table,
+        process_group: dist.ProcessGroup | None = None,
+        *,
+        padding_idx: int | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        _freeze: bool = False,
+        **torch_options: object,
+    ) -> None:
+        for name, value in torch_options.items():
+            if name not in _TORCH_OPTIONS:
+                raise embcache.InvalidError(f'{type(self).__name__} has no argument "{name}"')
+            accepted, advice = _TORCH_OPTIONS[name]
+            if value != accepted:
+                raise embcache.InvalidError(f"{name}={value} is not supported: {advice}")
+        super().__init__({"rows": table}, process_group, device, dtype, _freeze)
+        self.embedding_dim = table.dim
+        # As the int64 with the same bits.
+        self.padding_idx = None if padding_idx is None else (padding_idx + 2**63) % 2**64 - 2**63
+
+    @property
+    def table(self) -> embcache.Table:
+        return self._proxies["rows"].table
+
+    @classmethod
+    def from_pretrained(
+        cls: type[Self],
+        table: embcache.Table,
+        embeddings: torch.Tensor,
+        freeze: bool = True,
+        *,
+        padding_idx: int | None = None,
+        **options: Any,
+    ) -> Self:
+        """Writes ``embeddings`` to the table as keys 0 to N - 1, and returns a module on it.
+
+        With a process group, every rank passes the whole tensor and writes the rows that it owns.
+        """
+        if not isinstance(table, embcache.Table) or not isinstance(embeddings, torch.Tensor):
+            raise embcache.InvalidError("from_pretrained() takes a table, then a tensor")
+        if embeddings.dim() != 2 or embeddings.shape[1] != table.dim:
+            raise embcache.InvalidError(
+                f'table "{table.name}" needs embeddings of shape [N, {table.dim}], '
+                f"not {list(embeddings.shape)}"
+            )
+        if padding_idx is not None and padding_idx < 0:
+            padding_idx += len(embeddings)
+        options = {"device": embeddings.device, "dtype": embeddings.dtype, **options}
+        module = cls(table, padding_idx=padding_idx, _freeze=freeze, **options)
+        ranks = module._ranks
+        stride = _ELEMENTS_PER_WRITE // table.dim
+        for start in range(0, len(embeddings), stride):
+            rows = embeddings[start : start + stride].detach().to("cpu", torch.float32).numpy()
+            keys = np.arange(start, start + len(rows))
+            owned = shard_of(keys, ranks.size) == ranks.rank
+            table.write(keys[owned], weight=rows[owned])
+        return module
+
+    def _unpadded(self, bags: Bags) -> Bags:
+        return bags if self.padding_idx is None else bags.without(self.padding_idx)
+
+    def extra_repr(self) -> str:
+        padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
+        return f"{self.table.name!r}, {self.embedding_dim}{padding}"
+
+
+class Embedding(_OneTable):
+    """``nn.Embedding(sparse=True)`` over a table. Any int64 value is a key.
+
+    ``padding_idx`` names a key that gets no gradient, and reads as zeros unless it has a row.
+    With ``process_group``, each rank's table holds the rows that ``shard_of()`` gives it.
+    """
+
+    @eager
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        bags = Bags(self._proxies["rows"], integers(input, "keys"))
+        (rows,) = self._fetch([self._unpadded(bags)])
+        if self.padding_idx is not None:
+            kept = torch.from_numpy(np.flatnonzero(bags.keys != self.padding_idx))
+            padding = self._padding_row(self.padding_idx).expand(len(bags.keys), -1)
+            rows = padding.index_copy(0, kept.to(self.device), rows)
+        return rows.view(*input.shape, self.embedding_dim)
+
+    @eager
+    def prefetch(self, input: torch.Tensor) -> None:
+        """Names the argument of a coming forward(). It changes speed and nothing else."""
+        bags = Bags(self._proxies["rows"], integers(input, "keys"))
+        self._source.prefetch([self._unpadded(bags)])
+
+    def _padding_row(self, key: int) -> torch.Tensor:
+        keys = np.array([key], np.int64)
+        row = np.zeros(self.embedding_dim, np.float32)
+        if shard_of(keys, self._ranks.size)[0] == self._ranks.rank:
+            found = self.table.read(keys, stamps=True)
+            if found["stamps"][0] != np.iinfo(np.uint64).max:
+                row = found["weight"][0]
+        return torch.tensor(self._ranks.total(row), device=self.device, dtype=self.dtype)
+
+
+class EmbeddingBag(_OneTable):
+    """``nn.EmbeddingBag(sparse=True)`` over a table. Any int64 value is a key.
+
+    ``mode`` is "sum", "mean" or "max"; note that torch's own default is "mean". ``padding_idx``
+    names a key that is left out of its bag. With ``process_group``, each rank's table holds the
+    rows that ``shard_of()`` gives it.
+    """
+
+    def __init__(
+        self,
+        table: embcache.Table,
+        mode: str = "sum",
+        process_group: dist.ProcessGroup | None = None,
+        *,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        **torch_options: Any,
+    ) -> None:
+        if mode not in ("sum", "mean", "max"):
+            raise embcache.InvalidError(f'mode must be "sum", "mean" or "max", not {mode!r}')
+        super().__init__(
+            table,
+            process_group,
+            padding_idx=padding_idx,
+            device=device,
+            dtype=dtype,
+            **torch_options,
+        )
+        self.mode = mode
+        self.include_last_offset = include_last_offset
+
+    @eager
+    def forward(
+        self,
+        input: torch.Tensor,
+        offsets: torch.Tensor | None = None,
+        per_sample_weights: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        return self._fetch([self._read(input, offsets, per_sample_weights)])[0]
+
+    @eager
+    def prefetch(
+        self,
+        input: torch.Tensor,
+        offsets: torch.Tensor | None = None,
+        per_sample_weights: torch.Tensor | None = None,
+    ) -> None:
+        """Names the arguments of a coming forward(). It changes speed and nothing else."""
+        self._source.prefetch([self._read(input, offsets, per_sample_weights)])
+
+    def _read(self, keys: torch.Tensor, *rest: torch.Tensor | None) -> Bags:
+        proxy, last = self._proxies["rows"], self.include_last_offset
+        bags = read_bags(
+            proxy, self.mode, keys, *rest, include_last_offset=last, name=proxy.table.name
+        )
+        return self._unpadded(bags)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, mode={self.mode!r}"

@@ -1,0 +1,193 @@
+"""The optimizer of cached tables, and what keeps their proxies out of other optimizers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+import embcache
+
+from ._base import eager, proxies_in
+from ._gradient import apply_gradients
+from ._marker import out_of_step
+from ._proxy import Proxy, check_untouched
+
+Trainable = nn.Module | torch.Tensor | Iterable[nn.Module | torch.Tensor]
+
+_WITH_BETAS = ("adam", "partial_rowwise_adam", "sparse_adam")
+_NUMBERS = ("lr", "eps", "weight_decay", "lr_decay", "grad_scale", "max_gradient", "max_norm")
+
+# Options of torch's optimizers that would change the result, and that tables do not have.
+_TORCH_ONLY = (
+    *("momentum", "dampening", "nesterov", "amsgrad", "maximize", "differentiable"),
+    *("initial_accumulator_value", "decoupled_weight_decay"),
+)
+
+
+def dense_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
+    """``model.parameters()`` without those that stand for tables: what a torch optimizer takes."""
+    return (parameter for parameter in model.parameters() if not isinstance(parameter, Proxy))
+
+
+def _listed(items: Any) -> list[Any]:
+    if isinstance(items, set):
+        raise embcache.InvalidError("give modules in a list: a set's order changes between runs")
+    return [items] if isinstance(items, nn.Module | torch.Tensor | Mapping) else list(items)
+
+
+def clip_grad_norm_(
+    parameters: Trainable,
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> torch.Tensor:
+    """``torch.nn.utils.clip_grad_norm_`` over dense and cached parameters, or over modules.
+
+    A table counts with the gradients summed by row, and over all ranks. Returns the total norm.
+    """
+    unique = {
+        id(parameter): parameter
+        for item in _listed(parameters)
+        for parameter in (item.parameters() if isinstance(item, nn.Module) else [item])
+    }
+    return nn.utils.clip_grad_norm_(
+        list(unique.values()), max_norm, norm_type, error_if_nonfinite, foreach
+    )
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Updates the rows of cached modules, each table by the optimizer that it was declared with.
+
+    ``params`` is modules (a whole model will do: its cached modules are found) or parameter
+    groups, whose "params" are modules. Rows change in ``step()`` alone. docs/optimizers.md defines
+    the hyperparameters; ``eps=None`` is each optimizer's own default.
+    """
+
+    def __init__(
+        self,
+        params: Trainable | Iterable[dict[str, Any]],
+        lr: float | torch.Tensor,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float | None = None,
+        weight_decay: float = 0.0,
+        decay_mode: str = "decoupled",
+        lr_decay: float = 0.0,
+        grad_scale: float = 1.0,
+        max_gradient: float | None = None,
+        max_norm: float | None = None,
+        bias_correction: bool = True,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "decay_mode": decay_mode,
+            "lr_decay": lr_decay,
+            "grad_scale": grad_scale,
+            "max_gradient": max_gradient,
+            "max_norm": max_norm,
+            "bias_correction": bias_correction,
+        }
+        items = _listed(params)
+        grouped = bool(items) and all(isinstance(item, Mapping) for item in items)
+        super().__init__(items if grouped else [{"params": items}], defaults)
+        # Schedulers that cycle momentum look for "betas" here, and rightly refuse without it.
+        if not all(proxy.table.optimizer in _WITH_BETAS for proxy in self._proxies()):
+            del self.defaults["betas"]
+
+    def _proxies(self) -> list[Proxy]:
+        return [proxy for group in self.param_groups for proxy in group["params"]]
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        found: dict[int, Proxy] = {}
+        for item in _listed(param_group["params"]):
+            proxies = proxies_in(item) if isinstance(item, nn.Module) else [item]
+            if not proxies or not isinstance(proxies[0], Proxy):
+                raise embcache.InvalidError(
+                    f"embcache.torch.Optimizer updates cached tables alone, and was given a "
+                    f"{type(item).__name__} without one. Pass it the model, and give "
+                    "dense_parameters(model) to a torch optimizer"
+                )
+            found.update((id(proxy), proxy) for proxy in proxies)
+        if not found:
+            raise embcache.InvalidError("a parameter group needs at least one cached module")
+        tables = set()
+        for proxy in [*self._proxies(), *found.values()]:
+            table = (id(proxy.table.client), proxy.table.name)
+            if table in tables:
+                raise embcache.InvalidError(
+                    f'table "{proxy.table.name}" is updated once a step, so its modules must be in '
+                    "one parameter group, with one process_group, and frozen alike"
+                )
+            tables.add(table)
+        group = {**self.defaults, **param_group, "params": list(found.values())}
+        _hyperparameters(group)
+        super().add_param_group(group)
+        # With no state, torch.distributed.checkpoint would make a step to create some.
+        self.state.update((proxy, {"step": 0}) for proxy in found.values())
+
+    @eager
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        check_untouched(self._proxies())
+        steps = []
+        for group in self.param_groups:
+            options = _hyperparameters(group)
+            steps += [(p.pending, options) for p in group["params"] if p.pending is not None]
+        apply_gradients(steps)
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """The hyperparameters and step counts. The rest of the state is in the rows."""
+        for proxy in self._proxies():
+            self.state[proxy] = {"step": proxy.table.step}
+        return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Raises unless the tables are at the steps where this state was saved."""
+        saved = [index for group in state_dict["param_groups"] for index in group["params"]]
+        for proxy, index in zip(self._proxies(), saved, strict=False):
+            step = int(state_dict["state"][index]["step"])
+            if step != proxy.table.step:
+                raise embcache.ConflictError(out_of_step(proxy, step))
+        super().load_state_dict(state_dict)
+
+
+def _hyperparameters(group: Mapping[str, Any]) -> dict[str, Any]:
+    for name in _TORCH_ONLY:
+        if group.get(name):
+            raise embcache.InvalidError(
+                f"cached tables have no {name}; docs/optimizers.md lists what they have"
+            )
+    options: dict[str, Any] = {n: float(group[n]) for n in _NUMBERS if group[n] is not None}
+    if not options["lr"] >= 0:
+        raise embcache.InvalidError(f"lr must be 0 or more, not {options['lr']}")
+    if "betas" in group:
+        options["betas"] = tuple(float(beta) for beta in group["betas"])
+    return {**options, **{name: group[name] for name in ("decay_mode", "bias_correction")}}
+
+
+def _refuse_proxies(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
+    if isinstance(optimizer, Optimizer):
+        return
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if isinstance(parameter, Proxy) and parameter.requires_grad:
+                raise embcache.InvalidError(
+                    f'{type(optimizer).__name__} cannot update table "{parameter.table.name}". '
+                    "Give it embcache.torch.dense_parameters(model) in place of "
+                    "model.parameters(), and the model to an embcache.torch.Optimizer"
+                )
+
+
+register_optimizer_step_pre_hook(_refuse_proxies)

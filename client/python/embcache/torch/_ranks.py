@@ -1,0 +1,121 @@
+"""The ranks that share a model's rows: who owns which key, and how they agree."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+import torch
+import torch.distributed as dist
+
+import embcache
+
+T = TypeVar("T")
+Integers = npt.NDArray[np.int64]
+
+
+def shard_of(keys: npt.ArrayLike, shards: int) -> Integers:
+    """Returns the rank that owns each key. Stores depend on this function, so it never changes.
+
+    It is SplitMix64's output function, whose top 32 bits are then scaled to ``shards``.
+    """
+    mixed = np.atleast_1d(np.asarray(keys)).astype(np.uint64)
+    mixed ^= mixed >> np.uint64(30)
+    mixed *= np.uint64(0xBF58476D1CE4E5B9)
+    mixed ^= mixed >> np.uint64(27)
+    mixed *= np.uint64(0x94D049BB133111EB)
+    mixed ^= mixed >> np.uint64(31)
+    mixed >>= np.uint64(32)
+    mixed *= np.uint64(shards)
+    mixed >>= np.uint64(32)
+    return mixed.view(np.int64)
+
+
+@contextlib.contextmanager
+def _collective() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise embcache.DisconnectedError(
+            "another rank died, hung or made different calls; restart the job from its last "
+            f"checkpoint ({error})"
+        ) from error
+
+
+class Ranks:
+    """A process group, or with None this process alone, for which nothing is exchanged."""
+
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self.group = group
+        self.rank = 0 if group is None else dist.get_rank(group)
+        self.size = 1 if group is None else dist.get_world_size(group)
+        config = "cpu:gloo" if group is None else dist.get_backend_config(group)
+        self._backends = dict(entry.split(":") for entry in config.split(","))
+
+    def carrier(self, wanted: torch.device | None = None) -> torch.device:
+        """The device, nearest to the one wanted, whose tensors this group can exchange."""
+        if wanted is not None and wanted.type == "cuda" and self._backends.get("cuda") == "nccl":
+            return wanted
+        if "cpu" in self._backends:
+            return torch.device("cpu")
+        return torch.device("cuda", torch.cuda.current_device())
+
+    def start_exchange(
+        self,
+        received: torch.Tensor,
+        sent: torch.Tensor,
+        received_sizes: list[int],
+        sent_sizes: list[int],
+    ) -> Callable[[], None]:
+        """Starts an all-to-all, and returns the function that waits for it."""
+        with _collective():
+            work = dist.all_to_all_single(
+                received, sent, received_sizes, sent_sizes, group=self.group, async_op=True
+            )
+
+        def wait() -> None:
+            with _collective():
+                work.wait()
+
+        return wait
+
+    def total(self, values: Sequence[float] | npt.NDArray[Any]) -> list[float]:
+        """Adds up the values of all ranks."""
+        if self.size == 1:
+            return [float(value) for value in values]
+        tensor = torch.tensor(values, dtype=torch.float64, device=self.carrier())
+        with _collective():
+            dist.all_reduce(tensor, group=self.group)
+        return tensor.tolist()
+
+    def gather(self, value: T) -> list[T]:
+        """Returns every rank's value, in rank order."""
+        values = [value] * self.size
+        if self.size > 1:
+            with _collective():
+                dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def together(self, action: Callable[[], T]) -> T:
+        """Runs ``action`` on every rank, and raises on all of them if it fails on one."""
+        if self.size == 1:
+            return action()
+        failure = None
+        try:
+            result = action()
+        except (embcache.Error, OSError) as error:
+            failure = error
+        if self.total([failure is not None])[0]:
+            self.raise_everywhere(failure)
+        return result
+
+    def raise_everywhere(self, failure: Exception | None) -> None:
+        """Called by all ranks once they know that one has failed, each with its own failure."""
+        reports = self.gather(None if failure is None else (type(failure), str(failure)))
+        failed = {rank: report for rank, report in enumerate(reports) if report is not None}
+        kind = next(iter(failed.values()))[0]
+        message = "; ".join(f"shard {rank}: {text}" for rank, (_, text) in failed.items())
+        raise (kind if issubclass(kind, embcache.Error) else OSError)(message) from failure
