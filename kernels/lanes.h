@@ -57,9 +57,4 @@ SHARED lanes lanes_sqrt(lanes value) {
 }
 #endif
 
-/* Always finite, if `limit` is. */
-SHARED lanes lanes_clamp(lanes value, float limit) {
-    return lanes_max(lanes_min(value, lanes_of(limit)), lanes_of(-limit));
-}
-
 #endif

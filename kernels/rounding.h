@@ -18,6 +18,11 @@ SHARED uint32_t dtype_bytes(embc_dtype dtype) {
     return dtype == EMBC_FP32 ? 4 : 2;
 }
 
+/* Always finite, if `limit` is. */
+SHARED lanes lanes_clamp(lanes value, float limit) {
+    return lanes_max(lanes_min(value, lanes_of(limit)), lanes_of(-limit));
+}
+
 /* All ones where `magnitude` is below `bound`. Both are below 2^31. */
 SHARED lane_bits mask_below(lane_bits magnitude, uint32_t bound) {
     return 0U - ((magnitude - bound) >> 31);

@@ -1,0 +1,165 @@
+/* The update's inner loops, compiled once for each instruction set: a row's gradient is summed and
+ * applied in one visit, while later rows are on their way from memory. */
+#ifndef EMBC_CPU_UPDATE_H
+#define EMBC_CPU_UPDATE_H
+
+#include "kernels/cpu/gradients.h"
+
+enum { UPDATE_BYTES_IN_FLIGHT = 4096 };
+
+/* Constants where the code is specialised. */
+struct row_shape {
+    embc_optimizer optimizer;
+    uint32_t dim;
+    embc_dtype dtype;
+    embc_dtype state_dtype;
+    uint32_t state_offsets[EMBC_MAX_STATES];
+    uint32_t bytes;
+    bool aligned;
+    bool max_norm;
+};
+
+/* Adds the weight decay to `g`, and advances the row's scalar. */
+SHARED float decay_rowwise(const struct row_shape *shape, const struct coefficients *c, char *row,
+                           lanes *g) {
+    lanes squares = lanes_of(0);
+    for (uint32_t column = 0; column < shape->dim; column += LANES) {
+        lanes weight = load_array(row, shape->dtype, column, lesser(shape->dim - column, LANES));
+        lanes decayed = decayed_gradient(c, g[column / LANES], weight);
+        g[column / LANES] = decayed;
+        squares += decayed * decayed;
+    }
+    float *scalar = (float *)(row + shape->state_offsets[elementwise_states(shape->optimizer)]);
+    return rowwise_factor(shape->optimizer, c, lanes_sum(squares), shape->dim, scalar);
+}
+
+static void store_within_max_norm(char *row, embc_dtype dtype, uint32_t dim, double factor,
+                                  lanes *weights, uint64_t noise) {
+    for (uint32_t column = 0; column < dim; column += LANES) {
+        lanes weight = weights[column / LANES];
+        for (uint32_t lane = 0; lane < LANES; lane++)
+            weight[lane] = (float)(weight[lane] * factor);
+        store_array(row, dtype, column, lesser(dim - column, LANES), weight, noise, 0);
+    }
+}
+
+/* With max_norm, the new weights wait in `g` until their norm is known. */
+SHARED void update_row(const struct row_shape *shape, const struct coefficients *c, char *row,
+                       lanes *g, uint64_t noise) {
+    bool rowwise = is_rowwise(shape->optimizer);
+    uint32_t states = elementwise_states(shape->optimizer);
+    float factor = rowwise ? decay_rowwise(shape, c, row, g) : 0;
+    for (uint32_t column = 0; column < shape->dim; column += LANES) {
+        uint32_t count = lesser(shape->dim - column, LANES);
+        char *first = row + shape->state_offsets[0];
+        char *second = row + shape->state_offsets[1];
+        struct element e = {.weight = load_array(row, shape->dtype, column, count)};
+        if (states > 0)
+            e.states[0] = load_array(first, shape->state_dtype, column, count);
+        if (states > 1)
+            e.states[1] = load_array(second, shape->state_dtype, column, count);
+        lanes sum = g[column / LANES];
+        update_element(shape->optimizer, c, rowwise ? sum : decayed_gradient(c, sum, e.weight),
+                       factor, &e);
+        if (shape->max_norm)
+            g[column / LANES] = e.weight;
+        else
+            store_array(row, shape->dtype, column, count, e.weight, noise, 0);
+        if (states > 0)
+            store_array(first, shape->state_dtype, column, count, e.states[0], noise, 1);
+        if (states > 1)
+            store_array(second, shape->state_dtype, column, count, e.states[1], noise, 2);
+    }
+    if (shape->max_norm)
+        store_within_max_norm(row, shape->dtype, shape->dim,
+                              max_norm_factor(c, squared_norm(g, shape->dim)), g, noise);
+}
+
+SHARED void update_shaped(const struct row_range *range, const struct row_shape *shape, lanes *g) {
+    /* Copies, which the compiler can keep in registers across the stores to rows. */
+    const struct coefficients c = range->coefficients;
+    const struct uses uses = uses_of(range);
+    const struct uses passed_uses = uses;
+    char *memory = range->memory;
+    const uint64_t *places = range->places;
+    const uint32_t *row_uses = range->batch->row_uses;
+    const uint64_t *row_keys = range->batch->row_keys;
+    uint32_t end = range->end;
+
+    bool rounds = shape->dtype != EMBC_FP32 || shape->state_dtype != EMBC_FP32;
+    uint32_t ahead = prefetch_distance(shape->bytes, UPDATE_BYTES_IN_FLIGHT);
+    for (uint32_t row = range->begin; row < lesser(range->begin + ahead, end); row++)
+        prefetch_bytes(memory + places[row], shape->bytes, shape->aligned);
+    for (uint32_t row = range->begin; row < end; row++) {
+        prefetch_bytes(memory + places[lesser(row + ahead, end - 1)], shape->bytes, shape->aligned);
+        if (__builtin_constant_p(shape->dim) && uses.plain)
+            sum_row(&uses, true, shape->dim, row_uses[row], row_uses[row + 1], g);
+        else
+            sum_any_row(&passed_uses, shape->dim, row_uses[row], row_uses[row + 1], g);
+        update_row(shape, &c, memory + places[row], g,
+                   rounds ? row_noise(c.noise, row_keys[row]) : 0);
+    }
+}
+
+SHARED void update_fp32(const struct row_range *range, embc_optimizer optimizer, uint32_t dim,
+                        lanes *g) {
+    uint32_t array = dim * sizeof(float);
+    const struct row_shape shape = {
+        .optimizer = optimizer,
+        .dim = dim,
+        .state_offsets = {array, 2 * array},
+        .bytes =
+            array * (1 + elementwise_states(optimizer)) + is_rowwise(optimizer) * sizeof(float),
+        .aligned = true,
+    };
+    update_shaped(range, &shape, g);
+}
+
+SHARED void update_with(const struct row_range *range, embc_optimizer optimizer, lanes *g) {
+    const struct row_layout *layout = range->table->layout;
+    bool narrow_state = layout->states[0].dtype != EMBC_FP32;
+    const struct row_shape shape = {
+        .optimizer = optimizer,
+        .dim = layout->weight.width,
+        .dtype = layout->weight.dtype,
+        .state_dtype = narrow_state ? EMBC_BF16 : EMBC_FP32,
+        .state_offsets = {layout->states[0].offset, layout->states[1].offset},
+        .bytes = layout->row_bytes,
+        .aligned = layout->slot_bytes % LINE_BYTES == 0,
+        .max_norm = range->coefficients.max_norm > 0,
+    };
+    bool common = SPECIALISED && shape.dtype == EMBC_FP32 && !narrow_state && shape.aligned &&
+                  !shape.max_norm;
+    if (common && shape.dim == 32)
+        update_fp32(range, optimizer, 32, g);
+    else if (common && shape.dim == 64)
+        update_fp32(range, optimizer, 64, g);
+    else if (common && shape.dim == 128)
+        update_fp32(range, optimizer, 128, g);
+    else
+        update_shaped(range, &shape, g);
+}
+
+static void update(const struct row_range *range) {
+    lanes g[MAX_ROW_VECTORS];
+    switch (range->table->layout->optimizer) {
+    case EMBC_SGD:
+        update_with(range, EMBC_SGD, g);
+        break;
+    case EMBC_ADAGRAD:
+        update_with(range, EMBC_ADAGRAD, g);
+        break;
+    case EMBC_ROWWISE_ADAGRAD:
+        update_with(range, EMBC_ROWWISE_ADAGRAD, g);
+        break;
+    case EMBC_PARTIAL_ROWWISE_ADAM:
+        update_with(range, EMBC_PARTIAL_ROWWISE_ADAM, g);
+        break;
+    case EMBC_ADAM:
+    case EMBC_SPARSE_ADAM: /* they differ in their coefficients alone */
+        update_with(range, EMBC_ADAM, g);
+        break;
+    }
+}
+
+#endif
