@@ -1,1 +1,29 @@
+# With nvcc, the release gets the CUDA back end, and the test variants get the same source under
+# the emulator. VARIANT=gpu is the tests with the real one. `make NVCC=none` builds without.
+NVCC ?= nvcc
+NVCC_PATH := $(shell command -v $(NVCC))
+CUDA_ROOT := $(if $(NVCC_PATH),$(abspath $(dir $(realpath $(NVCC_PATH)))..))
+variant_gpu := -DEMBC_FAULTS
+
+CUDA_HOST_OBJECTS := $(filter-out %/absent.o,$(call objects,kernels/cuda/*.c))
+CUDA_FLAGS := $(if $(CUDA_ROOT),-isystem $(CUDA_ROOT)/include -DEMBC_CUDA)
+$(CUDA_HOST_OBJECTS): FILE_FLAGS += $(CUDA_FLAGS)
+
+# No fused multiply-add, as on the host. The PTX serves GPUs that are newer than these.
+NVCC_FLAGS = -std=c++17 -I. -O3 -fmad=false -lineinfo -Xcompiler -fPIC,-fvisibility=hidden \
+	$(if $(filter -Werror,$(WARNINGS)),-Werror all-warnings) -Xcompiler -Wall,-Wextra
+NVCC_TARGETS ?= -gencode arch=compute_80,code=sm_80 -gencode arch=compute_90,code=[sm_90,compute_90]
+
+ifeq ($(CUDA_ROOT),)
 CORE_OBJECTS += $(call objects,kernels/cuda/absent.c)
+else ifneq ($(filter release gpu,$(VARIANT)),)
+CORE_OBJECTS += $(CUDA_HOST_OBJECTS) $(OBJ)/kernels/cuda/kernels.o
+CORE_LIBS += -L$(CUDA_ROOT)/lib64 -lcudart_static -ldl -lrt
+
+$(OBJ)/%.o: %.cu
+	@mkdir -p $(@D)
+	$(NVCC) $(NVCC_FLAGS) $(NVCC_TARGETS) --threads 2 -MMD -MP -c $< -o $@
+else
+CORE_OBJECTS += $(CUDA_HOST_OBJECTS) $(OBJ)/kernels/cuda/kernels.o
+include tests/emulator/emulator.mk
+endif

@@ -1,0 +1,128 @@
+/* The CUDA back end: its life, its memory and its table of operations. */
+#include "kernels/cuda/state.h"
+
+#include "protocol/base/memory.h"
+#include "protocol/base/util.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct cuda *cuda_of(struct backend *backend) {
+    struct cuda *cuda = CONTAINER_OF(backend, struct cuda, backend);
+    MUST(cudaSetDevice(cuda->gpu.ordinal));
+    return cuda;
+}
+
+struct cuda *cuda_begin(struct backend *backend) {
+    struct cuda *cuda = cuda_of(backend);
+    births_launch(cuda);
+    return cuda;
+}
+
+static struct streams *streams_of(struct backend *backend) {
+    return CONTAINER_OF(backend, struct cuda, backend)->streams;
+}
+
+static uint64_t cuda_fence(struct backend *backend) {
+    return streams_fence(cuda_begin(backend)->streams);
+}
+
+static bool cuda_reached(struct backend *backend, uint64_t fence) {
+    return streams_reached(streams_of(backend), fence);
+}
+
+static void cuda_wait(struct backend *backend, uint64_t fence) {
+    streams_wait(streams_of(backend), fence);
+}
+
+static void free_cuda(struct cuda *cuda) {
+    blocks_free_idle(&cuda->blocks);
+    streams_destroy(cuda->streams);
+    row_memory_destroy(&cuda->gpu, &cuda->rows);
+    free(cuda->births);
+    free(cuda->moves);
+    free(cuda);
+}
+
+static void cuda_destroy(struct backend *backend) {
+    free_cuda(cuda_of(backend));
+}
+
+static embc_status cuda_resize(struct backend *backend, uint64_t bytes, embc_error *error) {
+    struct cuda *cuda = cuda_begin(backend);
+    streams_wait(cuda->streams, streams_fence(cuda->streams));
+    blocks_free_idle(&cuda->blocks);
+    return row_memory_resize(&cuda->gpu, &cuda->rows, bytes, error);
+}
+
+static embc_status cuda_create_buffer(struct backend *backend, enum buffer_kind kind, size_t bytes,
+                                      struct buffer *buffer, embc_error *error) {
+    struct cuda *cuda = cuda_of(backend);
+    cudaStream_t stream = kind == BUFFER_DEVICE ? streams_use(cuda->streams, UP) : NULL;
+    embc_status status = gpu_buffer_create(&cuda->gpu, stream, kind, bytes, buffer, error);
+    if (status == EMBC_NO_MEMORY && kind == BUFFER_DEVICE && blocks_free_idle(&cuda->blocks))
+        status = gpu_buffer_create(&cuda->gpu, stream, kind, bytes, buffer, error);
+    cuda->client_buffers += status == EMBC_OK && kind != BUFFER_STAGING;
+    return status;
+}
+
+static void cuda_destroy_buffer(struct backend *backend, struct buffer *buffer) {
+    struct cuda *cuda = cuda_of(backend);
+    /* With the last trainer gone, no plan would come to reuse the blocks or to age them. */
+    if (buffer->device && buffer->kind != BUFFER_STAGING && --cuda->client_buffers == 0)
+        blocks_free_idle(&cuda->blocks);
+    gpu_buffer_destroy(&cuda->gpu, buffer);
+}
+
+static const struct backend_ops cuda_ops = {
+    .destroy = cuda_destroy,
+    .resize = cuda_resize,
+    .create_buffer = cuda_create_buffer,
+    .destroy_buffer = cuda_destroy_buffer,
+    .attach = cuda_attach,
+    .detach = cuda_detach,
+    .lookup = cuda_lookup,
+    .inspect = cuda_inspect,
+    .measure = cuda_measure,
+    .update = cuda_update,
+    .initialize = cuda_initialize,
+    .upload = cuda_upload,
+    .download = cuda_download,
+    .fence = cuda_fence,
+    .reached = cuda_reached,
+    .wait = cuda_wait,
+};
+
+static embc_status start(struct cuda *cuda, int ordinal, const struct backend_options *options,
+                         embc_error *error) {
+    TRY(gpu_open(&cuda->gpu, ordinal, error));
+    TRY(streams_create(&cuda->gpu, options, &cuda->streams, error));
+    cuda->blocks.streams = cuda->streams;
+    cuda->births = births_create();
+    cuda->moves = moves_create();
+    if (!cuda->births || !cuda->moves)
+        return FAIL_NO_MEMORY(error, "the CUDA back end");
+
+    const struct cudaDeviceProp *properties = &cuda->gpu.properties;
+    cuda->backend.ops = &cuda_ops;
+    snprintf(cuda->backend.name, sizeof cuda->backend.name, "cuda:%d (%.100s)", ordinal,
+             properties->name);
+    cuda->backend.device_bytes = properties->totalGlobalMem;
+    cuda->backend.device_buffers = cuda->gpu.shares_memory;
+    memcpy(cuda->backend.gpu_uuid, properties->uuid.bytes, sizeof cuda->backend.gpu_uuid);
+    return EMBC_OK;
+}
+
+embc_status cuda_backend_create(int ordinal, const struct backend_options *options,
+                                struct backend **backend, embc_error *error) {
+    struct cuda *cuda = memory_new(1, sizeof *cuda);
+    if (!cuda)
+        return FAIL_NO_MEMORY(error, "the CUDA back end");
+    embc_status status = start(cuda, ordinal, options, error);
+    if (status == EMBC_OK)
+        *backend = &cuda->backend;
+    else
+        free_cuda(cuda);
+    return status;
+}

@@ -1,0 +1,32 @@
+/* How a batch is shared out among blocks of threads, worked out on the host once for each plan. */
+#ifndef EMBC_CUDA_GRIDS_H
+#define EMBC_CUDA_GRIDS_H
+
+#include "kernels/cuda/launch.h"
+
+enum grid_name {
+    GRID_BAGS,
+    GRID_VALUES,
+    GRID_ROWS,
+    GRID_LONG_BAGS,                                /* and its further levels */
+    GRID_HOT_ROWS = GRID_LONG_BAGS + CHUNK_LEVELS, /* likewise */
+    GRID_COUNT = GRID_HOT_ROWS + CHUNK_LEVELS,
+};
+
+struct grids {
+    struct job *jobs; /* in host memory, with the chunks right after them: `bytes` in all */
+    uint32_t job_count;
+    uint64_t bytes;
+    struct {
+        uint32_t first_job;
+        uint32_t job_count;
+        uint32_t block_count;
+    } of[GRID_COUNT];
+    uint64_t partial_quads; /* the scratch that long sums need */
+};
+
+/* Also sets the `partials` of each feature and table. False when out of memory. Free `jobs`. */
+bool grids_make(struct grids *, const struct batch *, struct device_feature *,
+                struct device_table *);
+
+#endif

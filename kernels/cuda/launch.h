@@ -1,0 +1,147 @@
+/* The kernels, as the host launches them. One launch serves any mixture of tables: a grid is a list
+ * of jobs, one for each table or feature, and a block finds its job by binary search.
+ *
+ * A group of 1 to 32 lanes works on a row, each lane on quads of 4 values. Which lane takes which
+ * value, and so the order of every sum, depends on the batch and on `dim` alone.
+ *
+ * Every pointer here is one that the GPU can follow. */
+#ifndef EMBC_CUDA_LAUNCH_H
+#define EMBC_CUDA_LAUNCH_H
+
+#include "kernels/optimizers.h"
+
+#include <cuda_runtime_api.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum {
+    BLOCK_THREADS = 128,
+    WARP_LANES = 32,
+    ITEMS_PER_GROUP = 4, /* bags, or rows to update */
+    INSPECT_BLOCK_VALUES = 8192,
+};
+
+SHARED uint32_t quads_of(uint32_t dim) {
+    return (dim + 3) / 4;
+}
+
+/* A group has 2 to the power of this many lanes. */
+SHARED uint32_t group_shift(uint32_t quads) {
+    return (quads > 1) + (quads > 2) + (quads > 4) + (quads > 8) + (quads > 16);
+}
+
+SHARED uint32_t groups_per_block(uint32_t quads) {
+    return BLOCK_THREADS >> group_shift(quads);
+}
+
+/* A sum of more than SUM_CHUNK_USES terms (a long bag, a hot row) is a tree, so that no group has
+ * long to work: a launch sums chunks of terms into partial sums, a second sums chunks of those into
+ * the first of each, and the sum's own group adds what is left.
+ *
+ * A long sum's partials start at this index. Chunks are twice this unit, so no two sums collide. */
+SHARED uint32_t first_partial(uint32_t first_term) {
+    return first_term / (SUM_CHUNK_USES / 2);
+}
+
+struct chunk {
+    uint32_t begin; /* terms; at the second level, partials */
+    uint32_t end;
+    uint32_t partial; /* where their sum goes */
+};
+
+struct job {
+    uint32_t first_block;
+    uint32_t owner; /* the feature, table or layout */
+    uint32_t first_item;
+    uint32_t item_count;
+};
+
+struct grid {
+    const struct job *jobs;
+    uint32_t job_count;
+    uint32_t block_count; /* with none, nothing is launched */
+};
+
+struct chunk_level {
+    struct grid grid;
+    const struct chunk *chunks;
+};
+
+enum { CHUNK_LEVELS = 2 };
+
+struct device_feature {
+    struct batch_feature shape;
+    struct row_array weight;
+    int64_t partials; /* where its partial 0 lies, in quads */
+    float *values;    /* [bag_count, dim]: its outputs, or its gradients */
+    float *copy;      /* where inspecting is to copy `values`, or NULL */
+};
+
+struct device_table {
+    struct row_layout layout;
+    struct coefficients coefficients;
+    int64_t partials;
+    uint32_t first_row;
+    uint32_t row_count;
+    uint32_t first_feature;
+    bool several_features;
+    bool scaled;
+};
+
+/* struct batch on the device. Pointers alone, which lets the emulator check them all. */
+struct device_batch {
+    char *rows;
+    const uint64_t *places;
+    const struct device_feature *features;
+    const struct device_table *tables;
+    const uint32_t *offsets;
+    const uint32_t *key_rows;
+    const float *key_weights;
+    const uint64_t *row_keys;
+    const uint32_t *row_uses;
+    const uint32_t *use_bags;
+    const uint32_t *use_features;
+    const float *use_scales;
+    float4 *partials;
+};
+
+/* A row's three addresses on its way between a staging buffer and its slot. */
+struct device_move {
+    struct row_move row;
+    uint32_t packed; /* in the device's scratch memory */
+};
+
+enum move_leg { STAGING_TO_PACKED, PACKED_TO_SLOT, SLOT_TO_PACKED, PACKED_TO_STAGING };
+
+/* Loads every kernel now, so that no step has to. Fails where there is no code for this GPU. */
+cudaError_t load_kernels(void);
+
+/* Items are a feature's bags. */
+void launch_lookup(cudaStream_t, const struct device_batch *, struct grid bags,
+                   const struct chunk_level long_bags[CHUNK_LEVELS]);
+
+/* Raises each table's entry to the bits of its largest gradient. Items are blocks of values. */
+void launch_inspect(cudaStream_t, const struct device_batch *, struct grid values,
+                    uint32_t *largest);
+
+/* Items are a table's rows. `row_squares` is scratch for a value a row. */
+void launch_measure(cudaStream_t, const struct device_batch *, struct grid rows,
+                    const struct chunk_level hot_rows[CHUNK_LEVELS], double *row_squares,
+                    uint32_t table_count, double *table_squares);
+void launch_update(cudaStream_t, const struct device_batch *, struct grid rows,
+                   const struct chunk_level hot_rows[CHUNK_LEVELS]);
+
+/* Items are births, one a group. */
+void launch_initialize(cudaStream_t, char *rows, struct grid, const struct row_layout *,
+                       const struct row_birth *);
+
+/* `outer` is the staging buffer or the rows, whichever the leg names. */
+void launch_move(cudaStream_t, enum move_leg, char *outer, char *packed, const struct device_move *,
+                 uint32_t count, uint32_t mean_bytes);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,28 @@
+/* Long-lived memory: the rows, and the buffers. Both use the virtual memory API on the device, the
+ * rows so that they can grow in place, and buffers so that a descriptor shares just the one. */
+#ifndef EMBC_CUDA_MEMORY_H
+#define EMBC_CUDA_MEMORY_H
+
+#include "kernels/backend.h"
+#include "kernels/cuda/gpu.h"
+
+/* A reservation as large as the GPU, mapped from its start in extents. Zeroed, it is empty. */
+struct row_memory {
+    CUdeviceptr start;
+    uint64_t reserved_bytes;
+    uint64_t mapped_bytes;
+    uint64_t *extent_bytes;
+    uint32_t extent_count;
+};
+
+/* No work may be using what a smaller size takes away. On failure the old size stays. */
+embc_status row_memory_resize(const struct gpu *, struct row_memory *, uint64_t bytes,
+                              embc_error *);
+void row_memory_destroy(const struct gpu *, struct row_memory *);
+
+/* A device buffer is zeroed on `stream`, which this waits for. Others are pinned. */
+embc_status gpu_buffer_create(const struct gpu *, cudaStream_t stream, enum buffer_kind,
+                              size_t bytes, struct buffer *, embc_error *);
+void gpu_buffer_destroy(const struct gpu *, struct buffer *);
+
+#endif

@@ -1,0 +1,62 @@
+/* The kernels that put whole rows into slots and take them out. */
+#ifndef EMBC_CUDA_ROWS_CUH
+#define EMBC_CUDA_ROWS_CUH
+
+#include "kernels/cuda/quads.cuh"
+#include "kernels/initial.h"
+
+static_assert(INITIAL_BLOCK == 4, "a quad is one block of initial weights");
+
+/* The bytes between a row's arrays are stored too. */
+static DEVICE void clear_gaps(const row_layout &layout, char *slot) {
+    uint32_t end = layout.weight.width * dtype_bytes(layout.weight.dtype);
+    for (const row_array &array : layout.states) {
+        for (; end < array.offset; end++)
+            slot[end] = 0;
+        end += array.width * dtype_bytes(array.dtype);
+    }
+}
+
+static __global__ void __launch_bounds__(BLOCK_THREADS)
+    initialize_rows(char *rows, const job *jobs, uint32_t job_count, const row_layout *layouts,
+                    const row_birth *births) {
+    job work = job_of_block(jobs, job_count);
+    const row_layout &layout = layouts[work.owner];
+    Group group(quads_of(layout.weight.width));
+    if (!has_item(work, group.item(work)))
+        return;
+    row_birth birth = births[work.first_item + group.item(work)];
+    char *slot = rows + birth.place;
+    float state = initial_state(&layout);
+    for (uint32_t quad = group.lane(); quad < quads_of(layout.weight.width);
+         quad += group.lanes()) {
+        Quad weights;
+        initial_weights(&layout, birth.key, quad, weights.at);
+        Array::of_row(slot, layout.weight).store_nearest(quad, weights);
+        for (const row_array &array : layout.states)
+            if (quad < quads_of(array.width))
+                Array::of_row(slot, array).store_nearest(quad, {{state, state, state, state}});
+    }
+    if (group.lane() == 0)
+        clear_gaps(layout, slot);
+}
+
+static __global__ void __launch_bounds__(BLOCK_THREADS)
+    move_rows(move_leg leg, char *outer, char *packed, const device_move *moves, uint32_t count,
+              uint32_t mean_quads) {
+    job work = {0, 0, 0, count};
+    Group group(mean_quads);
+    if (!has_item(work, group.item(work)))
+        return;
+    device_move move = moves[group.item(work)];
+    bool slot = leg == PACKED_TO_SLOT || leg == SLOT_TO_PACKED;
+    bool packing = leg == STAGING_TO_PACKED || leg == SLOT_TO_PACKED;
+    outer += slot ? move.row.place : move.row.offset;
+    packed += move.packed;
+    uint4 *__restrict__ to = (uint4 *)(packing ? packed : outer);
+    const uint4 *__restrict__ from = (const uint4 *)(packing ? outer : packed);
+    for (uint32_t quad = group.lane(); quad < move.row.bytes / sizeof(uint4); quad += group.lanes())
+        to[quad] = from[quad];
+}
+
+#endif

@@ -1,0 +1,57 @@
+/* The CUDA back end's state, and its operations, which backend.h describes. */
+#ifndef EMBC_CUDA_STATE_H
+#define EMBC_CUDA_STATE_H
+
+#include "kernels/cuda/blocks.h"
+#include "kernels/cuda/memory.h"
+
+struct births;
+struct device_move;
+
+struct cuda {
+    struct backend backend;
+    struct gpu gpu;
+    struct streams *streams;
+    struct row_memory rows;
+    struct blocks blocks;
+    uint32_t client_buffers;
+    struct births *births;
+    struct device_move *moves; /* in host memory: one part of a transfer */
+    struct {
+        const char *low;
+        const char *high;
+        uint64_t fence;
+    } downloading; /* spans all staging memory that downloads write until that fence */
+};
+
+/* Makes the GPU the calling thread's. */
+struct cuda *cuda_of(struct backend *);
+
+/* The same for an operation, which must come after the births that are still held back. */
+struct cuda *cuda_begin(struct backend *);
+
+/* plans.c */
+embc_status cuda_attach(struct backend *, struct batch *, embc_error *);
+void cuda_detach(struct backend *, struct batch *);
+void cuda_lookup(struct backend *, const struct batch *, const uint64_t *places,
+                 const struct span *outputs);
+void cuda_inspect(struct backend *, const struct batch *, const struct span *gradients,
+                  float *largest);
+void cuda_measure(struct backend *, const struct batch *, const struct span *gradients,
+                  const struct step_rule *, double *squared_norms);
+void cuda_update(struct backend *, const struct batch *, const uint64_t *places,
+                 const struct span *gradients, const struct step_rule *);
+
+/* births.c */
+struct births *births_create(void);
+void births_launch(struct cuda *);
+void cuda_initialize(struct backend *, const struct row_layout *, const struct row_birth *,
+                     uint32_t count);
+
+/* transfers.c */
+struct device_move *moves_create(void);
+void cuda_upload(struct backend *, const struct buffer *, const struct row_move *, uint32_t count);
+void cuda_download(struct backend *, const struct buffer *, const struct row_move *,
+                   uint32_t count);
+
+#endif
