@@ -1,0 +1,29 @@
+# Each tests/fuzz/NAME_fuzz.c is a libFuzzer target. `make fuzz` runs each for FUZZ_SECONDS, and
+# `make fuzz-NAME` runs one. A target starts from seeds/NAME/ and NAME.dict where they exist, and
+# keeps its corpus and what it finds in build/fuzz/.
+FUZZERS := $(patsubst tests/fuzz/%_fuzz.c,%,$(wildcard tests/fuzz/*_fuzz.c))
+FUZZ_SECONDS ?= 600
+
+.PHONY: fuzz
+fuzz:
+	@$(MAKE) -j1 $(FUZZERS:%=fuzz-%)
+
+$(FUZZERS:%=fuzz-%): fuzz-%:
+	@configs/setup fuzz
+	@$(MAKE) VARIANT=fuzz CC=clang CXX=clang++ build/fuzz/$*_fuzz
+	@mkdir -p build/fuzz/corpus/$*
+	build/fuzz/$*_fuzz -max_total_time=$(FUZZ_SECONDS) -timeout=60 -max_len=16384 \
+		-print_final_stats=1 -artifact_prefix=build/fuzz/$*- \
+		$(addprefix -dict=,$(wildcard tests/fuzz/$*.dict)) build/fuzz/corpus/$* \
+		$(wildcard tests/fuzz/seeds/$*)
+
+ifeq ($(VARIANT),fuzz)
+variant_fuzz := $(variant_asan) -fsanitize=fuzzer-no-link
+
+$(OUT)/%_fuzz: $(OBJ)/tests/fuzz/%_fuzz.o $(SHARED_OBJECTS)
+	$(CXX) $(ALL_LDFLAGS) -fsanitize=fuzzer $^ $(FUZZ_LIBS) -o $@
+
+# What each target links beside protocol/. One that needs a library sets its own FUZZ_LIBS.
+$(OUT)/config_fuzz: $(call objects,daemon/config/*.c daemon/config/*.cc)
+$(OUT)/catalog_fuzz: $(call objects,daemon/engine/catalog.c)
+endif

@@ -1,0 +1,34 @@
+/* What the libFuzzer targets share. */
+#ifndef EMBC_FUZZ_H
+#define EMBC_FUZZ_H
+
+#include "protocol/codec.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
+
+#define REQUIRE(condition)                                                                         \
+    ((condition) ? (void)0                                                                         \
+                 : (fprintf(stderr, "%s:%d: %s\n", __FILE__, __LINE__, #condition), abort()))
+
+/* A failure must come with its status and a message. */
+static inline bool refused(embc_status status, const embc_error *error) {
+    REQUIRE(status == EMBC_OK || (error->status == status && error->message[0]));
+    return status != EMBC_OK;
+}
+
+/* A copy with no slack after it, whose header states its true size: few mutations would keep the
+ * two in step. */
+static inline uint8_t *framed_copy(const uint8_t *data, size_t size) {
+    uint8_t *frame = malloc(size ? size : 1);
+    REQUIRE(frame);
+    memcpy(frame, data, size);
+    if (size >= FRAME_HEADER_BYTES)
+        memcpy(frame, &(uint32_t){(uint32_t)size}, sizeof(uint32_t));
+    return frame;
+}
+
+#endif
