@@ -19,10 +19,11 @@ static struct {
     _Atomic uint64_t first, count, seen, struck;
 } failing = {.kind = NO_KIND};
 
-static struct {
+struct file_switch {
     int kind;
     const char *path;
-} switched = {.kind = NO_KIND};
+};
+static struct file_switch switched = {.kind = NO_KIND}, stalling = {.kind = NO_KIND};
 
 static struct {
     const char *setting;
@@ -55,6 +56,15 @@ static enum fault_kind kind_in(const char *setting) {
     abort();
 }
 
+static void arm_switch(struct file_switch *file_switch, const char *setting) {
+    if (setting)
+        *file_switch = (struct file_switch){(int)kind_in(setting), after_colon(setting)};
+}
+
+static bool is_on(const struct file_switch *file_switch, enum fault_kind kind) {
+    return file_switch->kind == (int)kind && access(file_switch->path, F_OK) == 0;
+}
+
 __attribute__((constructor)) static void arm_from_environment(void) {
     const char *setting = getenv("EMBC_FAULT_FAIL");
     if (setting) {
@@ -62,11 +72,8 @@ __attribute__((constructor)) static void arm_from_environment(void) {
         uint64_t nth = strtoull(after_colon(setting), &rest, 10);
         faults_fail(kind_in(setting), nth, *rest == ':' ? strtoull(rest + 1, NULL, 10) : 1);
     }
-    setting = getenv("EMBC_FAULT_WHILE");
-    if (setting) {
-        switched.kind = (int)kind_in(setting);
-        switched.path = after_colon(setting);
-    }
+    arm_switch(&switched, getenv("EMBC_FAULT_WHILE"));
+    arm_switch(&stalling, getenv("EMBC_FAULT_STALL"));
     killing.setting = getenv("EMBC_FAULT_KILL");
     if (killing.setting)
         killing.visit = strtoull(after_colon(killing.setting), NULL, 10);
@@ -91,7 +98,11 @@ void faults_sabotage(const char *names) {
 }
 
 bool fault_strikes(enum fault_kind kind) {
-    if (switched.kind == (int)kind && access(switched.path, F_OK) == 0)
+    if (is_on(&stalling, kind))
+        dprintf(STDERR_FILENO, "fault: stalled %s\n", kind_names[kind]);
+    while (is_on(&stalling, kind))
+        usleep(2000);
+    if (is_on(&switched, kind))
         return true;
     if (failing.kind != (int)kind)
         return false;
