@@ -2,10 +2,10 @@
 
 import contextlib
 
-import embcache
 import numpy as np
 import pytest
 
+import embcache
 from harness import reference
 from harness.script import CLIENTS
 

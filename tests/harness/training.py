@@ -1,8 +1,8 @@
 """Shorthands for tests that train a table through the Python client."""
 
-import embcache
 import numpy as np
 
+import embcache
 from harness.player import scan_all
 
 
@@ -33,11 +33,10 @@ def counts(table, keys):
 
 
 def push_out(client, megabytes=4):
-    """Trains other rows, again and again, until a cache of 1 MiB has kept none of the old ones."""
+    """Trains other rows, in steps that each need all of a 1 MiB cache, so no old row stays."""
     table = counting_table(client, "filler", dim=256)
-    for start in range(0, megabytes * 1024, 512):
-        for _ in range(6):
-            train(client, table, np.arange(start, start + 512))
+    for keys in np.arange(megabytes * 1024).reshape(megabytes, -1):
+        train(client, table, keys)
 
 
 def everything(client):

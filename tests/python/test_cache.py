@@ -3,10 +3,10 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 
-import embcache
 import numpy as np
 import pytest
 
+import embcache
 from harness.daemon import PATIENCE_S, wait_until
 from harness.training import counting_table, counts, ones, push_out, train, unpooled
 

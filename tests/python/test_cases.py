@@ -6,10 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import embcache
 import numpy as np
 import pytest
 
+import embcache
 from harness import reference
 from harness.daemon import wait_until
 from harness.training import counting_table, counts, everything, ones, push_out, train, unpooled

@@ -5,10 +5,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-import embcache
 import numpy as np
 import pytest
 
+import embcache
 from harness.player import scan_all
 from harness.training import counting_table, counts, ones, train, unpooled
 

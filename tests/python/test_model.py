@@ -7,10 +7,10 @@ import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 
-import embcache
 import numpy as np
 import pytest
 
+import embcache
 from harness.player import Player, check, replay
 from harness.script import write_script
 

@@ -3,10 +3,10 @@
 import os
 import signal
 
-import embcache
 import numpy as np
 import pytest
 
+import embcache
 from harness.daemon import wait_until
 from harness.training import counting_table, counts, everything, ones, push_out, train, unpooled
 

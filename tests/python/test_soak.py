@@ -7,9 +7,9 @@ import time
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 
-import embcache
 import numpy as np
 
+import embcache
 from harness.daemon import PATIENCE_S, wait_until
 from harness.misbehaviour import WAYS, misbehave
 from harness.training import counting_table, counts, ones, unpooled

@@ -1,9 +1,9 @@
 """Tickets, steps and measures, as the product defines them."""
 
-import embcache
 import numpy as np
 import pytest
 
+import embcache
 from harness import reference
 from harness.daemon import wait_until
 from harness.training import counting_table, counts, everything, ones, push_out, train, unpooled

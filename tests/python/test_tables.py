@@ -1,9 +1,9 @@
 """Models, tables, keys and rows, as the product defines them."""
 
-import embcache
 import numpy as np
 import pytest
 
+import embcache
 from harness import reference
 from harness.player import scan_all
 from harness.training import counting_table, counts, everything, push_out, train, unpooled

@@ -1,10 +1,10 @@
 """The optimizers against PyTorch's own, and the fairness of stochastic rounding."""
 
-import embcache
 import numpy as np
 import pytest
 import torch
 
+import embcache
 from harness.training import train
 
 ROWS, DIM = 40, 19
