@@ -1,0 +1,1 @@
+"""`make bench`: the workloads, their peers, and the report. docs/performance.md has the method."""

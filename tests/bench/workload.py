@@ -1,0 +1,51 @@
+"""The shapes of the in-cache workloads, and their keys."""
+
+import os
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Keys = NDArray[np.int64]
+Floats = NDArray[np.float32]
+
+THREADS = len(os.sched_getaffinity(0))
+
+
+def zipf_keys(random: np.random.Generator, count: int, rows: int, exponent: float) -> Keys:
+    """Bounded Zipf over `rows` keys, with the popular ones scattered. Exponent 0 is uniform."""
+    power = 1 - exponent
+    ranks = (((rows**power - 1) * random.random(count) + 1) ** (1 / power)).astype(np.int64) - 1
+    return ranks * 2654435761 % rows
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Each table has one feature, pooled by sum."""
+
+    tables: int
+    rows: int  # in each table
+    dim: int
+    batch: int
+    bag: int  # keys in each
+    exponent: float
+
+    @property
+    def keys_per_step(self) -> int:
+        return self.tables * self.batch * self.bag
+
+    def keys(self, seed: int, steps: int) -> Keys:
+        """[steps, tables, batch * bag]"""
+        random = np.random.default_rng(seed)
+        keys = zipf_keys(random, steps * self.keys_per_step, self.rows, self.exponent)
+        return keys.reshape(steps, self.tables, -1)
+
+    def gradients(self) -> Floats:
+        """[tables, batch, dim]"""
+        random = np.random.default_rng(0)
+        return random.standard_normal((self.tables, self.batch, self.dim), np.float32)
+
+
+HOT = Shape(tables=8, rows=1_000_000, dim=64, batch=2048, bag=10, exponent=1.05)
+FBGEMM = Shape(tables=32, rows=100_000, dim=128, batch=512, bag=20, exponent=0)
+CRITEO = Shape(tables=26, rows=250_000, dim=64, batch=8192, bag=1, exponent=1.05)
