@@ -1,0 +1,1 @@
+"""The parts of the "cold" sections, in which the table is 30 times the cache."""
