@@ -90,7 +90,8 @@ bool embc_alive(embc_client *client);
 void embc_disconnect(embc_client *client);
 
 /* Ends the connection, its tickets and its table handles, and does not commit. Finish steps in
- * flight and close scans first. Batches and memory from embc_alloc() stay valid until freed. */
+ * flight first. Batches, scans and memory from embc_alloc() may be freed afterwards, and their
+ * arrays stay valid until then. */
 void embc_close(embc_client *client);
 
 typedef struct embc_daemon_info {

@@ -25,7 +25,7 @@ struct embc_client {
     embc_options options;
     embc_daemon_info daemon;
     char socket_path[PATH_MAX];
-    atomic_size_t references; /* 1 until closed, and 1 for each batch and allocation */
+    atomic_size_t references; /* 1 until closed, and 1 for each batch, scan and allocation */
     pthread_mutex_t mutex;
     struct channel channel;
     struct buffers buffers;

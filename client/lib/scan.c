@@ -61,12 +61,15 @@ static embc_status read_ahead(embc_scan *scan, embc_error *error) {
 embc_status embc_scan_open(embc_client *client, const char *snapshot, embc_scan **opened,
                            embc_error *error) {
     *opened = NULL;
+    if (!client)
+        return FAIL(error, EMBC_INVALID, "the client is NULL");
     struct request request = {.type = MESSAGE_OPEN_SCAN};
     if (snapshot)
         TRY(name_copy("snapshot", snapshot, request.snapshot.name, error));
     embc_scan *scan = calloc(1, sizeof *scan);
     if (!scan)
         return FAIL_NO_MEMORY(error, "a scan");
+    client_retain(client);
     scan->client = client;
     embc_status status = call_run(client, &scan->opening, &request, error);
     if (!status && !(scan->visited = calloc(scan->opening.reply.tables.count + 1, sizeof(bool))))
@@ -138,6 +141,7 @@ void embc_scan_close(embc_scan *scan) {
     if (scan->opening.answered && !scan->opening.reply.status)
         channel_post(scan->client, MESSAGE_CLOSE_SCAN, scan->opening.reply.tables.scan);
     call_end(scan->client, &scan->opening);
+    client_release(scan->client);
     free(scan->visited);
     free(scan);
 }

@@ -1,0 +1,238 @@
+"""A connection to one model."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from embcache import _lookup, _records, _step
+from embcache._arguments import PathLike, path, real, text, whole
+from embcache._connection import Connection, Local
+from embcache._lookup import Batch, Feature, Output
+from embcache._memory import DeviceArray, Shape, device_array, host_array
+from embcache._native import CAdvice, CModelInfo, CSnapshotInfo, CStat, CTableInfo
+from embcache._records import Advice, ModelInfo, SnapshotInfo, TableInfo, TableSpec
+from embcache._scan import Scan
+from embcache._step import Backwards, Hyperparameters, PerTable
+from embcache._table import Table
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+def connect(
+    socket_path: PathLike | None = None,
+    model: str = "default",
+    timeout: float | None = 60.0,
+    *,
+    create: bool = True,
+) -> Client:
+    """Connects to a model, which is created if need be unless ``create`` is false.
+
+    Without a path, the socket is $EMBCACHE_SOCKET or the daemon's default. The model "" is none,
+    which is enough for ``stats()``, ``models()`` and ``advise()``. A call fails once the daemon has
+    given no sign of progress for ``timeout`` seconds; with None it waits for ever.
+    """
+    connection = Connection(
+        None if socket_path is None else path(socket_path, "socket_path"),
+        text(model, "a model's name"),
+        math.inf if timeout is None else real(timeout, "timeout"),
+        bool(create),
+    )
+    return Client(connection, model)
+
+
+def _stat(stat: CStat) -> tuple[str, Any]:
+    values = stat.count, stat.real, stat.text.decode(errors="replace")
+    return stat.name.decode(), values[stat.kind]
+
+
+class Client(Local):
+    """What ``connect()`` returns. Any thread may call it, and several at once.
+
+    It never reconnects: after a timeout, an interrupt or the daemon's end, every call fails.
+    ``device`` describes the daemon's back end.
+    """
+
+    def __init__(self, connection: Connection, model: str) -> None:
+        self._connection = connection
+        self._lib = connection.lib
+        self._handle = connection.handle
+        daemon = self._lib.daemon(self._handle).contents
+        self.model = model
+        self.socket_path = os.fsdecode(daemon.socket_path)
+        self.device: str = daemon.device.decode(errors="replace")
+
+    def __repr__(self) -> str:
+        state = "" if self.alive else ", dead"
+        return f"<embcache.Client of model {self.model!r} at {self.socket_path}{state}>"
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Ends the connection and its tickets, and does not commit. Outputs stay valid."""
+        self._lib.disconnect(self._handle)
+
+    @property
+    def alive(self) -> bool:
+        """False once the connection is known to be dead. It asks the daemon nothing."""
+        return bool(self._lib.alive(self._handle))
+
+    def table(
+        self,
+        name: str,
+        dim: int,
+        optimizer: str,
+        *,
+        dtype: str = "fp32",
+        state_dtype: str = "fp32",
+        init: str = "uniform",
+        init_scale: float = 0.01,
+        seed: int = 0,
+        initial_accumulator: float = 0.0,
+        ttl_steps: int | None = None,
+    ) -> Table:
+        """Creates the table, or attaches to it. A difference from its declaration is refused."""
+        rest = init, init_scale, seed, initial_accumulator, 0 if ttl_steps is None else ttl_steps
+        spec = TableSpec(dim, optimizer, dtype, state_dtype, *rest)
+        return self._table(self._lib.declare_table, name, _records.spec_to_c(spec))
+
+    def open_table(self, name: str) -> Table:
+        """Attaches to a table that exists, however it was declared."""
+        return self._table(self._lib.open_table, name)
+
+    def _table(self, function: Any, name: str, *spec: object) -> Table:
+        handle = ctypes.c_void_p()
+        self._connection.call(function, self._handle, text(name, "a table's name"), *spec, handle)
+        return Table(self, name, handle.value or 0)
+
+    def tables(self) -> list[TableInfo]:
+        return self._connection.items(self._lib.tables, CTableInfo, _records.table_info)
+
+    def prefetch(self, features: Iterable[Feature]) -> None:
+        """Names a coming lookup, and does not wait. It changes speed and nothing else."""
+        _lookup.prefetch(self._connection, features)
+
+    def lookup(
+        self,
+        features: Iterable[Feature],
+        train: bool = True,
+        *,
+        outputs: Iterable[Output | None] | None = None,
+    ) -> Batch:
+        """Looks up all features in one request. With ``train``, the batch can go to ``step()``.
+
+        ``outputs`` are arrays to fill in place of new ones, such as those of ``device_empty()``.
+        """
+        return _lookup.lookup(self._connection, features, train, outputs)
+
+    def step(
+        self,
+        batches: Backwards,
+        *,
+        per_table: PerTable | None = None,
+        **hyperparameters: Unpack[Hyperparameters],
+    ) -> int:
+        """Updates each row once, whole or not at all, and returns the model's new step count.
+
+        ``batches`` pairs each batch with its outputs' gradients, where None leaves a feature out.
+        ``per_table`` maps a table, or its name, to hyperparameters that replace the shared ones.
+        """
+        return _step.step(self._connection, batches, per_table, hyperparameters)
+
+    def measure(
+        self,
+        batches: Backwards,
+        *,
+        per_table: PerTable | None = None,
+        **hyperparameters: Unpack[Hyperparameters],
+    ) -> dict[str, float]:
+        """The squared norm of the summed gradients, by the name of each table that has any.
+
+        It takes the arguments of ``step()``, where ``lr`` may be left out, and changes nothing.
+        A norm is not finite if the step would be refused.
+        """
+        return _step.measure(self._connection, batches, per_table, hyperparameters)
+
+    @property
+    def step_count(self) -> int:
+        """The model's."""
+        return self._connection.number(self._lib.step_count)
+
+    def advance(self, step_count: int) -> None:
+        """Raises the model's step count. It never lowers it."""
+        step_count = whole(step_count, "step_count")
+        self._connection.call(self._lib.advance, self._handle, None, step_count)
+
+    def empty(self, shape: Shape, dtype: DTypeLike = np.float32) -> NDArray[Any]:
+        """An array that the daemon reads in place: keys and gradients in it are not copied."""
+        return host_array(self._connection, shape, dtype)
+
+    def device_empty(self, shape: Shape) -> DeviceArray:
+        """The same on the daemon's GPU, for outputs and gradients."""
+        return device_array(self._connection, shape)
+
+    def device_ordinal(self) -> int:
+        """The CUDA ordinal of the daemon's GPU in this process; DeviceError if it shares none."""
+        ordinal = ctypes.c_int()
+        self._connection.call(self._lib.device_ordinal, self._handle, ordinal)
+        return ordinal.value
+
+    def scan(self, snapshot: str | None = None) -> Scan:
+        """Opens a cut of the whole model: the snapshot, or the model as it is now."""
+        return Scan(self._connection, snapshot)
+
+    def commit(self) -> int:
+        """Makes all steps so far durable, and returns their count."""
+        return self._connection.number(self._lib.commit)
+
+    def snapshot(self, name: str, replace: bool = False) -> int:
+        """A commit with a name, kept until it is deleted. Returns its step count."""
+        return self._connection.number(self._lib.snapshot, text(name, "a snapshot's name"), replace)
+
+    def restore(self, name: str) -> int:
+        """Takes the model back to a snapshot, and returns its step count.
+
+        That ends all tickets, removes the tables declared since, and fails other connections.
+        """
+        return self._connection.number(self._lib.restore, text(name, "a snapshot's name"))
+
+    def snapshots(self) -> list[SnapshotInfo]:
+        """Oldest first."""
+        return self._connection.items(self._lib.snapshots, CSnapshotInfo, _records.snapshot_info)
+
+    def delete_snapshot(self, name: str) -> None:
+        encoded = text(name, "a snapshot's name")
+        self._connection.call(self._lib.delete_snapshot, self._handle, encoded)
+
+    def models(self) -> list[ModelInfo]:
+        """The models that this user may open."""
+        return self._connection.items(self._lib.models, CModelInfo, _records.model_info)
+
+    def drop_model(self) -> None:
+        """Removes this model, with its snapshots."""
+        self._connection.call(self._lib.drop_model, self._handle)
+
+    def verify(self) -> int:
+        """Checks every checksum in the model's store, and returns how many bytes that was."""
+        return self._connection.number(self._lib.verify)
+
+    def stats(self) -> dict[str, Any]:
+        """The model's counters since the daemon started; the daemon's if there is no model."""
+        return dict(self._connection.items(self._lib.stats, CStat, _stat))
+
+    def advise(self) -> list[Advice]:
+        """The hit rate that recent traffic would get at other cache sizes, by rising size."""
+        return self._connection.items(
+            self._lib.advise, CAdvice, lambda point: Advice(point.cache_bytes, point.hit_rate)
+        )

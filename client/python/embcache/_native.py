@@ -1,0 +1,230 @@
+"""libembcache through ctypes: where it is, and the declarations of embcache.h."""
+
+import ctypes
+import functools
+import os
+import struct
+from ctypes import (
+    POINTER,
+    c_bool,
+    c_char,
+    c_char_p,
+    c_double,
+    c_int,
+    c_int64,
+    c_size_t,
+    c_uint8,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+)
+from pathlib import Path
+from typing import Any
+
+from embcache._errors import Error, VersionError
+
+RELEASE = "0.1.0"
+SONAME = "libembcache.so.0"
+MAX_STATES = 2
+
+
+class CError(ctypes.Structure):
+    _fields_ = [("status", c_int), ("message", c_char * 1024)]
+
+
+Hook = ctypes.CFUNCTYPE(c_bool, c_void_p)
+
+
+class COptions(ctypes.Structure):
+    _fields_ = [
+        ("timeout", c_double),
+        ("create", c_bool),
+        ("interrupted", Hook),
+        ("context", c_void_p),
+    ]
+
+
+class CDaemonInfo(ctypes.Structure):
+    _fields_ = [
+        ("socket_path", c_char_p),
+        ("release", c_char * 32),
+        ("device", c_char * 128),
+        ("device_buffers", c_bool),
+        ("gpu_uuid", c_uint8 * 16),
+    ]
+
+
+class CTableSpec(ctypes.Structure):
+    _fields_ = [
+        ("dim", c_uint32),
+        ("optimizer", c_int),
+        ("dtype", c_int),
+        ("state_dtype", c_int),
+        ("init", c_int),
+        ("init_scale", c_double),
+        ("seed", c_uint64),
+        ("initial_accumulator", c_double),
+        ("ttl_steps", c_uint64),
+    ]
+
+
+class CTableInfo(ctypes.Structure):
+    _fields_ = [
+        ("id", c_uint32),
+        ("name", c_char * 256),
+        ("spec", CTableSpec),
+        ("step", c_uint64),
+        ("rows", c_uint64),
+    ]
+
+
+class CModelInfo(ctypes.Structure):
+    _fields_ = [
+        ("name", c_char * 129),
+        ("owner_uid", c_uint32),
+        ("connections", c_uint32),
+        ("disk_bytes", c_uint64),
+    ]
+
+
+class CSnapshotInfo(ctypes.Structure):
+    _fields_ = [
+        ("name", c_char * 129),
+        ("step_count", c_uint64),
+        ("created_unix_ns", c_int64),
+        ("disk_bytes", c_uint64),
+    ]
+
+
+class CStat(ctypes.Structure):
+    _fields_ = [
+        ("name", c_char * 64),
+        ("kind", c_int),
+        ("count", c_uint64),
+        ("real", c_double),
+        ("text", c_char * 128),
+    ]
+
+
+class CAdvice(ctypes.Structure):
+    _fields_ = [("cache_bytes", c_uint64), ("hit_rate", c_double)]
+
+
+class CRowBuffers(ctypes.Structure):
+    _fields_ = [("weight", c_void_p), ("states", c_void_p * MAX_STATES), ("stamps", c_void_p)]
+
+
+class CRows(ctypes.Structure):
+    _fields_ = [
+        ("count", c_size_t),
+        ("keys", c_void_p),
+        ("weight", c_void_p),
+        ("states", c_void_p * MAX_STATES),
+        ("stamps", c_void_p),
+    ]
+
+
+# What each step sends is packed with struct, which is several times faster than ctypes.
+FEATURE = struct.Struct("PPNPNPPi0P")
+BACKWARD = struct.Struct("PP")
+POINTER_BYTES = struct.Struct("P")
+HYPERPARAMETERS = struct.Struct("9di?0d")
+
+_P = c_void_p
+_OUT = POINTER(c_void_p)
+_COUNT = POINTER(c_uint64)
+_SIZE = POINTER(c_size_t)
+
+# These return a status, take an embc_error last, and release the GIL.
+_REQUESTS: dict[str, list[Any]] = {
+    "connect": [c_char_p, c_char_p, POINTER(COptions), _OUT],
+    "alloc": [_P, c_size_t, _OUT],
+    "alloc_device": [_P, c_size_t, _OUT],
+    "device_ordinal": [_P, POINTER(c_int)],
+    "declare_table": [_P, c_char_p, POINTER(CTableSpec), _OUT],
+    "open_table": [_P, c_char_p, _OUT],
+    "describe": [_P, POINTER(CTableInfo)],
+    "tables": [_P, _OUT, _SIZE],
+    "drop_table": [_P],
+    "lookup": [_P, c_char_p, c_size_t, c_bool, _OUT],
+    "prefetch": [_P, c_char_p, c_size_t],
+    "step": [_P, c_char_p, c_size_t, c_char_p, c_size_t],
+    "measure": [_P, c_char_p, c_size_t, c_char_p, c_size_t, _P],
+    "step_count": [_P, _COUNT],
+    "advance": [_P, _P, c_uint64],
+    "read": [_P, _P, c_size_t, POINTER(CRowBuffers)],
+    "write": [_P, POINTER(CRows)],
+    "scan_open": [_P, c_char_p, _OUT],
+    "scan_table": [_P, c_char_p, c_uint64, c_bool],
+    "scan_next": [_P, POINTER(CRows)],
+    "commit": [_P, _COUNT],
+    "snapshot": [_P, c_char_p, c_bool, _COUNT],
+    "restore": [_P, c_char_p, _COUNT],
+    "snapshots": [_P, _OUT, _SIZE],
+    "delete_snapshot": [_P, c_char_p],
+    "models": [_P, _OUT, _SIZE],
+    "drop_model": [_P],
+    "verify": [_P, _COUNT],
+    "stats": [_P, _OUT, _SIZE],
+    "advise": [_P, _OUT, _SIZE],
+}
+
+# These never wait. They keep the GIL, which can take milliseconds to get back from a busy thread.
+_IMMEDIATE: dict[str, tuple[Any, list[Any]]] = {
+    "version": (c_char_p, []),
+    "status_name": (c_char_p, [c_int]),
+    "optimizer_name": (c_char_p, [c_int]),
+    "dtype_name": (c_char_p, [c_int]),
+    "init_name": (c_char_p, [c_int]),
+    "state_name": (c_char_p, [c_int, c_uint32]),
+    "state_width": (c_uint32, [POINTER(CTableSpec), c_uint32]),
+    "alive": (c_bool, [_P]),
+    "disconnect": (None, [_P]),
+    "close": (None, [_P]),
+    "daemon": (POINTER(CDaemonInfo), [_P]),
+    "free": (None, [_P, _P]),
+    "table_get_spec": (POINTER(CTableSpec), [_P]),
+    "batch_outputs": (_OUT, [_P]),
+    "batch_step_count": (c_uint64, [_P]),
+    "batch_release": (None, [_P]),
+    "batch_free": (None, [_P]),
+    "scan_step_count": (c_uint64, [_P]),
+    "scan_tables": (POINTER(CTableInfo), [_P, _SIZE]),
+    "scan_close": (None, [_P]),
+}
+
+
+def find_program(name: str, variable: str) -> str | None:
+    """The file that the variable names, or else the package's own, or else the checkout's."""
+    package = Path(__file__).resolve().parent
+    places = [package / "bin" / name]
+    if package.parts[-3:] == ("client", "python", "embcache"):
+        places.append(package.parents[2] / "build" / name)
+    return os.environ.get(variable) or next((str(p) for p in places if p.exists()), None)
+
+
+class _Library:
+    """Has each function of embcache.h, without its prefix."""
+
+
+@functools.cache
+def library() -> Any:
+    path = find_program(SONAME, "EMBCACHE_LIBRARY") or SONAME
+    try:
+        releasing, holding = ctypes.CDLL(path), ctypes.PyDLL(path)
+    except OSError as error:
+        raise Error(f"cannot load libembcache ({error}); run make, or pip install .") from None
+    declarations = [
+        *((releasing, n, c_int, [*types, POINTER(CError)]) for n, types in _REQUESTS.items()),
+        *((holding, n, result, types) for n, (result, types) in _IMMEDIATE.items()),
+    ]
+    functions = _Library()
+    for source, name, result, types in declarations:
+        function = getattr(source, f"embc_{name}", None)
+        if function is None:
+            raise VersionError(f"{path} has no embc_{name}: it is not of release {RELEASE}")
+        function.restype, function.argtypes = result, types
+        setattr(functions, name, function)
+    vars(functions)["free_list"] = holding.free
+    holding.free.restype, holding.free.argtypes = None, [_P]
+    return functions

@@ -1,0 +1,139 @@
+"""Plain descriptions of what the daemon has."""
+
+from __future__ import annotations
+
+import datetime
+import functools
+import itertools
+from dataclasses import dataclass
+
+from embcache._arguments import choice, real, whole
+from embcache._native import (
+    MAX_STATES,
+    CModelInfo,
+    CSnapshotInfo,
+    CTableInfo,
+    CTableSpec,
+    library,
+)
+
+_MAX_DIM = 4096
+
+
+@functools.cache
+def _names(enumeration: str) -> list[str]:
+    names = map(getattr(library(), f"{enumeration}_name"), itertools.count())
+    return [name.decode() for name in itertools.takewhile(bool, names)]
+
+
+@dataclass(frozen=True)
+class TableSpec:
+    """What a table was declared with: the keyword arguments of ``Client.table()``."""
+
+    dim: int
+    optimizer: str
+    dtype: str
+    state_dtype: str
+    init: str
+    init_scale: float
+    seed: int
+    initial_accumulator: float
+    ttl_steps: int
+
+
+@dataclass(frozen=True)
+class TableInfo(TableSpec):
+    """A table at one moment: its spec, its step count, and how many rows exist."""
+
+    name: str
+    step: int
+    rows: int
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    owner_uid: int
+    connections: int
+    disk_bytes: int
+
+
+@dataclass(frozen=True)
+class SnapshotInfo:
+    """In ``disk_bytes``, files that it shares with other commits count in full."""
+
+    name: str
+    step_count: int
+    created: datetime.datetime
+    disk_bytes: int
+
+
+@dataclass(frozen=True)
+class Advice:
+    """The hit rate that recent traffic would get with a cache of this size."""
+
+    cache_bytes: int
+    hit_rate: float
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """What an export or an import moved, and the model's step count that the files record."""
+
+    tables: int
+    rows: int
+    bytes: int
+    step_count: int
+
+
+def spec_to_c(spec: TableSpec) -> CTableSpec:
+    return CTableSpec(
+        whole(spec.dim, "dim", 1, _MAX_DIM),
+        choice(spec.optimizer, _names("optimizer"), "optimizer"),
+        choice(spec.dtype, _names("dtype"), "dtype"),
+        choice(spec.state_dtype, _names("dtype"), "state_dtype"),
+        choice(spec.init, _names("init"), "init"),
+        real(spec.init_scale, "init_scale"),
+        whole(spec.seed, "seed", -(2**63)),
+        real(spec.initial_accumulator, "initial_accumulator"),
+        whole(spec.ttl_steps, "ttl_steps"),
+    )
+
+
+def spec_from_c(spec: CTableSpec) -> TableSpec:
+    return TableSpec(
+        spec.dim,
+        _names("optimizer")[spec.optimizer],
+        _names("dtype")[spec.dtype],
+        _names("dtype")[spec.state_dtype],
+        _names("init")[spec.init],
+        spec.init_scale,
+        spec.seed,
+        spec.initial_accumulator,
+        spec.ttl_steps,
+    )
+
+
+def state_shapes(spec: CTableSpec) -> dict[str, tuple[int, ...]]:
+    """Each state array's shape for one row. A row-wise scalar has none."""
+    lib = library()
+    wide = CTableSpec(dim=2, optimizer=spec.optimizer)  # at dim 1, widths do not tell them apart
+    return {
+        name.decode(): (spec.dim,) if lib.state_width(wide, state) > 1 else ()
+        for state in range(MAX_STATES)
+        if (name := lib.state_name(spec.optimizer, state))
+    }
+
+
+def table_info(info: CTableInfo) -> TableInfo:
+    spec = vars(spec_from_c(info.spec))
+    return TableInfo(**spec, name=info.name.decode(), step=info.step, rows=info.rows)
+
+
+def model_info(info: CModelInfo) -> ModelInfo:
+    return ModelInfo(info.name.decode(), info.owner_uid, info.connections, info.disk_bytes)
+
+
+def snapshot_info(info: CSnapshotInfo) -> SnapshotInfo:
+    created = datetime.datetime.fromtimestamp(info.created_unix_ns / 1e9, datetime.timezone.utc)
+    return SnapshotInfo(info.name.decode(), info.step_count, created, info.disk_bytes)

@@ -1,0 +1,131 @@
+"""Tables, and their rows by key."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from embcache._arguments import address, floats, integers, whole
+from embcache._connection import Local
+from embcache._errors import InvalidError
+from embcache._native import CRowBuffers, CRows, CTableInfo
+from embcache._records import TableInfo, spec_from_c, state_shapes, table_info
+
+if TYPE_CHECKING:
+    from embcache._client import Client
+
+ABSENT = 2**64 - 1
+"""The stamp of a row that does not exist."""
+
+
+class Table(Local):
+    """A handle from ``Client.table()``. Those of one table on one connection are equal."""
+
+    def __init__(self, client: Client, name: str, handle: int) -> None:
+        self.client = client
+        self.name = name
+        self._connection = client._connection
+        self._lib = self._connection.lib
+        self._handle = handle
+        spec = self._lib.table_get_spec(handle).contents
+        self._states = state_shapes(spec)
+        self.spec = spec_from_c(spec)
+        self.dim = self.spec.dim
+        self.optimizer = self.spec.optimizer
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Table) and other._handle == self._handle
+
+    def __hash__(self) -> int:
+        return hash(self._handle)
+
+    def __repr__(self) -> str:
+        return f"<embcache.Table {self.name!r}: dim {self.dim}, {self.optimizer}>"
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        """How many rows exist."""
+        return self.describe().rows
+
+    @property
+    def step(self) -> int:
+        """The table's step count."""
+        return self.describe().step
+
+    def describe(self) -> TableInfo:
+        info = CTableInfo()
+        self._connection.call(self._lib.describe, self._handle, info)
+        return table_info(info)
+
+    def read(self, keys: ArrayLike, *, stamps: bool = False) -> dict[str, NDArray[Any]]:
+        """``"weight"`` and each state array, as float32, and ``"stamps"`` if asked for.
+
+        A row that does not exist reads as its initial value, and has the stamp ``ABSENT``.
+        """
+        keys = integers(keys, "keys")
+        rows: dict[str, NDArray[Any]] = {"weight": np.empty((len(keys), self.dim), np.float32)}
+        buffers = CRowBuffers(address(rows["weight"]))
+        for index, (name, shape) in enumerate(self._states.items()):
+            rows[name] = np.empty((len(keys), *shape), np.float32)
+            buffers.states[index] = address(rows[name])
+        if stamps:
+            rows["stamps"] = np.empty(len(keys), np.uint64)
+            buffers.stamps = address(rows["stamps"])
+        self._connection.call(self._lib.read, self._handle, address(keys), len(keys), buffers)
+        return rows
+
+    def write(
+        self,
+        keys: ArrayLike,
+        weight: ArrayLike | None = None,
+        *,
+        stamps: ArrayLike | None = None,
+        **state: ArrayLike,
+    ) -> None:
+        """Sets whole rows. State left out is reset, and stamps left out are the table's step count.
+
+        All values are checked before the first is written, but a large write is not atomic.
+        """
+        if weight is None:
+            raise InvalidError("a write needs weight")
+        if unknown := sorted(state.keys() - self._states.keys()):
+            raise InvalidError(
+                f'table "{self.name}" has no state "{unknown[0]}": '
+                f"{self.optimizer} keeps {' and '.join(self._states) or 'none'}"
+            )
+        keys = integers(keys, "keys")
+        count = len(keys)
+        weight = floats(weight, (count, self.dim), "weight")
+        rows = CRows(count, address(keys), address(weight))
+        for index, (name, shape) in enumerate(self._states.items()):
+            if name in state:
+                if not shape and getattr(state[name], "shape", None) == (count, 1):
+                    shape = (1,)
+                state[name] = array = floats(state[name], (count, *shape), name)
+                rows.states[index] = address(array)
+        if stamps is not None:
+            stamps = integers(stamps, "stamps")
+            if len(stamps) != count:
+                raise InvalidError(f"there are {count} keys, but {len(stamps)} stamps")
+            rows.stamps = address(stamps)
+        self._connection.call(self._lib.write, self._handle, rows)
+
+    def scan(
+        self, *, since: int = 0, state: bool = True, snapshot: str | None = None
+    ) -> Iterator[dict[str, NDArray[Any]]]:
+        """All rows of a cut made now, or of a snapshot: see ``Scan.rows()``."""
+        return self.client.scan(snapshot).rows(self.name, since=since, state=state)
+
+    def advance(self, step: int) -> None:
+        """Raises the table's step count to ``step``. It never lowers it."""
+        handles = self._connection.handle, self._handle
+        self._connection.call(self._lib.advance, *handles, whole(step, "step"))
+
+    def drop(self) -> None:
+        """Removes the table and its rows."""
+        self._connection.call(self._lib.drop_table, self._handle)
