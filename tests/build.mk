@@ -20,7 +20,7 @@ $(OUT)/tests/%.run: $(OUT)/tests/%
 run-suites: $(SUITES:%=%.run)
 
 SETUP := configs/setup
-PYTEST := .venv/bin/python -m pytest -q -ra --durations=10 --numprocesses=$(shell nproc) \
+PYTEST := .venv/bin/python -m pytest -q --timeout=300 --durations=10 --numprocesses=$(shell nproc) \
 	--maxprocesses=8 --dist=worksteal
 
 # What is installed decides what is built, so building is left to a second make. torch is a large
