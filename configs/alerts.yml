@@ -3,9 +3,6 @@
 groups:
   - name: embcached
     rules:
-      - record: embcache:model_last_commit_age:seconds
-        expr: time() - embcache_model_last_commit_timestamp_seconds
-
       - record: embcache:cache_hit_ratio:rate5m
         expr: >
           rate(embcache_cache_hits_total[5m])
@@ -34,7 +31,7 @@ groups:
 
       # A model that was idle has an old commit too, so it gets the time for its next one.
       - alert: EmbcachedCommitOverdue
-        expr: embcache:model_last_commit_age:seconds > 1800 and embcache_model_uncommitted == 1
+        expr: embcache_model_last_commit_age_seconds > 1800 and embcache_model_uncommitted == 1
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -13,7 +13,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { EXIT_USAGE = 2, MAX_OVERRIDES = 64 };
+enum { EXIT_USAGE = 2 };
 
 static const char usage[] =
     "Usage: embcached [--config FILE] [--set KEY=VALUE]... [--check-config]\n"
@@ -46,6 +46,8 @@ static embc_status check_config(const struct config *config, embc_error *error) 
     print_memory("buffers, plans and tickets", footprint.request_bytes);
     print_memory("frames", server_memory_bound());
     print_memory("total RAM", footprint.ram_bytes + server_memory_bound());
+    if (fflush(stdout) != 0)
+        return FAIL(error, EMBC_IO, "cannot print the settings: %m");
     return EMBC_OK;
 }
 
@@ -91,7 +93,7 @@ int main(int argc, char **argv) {
         {"check-config", no_argument, NULL, 'C'}, {"help", no_argument, NULL, 'h'},
         {"version", no_argument, NULL, 'V'},      {0},
     };
-    const char *overrides[MAX_OVERRIDES];
+    const char *overrides[argc + 1];
     struct config_source source = {.overrides = overrides};
     bool check_only = false;
     for (int option; (option = getopt_long(argc, argv, "c:s:hV", options, NULL)) != -1;) {
@@ -101,7 +103,7 @@ int main(int argc, char **argv) {
         }
         if (option == 'c')
             source.path = optarg;
-        else if (option == 's' && source.override_count < MAX_OVERRIDES)
+        else if (option == 's')
             overrides[source.override_count++] = optarg;
         else if (option == 'C')
             check_only = true;

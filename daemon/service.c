@@ -7,6 +7,7 @@
 #include "protocol/base/version.h"
 
 #include <signal.h>
+#include <sys/stat.h>
 
 static const int handled_signals[] = {SIGTERM, SIGINT, SIGHUP};
 
@@ -98,13 +99,23 @@ static void on_reconfigured(void *context, const embc_error *error) {
     uv_timer_start(&service->sequel, after_reload, 0, 0);
 }
 
+/* A pipe would read as empty the second time, which means every default, or block the loop. */
+static embc_status load_again(const struct config_source *source, struct config *config,
+                              embc_error *error) {
+    struct stat status;
+    if (source->path && stat(source->path, &status) == 0 && !S_ISREG(status.st_mode))
+        return FAIL(error, EMBC_INVALID, "%s is not a regular file, and cannot be read again",
+                    source->path);
+    return config_load(source, config, error);
+}
+
 static void reload(struct service *service) {
     service->reload_again = service->reloading;
     if (service->reloading)
         return;
     notify_reloading();
     embc_error error;
-    if (config_load(service->source, &service->pending, &error)) {
+    if (load_again(service->source, &service->pending, &error)) {
         end_reload(service, &error);
         return;
     }

@@ -93,28 +93,3 @@ int socket_connect(int socket, const char *path) {
     snprintf(address.sun_path, sizeof address.sun_path, "/proc/self/fd/%d", file);
     return close_keeping_errno(file, connect(socket, (struct sockaddr *)&address, sizeof address));
 }
-
-int socket_bind(int socket, const char *path) {
-    struct sockaddr_un address;
-    if (address_of(path, &address))
-        return bind(socket, (struct sockaddr *)&address, sizeof address);
-
-    /* The last part of the path may be too long by itself, so bind a short name and link it. */
-    char parent[PATH_MAX] = ".";
-    const char *slash = strrchr(path, '/');
-    if (slash)
-        snprintf(parent, sizeof parent, "%.*s", (int)(slash - path + 1), path);
-    int directory = open(parent, O_PATH | O_DIRECTORY | O_CLOEXEC);
-    if (directory < 0)
-        return -1;
-    snprintf(address.sun_path, sizeof address.sun_path, "/proc/self/fd/%d/.embcached-%d.sock",
-             directory, (int)getpid());
-    unlink(address.sun_path);
-    if (bind(socket, (struct sockaddr *)&address, sizeof address) != 0)
-        return close_keeping_errno(directory, -1);
-    int result = link(address.sun_path, path);
-    int cause = errno == EEXIST ? EADDRINUSE : errno;
-    unlink(address.sun_path);
-    errno = cause;
-    return close_keeping_errno(directory, result);
-}

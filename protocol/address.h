@@ -15,8 +15,7 @@ void default_storage_path(char path[PATH_MAX]);
  * user's own default if a daemon listens there, then the system's. */
 embc_status socket_find(const char *argument, char path[PATH_MAX], embc_error *error);
 
-/* As connect() and bind(), for a path of any length: 0, or -1 with errno. */
+/* As connect(), for a path of any length: 0, or -1 with errno. */
 int socket_connect(int socket, const char *path);
-int socket_bind(int socket, const char *path);
 
 #endif

@@ -9,7 +9,7 @@ enum {
     MAX_FEATURES = 1 << 16,       /* in one lookup, or over all tickets of one step */
     MAX_TABLES = 1 << 14,         /* in one model */
     MAX_OPEN_MODELS = 1024,       /* in one daemon */
-    MAX_CONNECTIONS = 2048,       /* to one daemon */
+    MAX_CONNECTIONS = 2048,       /* to one daemon; one process may have half of them */
     MAX_TICKETS = 1 << 14,        /* held by one connection */
     MAX_BUFFERS = 1024,           /* held by one connection */
     MAX_SCANS = 8,                /* held by one connection */

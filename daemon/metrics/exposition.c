@@ -11,7 +11,7 @@
 /* The struct that a family's value lies in. */
 enum source { OF_ENGINE, OF_MODEL, OF_TABLE, OF_TABLE_ROWS };
 
-enum field_type { FLAG, U32, U64, NANOSECONDS };
+enum field_type { FLAG, U32, U64, NANOSECONDS, AGE /* of a Unix time in nanoseconds */ };
 
 /* A name that ends in _total is a counter, and any other is a gauge. */
 struct family {
@@ -59,8 +59,8 @@ static const struct family families[] = {
 
     {"model_step", MODEL(step_count), U64, 0, "The model's step count."},
     {"model_committed_step", MODEL(committed_step_count), U64, 0, "That of its newest commit."},
-    {"model_last_commit_timestamp_seconds", MODEL(committed_unix_ns), NANOSECONDS, 0,
-     "When its newest commit was made."},
+    {"model_last_commit_age_seconds", MODEL(committed_unix_ns), AGE, 0,
+     "Time since its newest commit."},
     {"model_uncommitted", MODEL(uncommitted), FLAG, 0, "1 if it has changed since."},
     {"model_dirty_rows", MODEL(dirty_rows), U64, 0, "Cached rows that are newer than on disk."},
     {"model_connections", MODEL(connections), U32, 0, "Open connections to the model."},
@@ -113,12 +113,21 @@ static void put_label(struct pass *pass, const char *name, const char *value) {
     pass->separator = ",";
 }
 
+static uint64_t age_ns(uint64_t unix_ns) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    uint64_t now_ns = (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+    return now_ns - min_u64(now_ns, unix_ns);
+}
+
 static void end_sample(struct pass *pass, enum field_type type, const void *field) {
     uint64_t value = type == FLAG  ? *(const bool *)field
                      : type == U32 ? *(const uint32_t *)field
                                    : *(const uint64_t *)field;
     fputs(pass->separator[0] == ',' ? "} " : " ", pass->out);
-    if (type == NANOSECONDS)
+    if (type == AGE)
+        value = age_ns(value);
+    if (type == NANOSECONDS || type == AGE)
         fprintf(pass->out, "%" PRIu64 ".%09" PRIu64 "\n", value / 1000000000, value % 1000000000);
     else
         fprintf(pass->out, "%" PRIu64 "\n", value);

@@ -1,8 +1,10 @@
 #include "daemon/server/outbox.h"
 
 #include <errno.h>
+#include <linux/sockios.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -60,25 +62,38 @@ static ssize_t send_bytes(int socket, void *bytes, size_t size, int descriptor) 
     return sendmsg(socket, &message, MSG_NOSIGNAL);
 }
 
-bool outbox_send(struct outbox *outbox, int socket) {
+static bool may_attach(struct outbox *outbox, int socket, uint32_t most_unread) {
+    int unread_bytes = 0;
+    if (outbox->unread_descriptors >= most_unread &&
+        (ioctl(socket, SIOCOUTQ, &unread_bytes) != 0 || unread_bytes == 0))
+        outbox->unread_descriptors = 0;
+    return outbox->unread_descriptors < most_unread;
+}
+
+enum outbox_outcome outbox_send(struct outbox *outbox, int socket, uint32_t most_unread) {
     while (outbox->sent < outbox->frames.size) {
         size_t count;
         struct attachment *next = attachments_of(outbox, &count);
         bool attached = count && next->offset == outbox->sent;
+        if (attached && !may_attach(outbox, socket, most_unread))
+            return OUTBOX_HELD;
         size_t end = count > attached ? next[attached].offset : outbox->frames.size;
         ssize_t taken = send_bytes(socket, outbox->frames.bytes + outbox->sent, end - outbox->sent,
                                    attached ? next->descriptor : -1);
+        if (taken < 0 && errno == ETOOMANYREFS)
+            return OUTBOX_HELD;
         if (taken < 0)
-            return errno == EAGAIN || errno == EINTR;
+            return errno == EAGAIN || errno == EINTR ? OUTBOX_FLOWING : OUTBOX_BROKEN;
         outbox->sent += (size_t)taken;
         if (attached) {
             close(next->descriptor);
+            outbox->unread_descriptors++;
             outbox->attachments.size -= sizeof *next;
             memmove(next, next + 1, outbox->attachments.size);
         }
     }
     outbox->frames.size = outbox->sent = 0;
-    return true;
+    return OUTBOX_FLOWING;
 }
 
 void outbox_clear(struct outbox *outbox) {
@@ -88,5 +103,5 @@ void outbox_clear(struct outbox *outbox) {
         close(attachments[i].descriptor);
     free(outbox->attachments.bytes);
     free(outbox->frames.bytes);
-    *outbox = (struct outbox){0};
+    *outbox = (struct outbox){.unread_descriptors = outbox->unread_descriptors};
 }

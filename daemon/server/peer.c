@@ -15,6 +15,8 @@
 /* A peer with more frames ready goes to the back of the queue after this long. */
 #define TURN_NS UINT64_C(200000)
 
+enum { RECHECK_MS = 10 };
+
 enum peer_state {
     PEER_OPEN,
     PEER_DRAINING, /* no more is read; it closes once all that was read is answered */
@@ -33,6 +35,7 @@ struct peer {
     bool in_turn;
     bool silent;
     bool waiting;
+    bool held; /* as the last outbox_send() said */
     struct byte_buffer input;
     size_t consumed; /* of `input` */
     struct outbox outbox;
@@ -43,6 +46,7 @@ struct peer {
 };
 
 static void on_turns(uv_idle_t *);
+static void on_recheck(uv_timer_t *);
 static void on_socket(uv_poll_t *, int status, int events);
 
 /* ---- What a peer needs next ---- */
@@ -131,7 +135,7 @@ static void arrange_next(struct peer *peer) {
     /* libuv reports a hang-up as whichever events are watched. UV_PRIORITIZED never comes for
      * another good reason, so it tells of one even while nothing is read or written. */
     int events = UV_PRIORITIZED | (takes_requests(peer) ? UV_READABLE : 0) |
-                 (outbox_is_empty(&peer->outbox) ? 0 : UV_WRITABLE);
+                 (outbox_is_empty(&peer->outbox) || peer->held ? 0 : UV_WRITABLE);
     if (events != peer->watched)
         uv_poll_start(&peer->poll, events, on_socket);
     peer->watched = events;
@@ -140,7 +144,13 @@ static void arrange_next(struct peer *peer) {
 /* ---- Replies ---- */
 
 static void flush(struct peer *peer) {
-    if (outbox_send(&peer->outbox, peer->socket))
+    struct peers *peers = peer->peers;
+    enum outbox_outcome outcome =
+        outbox_send(&peer->outbox, peer->socket, peers->most_unread_descriptors);
+    peer->held = outcome == OUTBOX_HELD;
+    if (peer->held && !uv_is_active((uv_handle_t *)&peers->recheck))
+        uv_timer_start(&peers->recheck, on_recheck, RECHECK_MS, 0);
+    if (outcome != OUTBOX_BROKEN)
         return;
     if (errno != EPIPE && errno != ECONNRESET)
         log_line(LEVEL_WARNING, "cannot write to process %d: %s", peer->credentials.pid,
@@ -165,6 +175,17 @@ static void on_reply(void *context, const struct reply *reply, int descriptor) {
     send_reply(peer, reply, descriptor);
     if (!peer->in_turn)
         arrange_next(peer);
+}
+
+static void on_recheck(uv_timer_t *recheck) {
+    struct peers *peers = CONTAINER_OF(recheck, struct peers, recheck);
+    struct peer *peer;
+    TAILQ_FOREACH(peer, &peers->all, all_link) {
+        if (!peer->held || peer->state == PEER_BROKEN)
+            continue;
+        flush(peer);
+        arrange_next(peer);
+    }
 }
 
 /* ---- Requests ---- */
@@ -292,19 +313,38 @@ static void on_turns(uv_idle_t *turns) {
 
 /* ---- All peers ---- */
 
-void peers_init(struct peers *peers, uv_loop_t *loop, struct engine *engine) {
-    *peers = (struct peers){.engine = engine};
+void peers_init(struct peers *peers, uv_loop_t *loop, struct engine *engine,
+                uint32_t most_unread_descriptors, void *owner) {
+    *peers = (struct peers){.engine = engine, .most_unread_descriptors = most_unread_descriptors};
     uv_idle_init(loop, &peers->turns);
+    uv_timer_init(loop, &peers->recheck);
+    peers->turns.data = peers->recheck.data = owner;
     TAILQ_INIT(&peers->all);
     TAILQ_INIT(&peers->silent);
     TAILQ_INIT(&peers->waiting);
     TAILQ_INIT(&peers->heavy);
 }
 
+static bool get_credentials(int socket, struct ucred *credentials) {
+    socklen_t size = sizeof *credentials;
+    return getsockopt(socket, SOL_SOCKET, SO_PEERCRED, credentials, &size) == 0;
+}
+
+uint32_t peers_of_same_process(const struct peers *peers, int socket) {
+    struct ucred credentials;
+    if (!get_credentials(socket, &credentials) || credentials.pid == 0)
+        return 0;
+    uint32_t count = 0;
+    const struct peer *peer;
+    TAILQ_FOREACH(peer, &peers->all, all_link) {
+        count += !peer->refusal && peer->credentials.pid == credentials.pid;
+    }
+    return count;
+}
+
 void peer_open(struct peers *peers, int socket, const char *refusal) {
     struct peer *peer = memory_new(1, sizeof *peer);
-    socklen_t size = sizeof peer->credentials;
-    if (!peer || getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer->credentials, &size) != 0 ||
+    if (!peer || !get_credentials(socket, &peer->credentials) ||
         uv_poll_init(peers->turns.loop, &peer->poll, socket) != 0) {
         log_line(LEVEL_WARNING, "out of memory for a connection");
         free(peer);
@@ -342,4 +382,5 @@ void peers_close(struct peers *peers, uv_close_cb closed) {
     while (!TAILQ_EMPTY(&peers->all))
         peer_close(TAILQ_FIRST(&peers->all));
     uv_close((uv_handle_t *)&peers->turns, closed);
+    uv_close((uv_handle_t *)&peers->recheck, closed);
 }

@@ -20,17 +20,27 @@ TAILQ_HEAD(peer_queue, peer);
 /* What all peers share. Each queue has its oldest first. */
 struct peers {
     struct engine *engine;
-    uv_idle_t turns; /* runs while `waiting` has any; its `data` is the owner's */
+    uv_idle_t turns;    /* runs while `waiting` has any */
+    uv_timer_t recheck; /* runs while a peer's outbox is held */
     struct peer_queue all;
     struct peer_queue silent;  /* have yet to send a whole frame */
     struct peer_queue waiting; /* have work that no event on their socket will announce */
     struct peer_queue heavy;   /* hold some of the backlog */
     uint32_t served_count;
     uint32_t refused_count;
+    uint32_t most_unread_descriptors; /* of one peer */
     uint64_t backlog_bytes;
 };
 
-void peers_init(struct peers *, uv_loop_t *, struct engine *);
+enum { PEERS_HANDLES = 2 };
+
+/* `owner` becomes the `data` of its handles. */
+void peers_init(struct peers *, uv_loop_t *, struct engine *, uint32_t most_unread_descriptors,
+                void *owner);
+
+/* How many served peers the process at the other end of this socket has. 0 if it is unknown, as it
+ * is from inside a container. */
+uint32_t peers_of_same_process(const struct peers *, int socket);
 
 /* Takes over the socket. With a `refusal`, the first frame gets that as its answer, and the
  * connection ends. */
@@ -39,7 +49,7 @@ void peer_open(struct peers *, int socket, const char *refusal);
 /* Closes the oldest silent peer among the refused, or among the served. False if there is none. */
 bool peers_drop_silent(struct peers *, bool refused);
 
-/* Closes all peers. `closed` gets the `turns` handle once `peers` may be freed. */
+/* Closes all peers. `peers` may be freed once `closed` has been called PEERS_HANDLES times. */
 void peers_close(struct peers *, uv_close_cb closed);
 
 #endif

@@ -30,6 +30,7 @@ struct server {
     int spare_descriptor; /* given up to tell a client that there are no others */
     uint32_t max_connections;
     char full_message[160];
+    char share_message[160];
     uint64_t next_complaint_ms;
 };
 
@@ -39,14 +40,26 @@ uint64_t server_memory_bound(void) {
 }
 
 /* Half of the descriptors stay for the store and the buffers, whatever clients do. */
-static void set_connection_limit(struct server *server) {
-    struct rlimit files = {0};
-    getrlimit(RLIMIT_NOFILE, &files);
-    server->max_connections = (uint32_t)min_u64(MAX_CONNECTIONS, files.rlim_cur / 2);
+static void set_connection_limit(struct server *server, uint64_t max_files) {
+    server->max_connections = (uint32_t)min_u64(MAX_CONNECTIONS, max_files / 2);
     bool lowered = server->max_connections < MAX_CONNECTIONS;
     snprintf(server->full_message, sizeof server->full_message,
              "the daemon has its limit of %u connections%s", server->max_connections,
              lowered ? ", which is half of its limit on open files (ulimit -n)" : "");
+    snprintf(server->share_message, sizeof server->share_message,
+             "one process may have %u connections; close those that it no longer uses",
+             server->max_connections / 2);
+}
+
+/* NULL if the connection can be served. A process that leaks connections leaves room for others. */
+static const char *admit(struct server *server, int socket) {
+    struct peers *peers = &server->peers;
+    uint32_t share = server->max_connections / 2;
+    if (peers->served_count >= share && peers_of_same_process(peers, socket) >= share)
+        return server->share_message;
+    if (peers->served_count >= server->max_connections && !peers_drop_silent(peers, false))
+        return server->full_message;
+    return NULL;
 }
 
 static void complain(struct server *server, const char *cause) {
@@ -100,9 +113,8 @@ static bool accept_one(struct server *server) {
         keep_spare(server);
         return false;
     }
-    if (!refusal && peers->served_count >= server->max_connections &&
-        !peers_drop_silent(peers, false))
-        refusal = server->full_message;
+    if (!refusal)
+        refusal = admit(server, socket);
     if (refusal)
         complain(server, refusal);
     peer_open(peers, socket, refusal);
@@ -132,13 +144,17 @@ embc_status server_start(uv_loop_t *loop, struct engine *engine, const struct co
         free(server);
         return status;
     }
-    peers_init(&server->peers, loop, engine);
+    struct rlimit files = {0};
+    getrlimit(RLIMIT_NOFILE, &files);
+    set_connection_limit(server, files.rlim_cur);
+    /* The kernel lets as many descriptors be in transit as may be open. */
+    uint64_t most_unread = min_u64(MAX_BUFFERS, files.rlim_cur / server->max_connections);
+    peers_init(&server->peers, loop, engine, (uint32_t)most_unread, server);
     uv_timer_init(loop, &server->retry);
-    server->listener.data = server->retry.data = server->peers.turns.data = server;
-    server->open_handles = 3;
+    server->listener.data = server->retry.data = server;
+    server->open_handles = 2 + PEERS_HANDLES;
     server->spare_descriptor = -1;
     keep_spare(server);
-    set_connection_limit(server);
     uv_poll_start(&server->listener, UV_READABLE, on_listener);
     *out = server;
     return EMBC_OK;

@@ -10,6 +10,7 @@
 #include <sys/file.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 static embc_status fail_to(const char *action, const char *path, embc_error *error) {
@@ -33,11 +34,11 @@ static embc_status make_parents(const char *path, char parent[PATH_MAX], embc_er
     return EMBC_OK;
 }
 
-/* A socket that is bound but not yet listening looks stale, so daemons that start together take
- * turns. Any user can hold this lock, so it is not waited for long. Close the result to unlock. */
+/* Daemons that start together take turns, or both would find the path free. Any user can hold this
+ * lock, so it is not waited for long. Close the result to unlock. */
 static int lock_directory(const char *path) {
     int directory = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    for (int tries = 0; directory >= 0 && tries < 200; tries++) {
+    for (int tries = 0; directory >= 0 && tries < 2000; tries++) {
         if (flock(directory, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK)
             break;
         usleep(1000);
@@ -68,22 +69,45 @@ static embc_status remove_stale(const char *path, embc_error *error) {
     return EMBC_OK;
 }
 
-static embc_status bind_and_listen(struct socket_file *file, mode_t mode, gid_t group,
-                                   embc_error *error) {
+static embc_status prepare_draft(struct socket_file *file, const char *draft, mode_t mode,
+                                 gid_t group, embc_error *error) {
     const char *path = file->path;
     struct stat status;
-    if (socket_bind(file->descriptor, path) != 0 || lstat(path, &status) != 0)
+    if (lstat(draft, &status) != 0)
         return fail_to("create", path, error);
     file->device = status.st_dev;
     file->inode = status.st_ino;
-    if (group != (gid_t)-1 && lchown(path, (uid_t)-1, group) != 0)
+    if (group != (gid_t)-1 && lchown(draft, (uid_t)-1, group) != 0)
         return FAIL(error, EMBC_IO,
                     "server.socket_group: cannot give %s to group %u: %s; the daemon's user must "
                     "be in that group",
                     path, group, strerror(errno));
-    if (chmod(path, mode) != 0)
+    if (chmod(draft, mode) != 0)
         return fail_to("set the mode of", path, error);
     return listen(file->descriptor, SOMAXCONN) == 0 ? EMBC_OK : fail_to("listen on", path, error);
+}
+
+/* It is made under another name, so that a script may connect the moment that the path exists. */
+static embc_status create(struct socket_file *file, const char *parent, mode_t mode, gid_t group,
+                          embc_error *error) {
+    int directory = open(parent, O_PATH | O_DIRECTORY | O_CLOEXEC);
+    if (directory < 0)
+        return fail_to("open the directory", parent, error);
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    char *draft = address.sun_path;
+    size_t room = sizeof address.sun_path;
+    if ((size_t)snprintf(draft, room, "%s/.embcached-%d", parent, getpid()) >= room)
+        snprintf(draft, room, "/proc/self/fd/%d/.embcached-%d", directory, getpid());
+    unlink(draft);
+    embc_status status = bind(file->descriptor, (struct sockaddr *)&address, sizeof address) == 0
+                             ? prepare_draft(file, draft, mode, group, error)
+                             : fail_to("create", file->path, error);
+    if (!status && rename(draft, file->path) != 0)
+        status = fail_to("create", file->path, error);
+    if (status)
+        unlink(draft);
+    close(directory);
+    return status;
 }
 
 embc_status socket_file_open(const char *path, mode_t mode, gid_t group, struct socket_file *file,
@@ -97,9 +121,9 @@ embc_status socket_file_open(const char *path, mode_t mode, gid_t group, struct 
     int lock = lock_directory(parent);
     embc_status status = remove_stale(path, error);
     if (!status)
-        status = bind_and_listen(file, mode, group, error);
+        status = create(file, parent, mode, group, error);
     if (status)
-        socket_file_close(file);
+        close(file->descriptor);
     if (lock >= 0)
         close(lock);
     return status;

@@ -14,8 +14,8 @@ struct socket_file {
     ino_t inode;
 };
 
-/* Makes missing directories, and replaces a socket that nobody listens on. Nobody can connect
- * before the mode and the group are set. A group of (gid_t)-1 leaves the daemon's own. */
+/* Makes missing directories, and replaces a socket that nobody listens on. The file appears with
+ * its mode and group set, and listening. A group of (gid_t)-1 leaves the daemon's own. */
 embc_status socket_file_open(const char *path, mode_t mode, gid_t group, struct socket_file *,
                              embc_error *);
 
