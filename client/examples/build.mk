@@ -12,3 +12,9 @@ demo:
 	@echo "Building"
 	@$(MAKE) --silent $(OUT)/embcached $(OUT)/demo
 	@client/examples/demo/run $(OUT)
+
+# What `make test` only samples: every job under torchrun, more kills, and torch.compile's Inductor.
+.PHONY: test-jobs
+test-jobs:
+	@configs/setup test torch
+	EMBCACHE_TEST_FULL=1 .venv/bin/python -m pytest -q $(patsubst %,tests/python/test_torch_%.py,jobs loops)

@@ -189,7 +189,9 @@ class Job:
             else:
                 checkpoints.save(losses=losses, portable=options.portable)
         loader = Prefetcher(map(self.load, batches[len(losses) : options.steps]), self.announce)
-        with tqdm(total=len(batches), initial=len(losses), unit="step", disable=self.rank > 0) as bar:
+        with tqdm(
+            total=len(batches), initial=len(losses), unit="step", disable=self.rank > 0
+        ) as bar:
             for batch in loader:
                 losses.append(self.step(batch))
                 if checkpoints and len(losses) % options.checkpoint_every == 0:
@@ -208,7 +210,9 @@ class Job:
         self.say(f"{count} examples, {len(losses)} steps, held-out log loss {log_loss:.4f}")
         if not self.options.plain:
             stats = self.tables[0].client.stats()
-            self.say(f"{stats['rows_written']} rows written to disk, {stats['rows_read']} read back")
+            self.say(
+                f"{stats['rows_written']} rows written to disk, {stats['rows_read']} read back"
+            )
         if self.options.record:
             np.savez(str(self.options.record).format(rank=self.rank), losses=losses, **self.rows())
 
@@ -250,7 +254,11 @@ def connection(options: argparse.Namespace) -> Iterator[embcache.Client]:
             daemon = embcache.launch(cache_size=options.cache, device=device, path=store)
             socket = stack.enter_context(daemon).socket_path
         model = f"{options.model}.{rank}"
-        yield stack.enter_context(embcache.connect(socket, model=model, timeout=options.timeout))
+        client = stack.enter_context(embcache.connect(socket, model=model, timeout=options.timeout))
+        if not options.checkpoints:  # the dense layers start afresh, so the rows must too
+            for table in client.tables():
+                client.open_table(table.name).drop()
+        yield client
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -261,7 +269,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     option("--plain", action="store_true", help="train plain torch instead, from the same start")
     option("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="the model's")
     option("--socket", help="a running daemon's socket, with {rank} or {local_rank} filled in")
-    option("--model", default="dlrm", help="rank R uses the model MODEL.R")
+    option("--model", default="example-dlrm", help="rank R empties MODEL.R, unless it resumes")
     option("--cache", default="256MiB", help="without --socket: the private daemon's cache.size")
     option("--store", type=Path, help="without --socket: keep the private daemons' rows here")
     option("--optimizer", choices=("adagrad", "adam", "sparse_adam"), default="adagrad")
@@ -275,7 +283,9 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     option("--portable", action="store_true", help="put the rows in the checkpoints too")
     option("--bucket-view", action="store_true", help="DDP's gradient_as_bucket_view")
     option("--timeout", type=float, default=120, help="seconds to wait for a daemon or a rank")
-    option("--record", type=Path, help="write losses and final rows to this .npz ({rank} filled in)")
+    option(
+        "--record", type=Path, help="write losses and final rows to this .npz ({rank} filled in)"
+    )
     options = parser.parse_args(arguments)
     for name in ("rows", "batch", "epochs", "checkpoint_every"):
         if getattr(options, name) is not None and getattr(options, name) < 1:
@@ -285,7 +295,9 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     if options.plain and options.optimizer == "adam":
         parser.error("torch's Adam for sparse gradients is --optimizer sparse_adam")
     if options.checkpoints and not (options.socket or options.store or options.portable):
-        parser.error("--checkpoints needs rows that outlive the run: --socket, --store or --portable")
+        parser.error(
+            "--checkpoints needs rows that outlive the run: --socket, --store or --portable"
+        )
     return options
 
 

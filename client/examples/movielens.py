@@ -77,7 +77,9 @@ def train(options: argparse.Namespace, client: embcache.Client) -> None:
         print(f"{stats['rows_written']} rows written to disk, {stats['rows_read']} read back")
     if options.record:
         rows = [
-            modules[i].weight.detach().cpu().numpy() if options.plain else table.read(keys)["weight"]
+            modules[i].weight.detach().cpu().numpy()
+            if options.plain
+            else table.read(keys)["weight"]
             for i, (table, keys) in enumerate(zip(tables, distinct, strict=True))
         ]
         np.savez(options.record, losses=losses, users=rows[0], movies=rows[1])
@@ -126,6 +128,7 @@ def main(arguments: list[str] | None = None) -> None:
     option("--plain", action="store_true", help="train plain torch instead, from the same start")
     option("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="the model's")
     option("--socket", help="a running daemon's socket (default: start a private daemon)")
+    option("--model", default="example-movielens", help="the daemon's model, which is emptied")
     option("--cache", default="256MiB", help="the private daemon's cache.size")
     option("--dim", type=int, default=64)
     option("--batch", type=int, default=512)
@@ -141,7 +144,10 @@ def main(arguments: list[str] | None = None) -> None:
             socket = options.socket
             if socket is None:
                 socket = stack.enter_context(embcache.launch(cache_size=options.cache)).socket_path
-            train(options, stack.enter_context(embcache.connect(socket, model="movielens")))
+            client = stack.enter_context(embcache.connect(socket, model=options.model))
+            for table in client.tables():
+                client.open_table(table.name).drop()
+            train(options, client)
     except (embcache.Error, readers.DataError) as error:
         sys.exit(f"movielens: {error}")
 

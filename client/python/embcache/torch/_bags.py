@@ -78,6 +78,10 @@ def check_offsets(offsets: Integers, key_count: int, name: str) -> None:
 
 
 def check_weights(weights: torch.Tensor, keys: torch.Tensor, mode: str) -> None:
+    if not isinstance(weights, torch.Tensor):
+        raise embcache.InvalidError(
+            f"per_sample_weights must be a tensor, not {type(weights).__name__}"
+        )
     if mode != "sum":
         raise embcache.InvalidError(f'per_sample_weights need mode="sum", not "{mode}"')
     if weights.shape != keys.shape or not weights.is_floating_point():

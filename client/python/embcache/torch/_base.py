@@ -86,15 +86,21 @@ class CachedModule(nn.Module):
             )
         wrapper = DistributedDataParallel._get_active_ddp_module()  # type: ignore[no-untyped-call]
         if wrapper is not None and torch.is_grad_enabled():
-            self._check_replicas(wrapper.process_group.size())
+            self._check_replicas(wrapper)
         return [output.to(self.dtype) for output in fetch(self._source, features, self.device)]
 
-    def _check_replicas(self, replicas: int) -> None:
+    def _check_replicas(self, wrapper: DistributedDataParallel) -> None:
+        replicas = wrapper.process_group.size()
         if replicas != self._ranks.size and any(p.requires_grad for p in self._proxies.values()):
             raise embcache.InvalidError(
                 f"DistributedDataParallel has {replicas} ranks, but this module's rows are spread "
                 f"over {self._ranks.size}, so gradients would not be averaged; give the module "
                 "the same process_group, such as torch.distributed.group.WORLD"
+            )
+        if self._ranks.size > 1 and wrapper._join_config.enable:
+            raise embcache.InvalidError(
+                "a rank that has joined would no longer serve its rows; in place of join(), give "
+                "empty batches to the ranks that run out"
             )
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -111,6 +117,12 @@ class CachedModule(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        if any(key.startswith(prefix) and key.endswith("weight") for key in state_dict):
+            weights = [key for key in state_dict if key.startswith(prefix)]
+            raise embcache.InvalidError(
+                f"this state holds the rows themselves, in {weights}; take them out of it, and "
+                "give them to from_pretrained() or table.write()"
+            )
         ours = {prefix + name: proxy for name, proxy in self._proxies.items()}
         unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in ours]
         for key, proxy in ours.items():

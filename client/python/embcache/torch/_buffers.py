@@ -15,16 +15,24 @@ import embcache
 _daemon_gpus: weakref.WeakKeyDictionary[embcache.Client, int | None] = weakref.WeakKeyDictionary()
 
 
+def _ordinal(device: torch.device) -> int | None:
+    return device.index if device.type == "cuda" else None
+
+
+def _on_gpu(array: embcache.DeviceArray, device: torch.device) -> torch.Tensor:
+    return torch.as_tensor(array, device=device)  # no copy, and it keeps the array alive
+
+
 def shares_gpu(client: embcache.Client, device: torch.device) -> bool:
     """Whether the daemon can make buffers on this device."""
-    if device.type != "cuda":
+    if (ordinal := _ordinal(device)) is None:
         return False
     if client not in _daemon_gpus:
         try:
             _daemon_gpus[client] = client.device_ordinal()
         except embcache.DeviceError:
             _daemon_gpus[client] = None
-    return _daemon_gpus[client] == device.index
+    return _daemon_gpus[client] == ordinal
 
 
 def wait_for(device: torch.device) -> None:
@@ -44,7 +52,7 @@ class Buffer:
     def empty(cls, client: embcache.Client, shape: tuple[int, ...], near: torch.device) -> Buffer:
         if math.prod(shape) and shares_gpu(client, near):
             on_device = client.device_empty(shape)
-            return cls(on_device, torch.as_tensor(on_device, device=near))
+            return cls(on_device, _on_gpu(on_device, near))
         on_host = client.empty(shape)
         return cls(on_host, torch.from_numpy(on_host))
 

@@ -11,6 +11,7 @@ import dataclasses
 import io
 import json
 import os
+import pickle
 import re
 import secrets
 import shutil
@@ -34,9 +35,11 @@ import embcache
 
 from ._base import proxies_in
 from ._ranks import shard_of
+from ._shards import relabel_shard
 
 _FORMAT = 1
 _MANIFEST = "embcache.json"
+_UNDO = "checkpoint-undo"  # a snapshot that lasts while rows are imported
 _FOLDER = re.compile(r"(\d{6,})-[0-9a-f]{8}")
 
 
@@ -50,7 +53,7 @@ class Stateful(Protocol):
 class _Manifest:
     format: int
     step_counts: list[int]  # the model's, on each shard
-    tables: dict[str, int]  # each one's step count
+    tables: dict[str, dict[str, Any]]  # what each was declared with
     portable: bool
 
 
@@ -96,19 +99,21 @@ class Checkpoints:
         shards = ranks.gather(ranks.together(self._steps))
         _check_in_step([tables for _, tables in shards])
         folder = self.directory / self._on_first_rank(self._begin)
+        specs = {name: dataclasses.asdict(table.spec) for name, table in self._tables().items()}
 
         def save_shard() -> None:
             if not folder.is_dir():
                 raise embcache.NotFoundError(f"all ranks must share {self.directory}")
-            client.snapshot(_snapshot(folder))
+            name = self._snapshot(folder)
+            client.snapshot(name)
             if portable:
-                client.export(_rows(folder, ranks.rank), snapshot=_snapshot(folder))
+                client.export(_rows(folder, ranks.rank), snapshot=name, tables=list(specs))
 
         ranks.together(save_shard)
         state = ranks.together(lambda: self._dense_state(progress))
         planner = DefaultSavePlanner(dedup_save_to_lowest_rank=True)
         self._dense(save, state, folder, planner=planner)
-        manifest = _Manifest(_FORMAT, [count for count, _ in shards], shards[0][1], portable)
+        manifest = _Manifest(_FORMAT, [count for count, _ in shards], specs, portable)
         self._on_first_rank(lambda: _complete(folder, manifest))
         self._prune()
         return folder
@@ -127,13 +132,15 @@ class Checkpoints:
         path = Path(folder)
         manifest = self._ranks.together(lambda: _read_manifest(path))
         # All that can be checked or read is, before anything changes.
+        self._check_tables(path, manifest)
         load_rows = self._choose_rows(path, manifest)
         state = self._ranks.together(lambda: self._template(path, len(manifest.step_counts)))
         self._dense(load, state, path)
 
         for proxy in self._proxies:
             proxy.grad = None
-        self._ranks.together(load_rows)
+        load_rows()
+        self._ranks.together(self._reopen_tables)
         self._model.zero_grad()
         self._ranks.together(lambda: self._model.load_state_dict(state["model"]))
         for name, other in self._others.items():
@@ -147,8 +154,18 @@ class Checkpoints:
         ranks = self._ranks
         return ranks.gather(ranks.together(action if ranks.rank == 0 else lambda: None))[0]
 
+    def _tables(self) -> dict[str, embcache.Table]:
+        return {proxy.table.name: proxy.table for proxy in self._proxies}
+
+    def _reopen_tables(self) -> None:
+        for proxy in self._proxies:
+            proxy.table = self._client.open_table(proxy.table.name)
+
     def _steps(self) -> tuple[int, dict[str, int]]:
-        return self._client.step_count, {p.table.name: p.table.step for p in self._proxies}
+        return self._client.step_count, {name: t.step for name, t in self._tables().items()}
+
+    def _snapshot(self, folder: Path) -> str:
+        return f"checkpoint-{folder.name}.{self._ranks.rank}"
 
     def _begin(self) -> str:
         folders = _folders(self.directory)
@@ -167,9 +184,10 @@ class Checkpoints:
             return retired
 
         def delete_snapshots() -> None:
-            existing = {snapshot.name for snapshot in self._client.snapshots()}
-            for name in existing.intersection(map(_snapshot, retired)):
-                self._client.delete_snapshot(name)
+            prefixes = tuple(f"checkpoint-{folder.name}." for folder in retired)
+            for snapshot in self._client.snapshots():
+                if snapshot.name.startswith(prefixes):
+                    self._client.delete_snapshot(snapshot.name)
 
         def delete_folders() -> None:
             for folder in retired:
@@ -187,20 +205,29 @@ class Checkpoints:
             try:
                 call(state, checkpoint_id=folder, process_group=group, no_dist=alone, **options)
             except CheckpointException as error:
-                causes = "; ".join(f"rank {r}: {cause!r}" for r, (cause, _) in error.failures.items())
+                causes = "; ".join(
+                    f"rank {r}: {cause!r}" for r, (cause, _) in error.failures.items()
+                )
                 raise embcache.StorageError(f"checkpoint {folder}: {causes}") from error
 
     def _dense_state(self, progress: dict[str, Any]) -> dict[str, Any]:
+        try:
+            packed_progress = _pack(progress)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise embcache.InvalidError(f"progress cannot be saved: {error}") from error
         # Loading is in place, but a new optimizer has no tensors to load into: so those are packed.
         return {
             "model": self._model.state_dict(),
             "others": {name: _pack(other.state_dict()) for name, other in self._others.items()},
             "random": {str(self._ranks.rank): _pack(_random_state())},
-            "progress": _pack(progress),
+            "progress": packed_progress,
         }
 
     def _template(self, folder: Path, shards: int) -> dict[str, Any]:
-        saved = FileSystemReader(folder).read_metadata().state_dict_metadata
+        try:
+            saved = FileSystemReader(folder).read_metadata().state_dict_metadata
+        except (OSError, EOFError, pickle.UnpicklingError) as error:
+            raise embcache.CorruptError(f"checkpoint {folder}: .metadata: {error}") from error
 
         def packed(key: str) -> torch.Tensor:
             entry = saved[key]
@@ -230,15 +257,23 @@ class Checkpoints:
                     "client.drop_model(), and call save() once before the first step"
                 )
 
+    def _check_tables(self, folder: Path, manifest: _Manifest) -> None:
+        for name, table in self._tables().items():
+            if name not in manifest.tables:
+                raise embcache.NotFoundError(f'checkpoint {folder} has no table "{name}"')
+            for field, saved in manifest.tables[name].items():
+                if (ours := getattr(table.spec, field)) != saved:
+                    raise embcache.ConflictError(
+                        f'table "{name}" has {field} {ours}, but in {folder} it has {field} {saved}'
+                    )
+
     def _choose_rows(self, folder: Path, manifest: _Manifest) -> Callable[[], object]:
         """Returns what brings this shard's rows back: its snapshot, or else the portable rows."""
-        ranks, name = self._ranks, _snapshot(folder)
-        if unknown := sorted({p.table.name for p in self._proxies} - manifest.tables.keys()):
-            raise embcache.NotFoundError(f"checkpoint {folder} has no tables {unknown}")
+        ranks, name = self._ranks, self._snapshot(folder)
         snapshots = ranks.together(self._client.snapshots)
         found = ranks.gather({s.name: s.step_count for s in snapshots}.get(name))
         if found == manifest.step_counts:
-            return lambda: self._client.restore(name)
+            return lambda: ranks.together(lambda: self._client.restore(name))
         if manifest.portable:
             exports = ranks.together(lambda: self._exports(folder, len(manifest.step_counts)))
             return lambda: self._import(exports)
@@ -248,13 +283,15 @@ class Checkpoints:
                 f"{len(found)}; only one saved with portable=True can change that"
             )
         faults = [
-            f'shard {rank} has no snapshot "{name}"'
+            f"shard {rank} has no snapshot of it"
             if has is None
-            else f'shard {rank} has snapshot "{name}" at step {has}, not {wanted}'
+            else f"shard {rank} has its snapshot at step {has}, not {wanted}"
             for rank, (has, wanted) in enumerate(zip(found, manifest.step_counts, strict=True))
             if has != wanted
         ]
-        raise embcache.NotFoundError(f"checkpoint {folder} is not portable, and {'; '.join(faults)}")
+        raise embcache.NotFoundError(
+            f"checkpoint {folder} is not portable, and {'; '.join(faults)}"
+        )
 
     def _exports(self, folder: Path, shards: int) -> tuple[Path, ...]:
         """Shards own ranges of the hash, so only a few of the old ones overlap this one."""
@@ -269,13 +306,28 @@ class Checkpoints:
 
     def _import(self, exports: tuple[Path, ...]) -> None:
         client, ranks = self._client, self._ranks
-        for table in {p.table.name: p.table for p in self._proxies}.values():
-            if table.step or len(table):
-                table.drop()
-        for export in exports:
-            client.import_(export, keep=lambda keys: shard_of(keys, ranks.size) == ranks.rank)
-        for proxy in self._proxies:
-            proxy.table = client.open_table(proxy.table.name)
+
+        def owned(keys: Any) -> Any:
+            return shard_of(keys, ranks.size) == ranks.rank
+
+        def replace_rows() -> None:
+            for table in self._tables().values():
+                if table.step or len(table):
+                    table.drop()
+            relabel_shard(client, ranks)
+            for export in exports:
+                client.import_(export, keep=owned)
+
+        ranks.together(lambda: client.snapshot(_UNDO, replace=True))
+        try:
+            ranks.together(replace_rows)
+        except embcache.Error:
+            if client.alive:
+                client.restore(_UNDO)
+            raise
+        finally:
+            if client.alive:
+                client.delete_snapshot(_UNDO)
 
     def list(self) -> list[Path]:
         """The complete checkpoints, oldest first."""
@@ -296,10 +348,6 @@ def _check_in_step(shards: list[dict[str, int]]) -> None:
                 f"shard {rank} is at steps {steps}, and shard 0 at {shards[0]}; "
                 "restore a checkpoint"
             )
-
-
-def _snapshot(folder: Path) -> str:
-    return f"checkpoint-{folder.name}"
 
 
 def _rows(folder: Path, rank: int) -> Path:
@@ -335,7 +383,9 @@ def _complete(folder: Path, manifest: _Manifest) -> None:
 def _read_manifest(folder: Path) -> _Manifest:
     path = folder / _MANIFEST
     if not path.exists():
-        raise embcache.NotFoundError(f"{folder} is not a complete checkpoint: it has no {_MANIFEST}")
+        raise embcache.NotFoundError(
+            f"{folder} is not a complete checkpoint: it has no {_MANIFEST}"
+        )
     try:
         fields = json.loads(path.read_text())
         if fields["format"] > _FORMAT:

@@ -208,6 +208,10 @@ class EmbeddingBagCollection(_Collection):
             for f in self._features:
                 given = _find(features, f.name)
                 parts = given if isinstance(given, tuple | list) else (given,)
+                if not 1 <= len(parts) <= 3:
+                    raise embcache.InvalidError(
+                        f'"{f.name}" must be keys, or (keys, offsets, per_sample_weights)'
+                    )
                 yield read_bags(f.proxy, f.pooling, *parts, include_last_offset=last, name=f.name)
             return
         jagged = _Jagged(features)

@@ -21,6 +21,7 @@ from ._ranks import Ranks
 
 # The daemon refuses no step whose summed gradients are all below this.
 _SURELY_ACCEPTED = 1e12
+_SKIPPED = "no row changed. Call zero_grad() to go on, or let a GradScaler skip such steps"
 
 
 class Ticket:
@@ -158,14 +159,14 @@ class _Request:
 
     def check(self) -> None:
         if not all(map(math.isfinite, self.measure())):
-            raise embcache.NotFiniteError(
-                "a gradient is NaN, infinite or too large, so the step was skipped everywhere; "
-                "call zero_grad() to go on, or let a torch.amp.GradScaler skip such steps"
-            )
+            raise embcache.NotFiniteError(f"a gradient is NaN, infinite or too large; {_SKIPPED}")
 
     def step(self) -> None:
         def send() -> None:
-            self.client.step(self._pairs(), per_table=self.per_table)
+            try:
+                self.client.step(self._pairs(), per_table=self.per_table)
+            except embcache.NotFiniteError as error:
+                raise embcache.NotFiniteError(f"{error}; {_SKIPPED}") from None
             for ticket in self.arrays:
                 ticket.used()
 

@@ -180,6 +180,8 @@ class Proxy(nn.Parameter):
             "register it on the module's output"
         )
 
+    register_post_accumulate_grad_hook = register_hook
+
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise embcache.InvalidError(
             f'the rows of table "{self.table.name}" live in the daemon, so its module cannot be '
@@ -210,8 +212,15 @@ def proxy_for(table: embcache.Table, ranks: Ranks, *, frozen: bool) -> Proxy:
     return proxy
 
 
-def check_untouched(proxies: Iterable[Proxy]) -> None:
+def check_untouched(proxies: Sequence[Proxy]) -> None:
     """Raises if a proxy was initialised, or took part in the loss, as if it were the rows."""
+    if all(proxy.is_cuda and proxy.device == proxies[0].device for proxy in proxies):
+        # One wait for the GPU, in place of two for each table.
+        gradients = [plain for p in proxies if (plain := _PLAIN_GRAD.__get__(p)) is not None]
+        with torch.no_grad():
+            found = torch.cat([*proxies, *gradients]).tolist()
+        if found == [1.0] * len(proxies) + [0.0] * len(gradients):
+            return
     for proxy in proxies:
         plain = _PLAIN_GRAD.__get__(proxy)
         if proxy.item() != 1.0:

@@ -7,10 +7,8 @@ issue them in the same order, on the one process group that DistributedDataParal
 from __future__ import annotations
 
 import collections
-import os
 import zlib
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -23,6 +21,7 @@ from ._gradient import Ticket
 from ._lookup import Lookup
 from ._ranks import Ranks
 from ._routing import Piece, Route
+from ._shards import check_shards, claim_shard
 
 _MOST_PREFETCHED = 64  # as many as the daemon keeps
 _ALIGNMENT = 16  # floats, for the GPU's wide loads
@@ -71,6 +70,7 @@ class Sharded:
         self._prefetched: collections.deque[Route] = collections.deque(maxlen=_MOST_PREFETCHED)
         self._serial = 0
         self._checked = False
+        claim_shard(tables[0].client, ranks)
 
     def prefetch(self, features: Sequence[Bags]) -> None:
         self.pass_on_prefetches(features[0].proxy.table.client)
@@ -88,7 +88,7 @@ class Sharded:
 
     def send_keys(self, route: Route, features: Sequence[Bags], call: int) -> None:
         if not self._checked:
-            _check_shards(self.ranks, [bags.proxy.table for bags in features])
+            check_shards(self.ranks, [bags.proxy.table for bags in features])
             self._checked = True
         sizes = route.announce(self._name << 2 | call)
         if sizes is not None:
@@ -100,33 +100,6 @@ class Sharded:
         for route in self._prefetched:
             if route.in_flight:
                 client.prefetch(route.requests())
-
-
-def _check_shards(ranks: Ranks, tables: Sequence[embcache.Table]) -> None:
-    client = tables[0].client
-
-    def describe() -> tuple[object, list[tuple[str, object, int]]]:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-        socket = os.stat(client.socket_path)
-        place = (boot, socket.st_dev, socket.st_ino, client.model)
-        return place, [(table.name, table.spec, table.step) for table in tables]
-
-    shards = ranks.gather(ranks.together(describe))
-    seen: dict[object, int] = {}
-    for rank, (place, declared) in enumerate(shards):
-        if seen.setdefault(place, rank) != rank:
-            raise embcache.ConflictError(
-                f"ranks {seen[place]} and {rank} use the same model of the same daemon; give each "
-                'its own, as in connect(model=f"job.{rank}")'
-            )
-        if [entry[:2] for entry in declared] != [entry[:2] for entry in shards[0][1]]:
-            raise embcache.ConflictError(f"shard {rank} declares other tables than shard 0")
-        for (name, _, step), (_, _, first) in zip(declared, shards[0][1], strict=True):
-            if step != first:
-                raise embcache.ConflictError(
-                    f'table "{name}" is at step {step} on shard {rank}, and at step {first} on '
-                    "shard 0; restore a checkpoint"
-                )
 
 
 class _ShardedLookup:
