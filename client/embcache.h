@@ -291,6 +291,79 @@ embc_status embc_scan_next(embc_scan *scan, embc_rows *rows, embc_error *error);
 /* It never waits. NULL is ignored. */
 void embc_scan_close(embc_scan *scan);
 
+/* ---- Export and import ---- */
+
+typedef enum embc_phase { EMBC_EXPORTING = 0, EMBC_CHECKING = 1, EMBC_IMPORTING = 2 } embc_phase;
+
+typedef struct embc_progress {
+    embc_phase phase;
+    const char *table;
+    uint64_t rows; /* passed in this phase, over all tables */
+    uint64_t total_rows;
+} embc_progress;
+
+/* What an export or an import moved. */
+typedef struct embc_transfer {
+    uint64_t tables;
+    uint64_t rows;
+    uint64_t bytes;      /* of the safetensors files */
+    uint64_t step_count; /* the model's, as the files record it */
+    bool whole;          /* the folder has all tables, rows and state of a model: it is a backup */
+    char snapshot[EMBC_MAX_NAME + 1]; /* that it was made from, or "" */
+} embc_transfer;
+
+/* All zeros are the defaults. A callback that returns true interrupts the call. */
+typedef struct embc_export_options {
+    const char *snapshot;      /* NULL: the model as it is now */
+    const char *const *tables; /* NULL: all */
+    size_t table_count;
+    uint64_t since_step;  /* leaves out the rows with a lower stamp */
+    bool weights_only;    /* leaves out the optimizer's state */
+    uint64_t shard_bytes; /* of rows in one file, at most; 0: 1 GiB */
+    bool (*progress)(const embc_progress *progress, void *context);
+    void *context;
+} embc_export_options;
+
+/* Writes one cut of the model as safetensors files and a manifest, durably and in bounded memory,
+ * while training goes on. `folder` must be new or empty, and a failure leaves nothing in it. Here
+ * and below, `options` and `transfer` may be NULL. */
+embc_status embc_export(embc_client *client, const char *folder, const embc_export_options *options,
+                        embc_transfer *transfer, embc_error *error);
+
+/* Rows that are about to be imported. Clear keep[i] to leave one out. */
+typedef struct embc_choice {
+    const char *table;
+    const uint64_t *keys; /* [count] */
+    bool *keep;           /* [count], all true at first */
+    size_t count;
+} embc_choice;
+
+typedef struct embc_import_options {
+    const char *table;  /* of an export, the one table to take; for another file, where rows go */
+    const char *tensor; /* of another file; NULL: "weight", or else its only matrix */
+    /* Declares a missing table that gets weights alone. The dim is the file's. */
+    const embc_table_spec *spec;
+    bool weights_only; /* ignores state, stamps and step counts */
+    bool (*choose)(const embc_choice *choice, void *context);
+    bool (*progress)(const embc_progress *progress, void *context);
+    void *context;
+} embc_import_options;
+
+/* Writes the rows of an export's folder, or of one safetensors file, over those of the model.
+ *
+ * An export declares the tables that are missing. One with state also brings its stamps, and raises
+ * the tables' step counts and, unless `table` is given, the model's. Another file gives its
+ * [rows, dim] weights to the keys in its tensor "keys", or else to keys 0 to rows - 1.
+ *
+ * All files are read and checked before anything is written, so a bad one changes nothing. Like a
+ * large write, an import is not atomic and does not commit. */
+embc_status embc_import(embc_client *client, const char *path, const embc_import_options *options,
+                        embc_transfer *transfer, embc_error *error);
+
+/* Reads and checks the files as an import would, without a daemon. */
+embc_status embc_check_files(const char *path, const embc_import_options *options,
+                             embc_transfer *transfer, embc_error *error);
+
 /* ---- Commits, snapshots and models ---- */
 
 /* Makes all steps so far durable. Here and below, `step_count` may be NULL. */

@@ -2,6 +2,7 @@
 #include "client/lib/rows.h"
 
 #include "client/lib/client.h"
+#include "protocol/base/optimizer.h"
 #include "protocol/base/util.h"
 #include "protocol/validate.h"
 
@@ -32,6 +33,12 @@ const char *column_name(const embc_table_spec *spec, enum column column) {
     static const char *const names[] = {"keys", "stamps", "weight"};
     return column < COLUMN_STATES ? names[column]
                                   : embc_state_name(spec->optimizer, column - COLUMN_STATES);
+}
+
+bool column_is_scalar(const embc_table_spec *spec, enum column column) {
+    if (column < COLUMN_STATES)
+        return column != COLUMN_WEIGHT;
+    return optimizer_traits[spec->optimizer].states[column - COLUMN_STATES].rowwise;
 }
 
 struct extent *column_extent(struct rows_request *request, enum column column) {

@@ -23,6 +23,8 @@ embc_rows rows_of(const struct columns *columns, size_t count);
 /* For one row. 0 where the optimizer has no such array. */
 size_t column_bytes(const embc_table_spec *spec, enum column column);
 const char *column_name(const embc_table_spec *spec, enum column column);
+/* Whether it has one value for a row, whatever the dim. */
+bool column_is_scalar(const embc_table_spec *spec, enum column column);
 struct extent *column_extent(struct rows_request *request, enum column column);
 
 /* Checks all values as the daemon would. `first_row` only numbers the rows in the message. */

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from embcache import _lookup, _records, _step
+from embcache import _files, _lookup, _records, _step
 from embcache._arguments import PathLike, path, real, text, whole
 from embcache._connection import Connection, Local
 from embcache._lookup import Batch, Feature, Output
 from embcache._memory import DeviceArray, Shape, device_array, host_array
 from embcache._native import CAdvice, CModelInfo, CSnapshotInfo, CStat, CTableInfo
-from embcache._records import Advice, ModelInfo, SnapshotInfo, TableInfo, TableSpec
+from embcache._records import Advice, ModelInfo, SnapshotInfo, TableInfo, TableSpec, Transfer
 from embcache._scan import Scan
 from embcache._step import Backwards, Hyperparameters, PerTable
 from embcache._table import Table
@@ -191,6 +191,47 @@ class Client(Local):
     def scan(self, snapshot: str | None = None) -> Scan:
         """Opens a cut of the whole model: the snapshot, or the model as it is now."""
         return Scan(self._connection, snapshot)
+
+    def export(
+        self,
+        folder: PathLike,
+        *,
+        snapshot: str | None = None,
+        tables: Iterable[Table | str] | None = None,
+        since: int = 0,
+        state: bool = True,
+        shard_bytes: int = 2**30,
+        progress: _files.Watcher | None = None,
+    ) -> Transfer:
+        """Writes one cut, or a snapshot, as safetensors files into a new or empty folder.
+
+        ``since`` leaves out the rows with a lower stamp. Training goes on meanwhile.
+        """
+        chosen = snapshot, tables, since, state, shard_bytes, progress
+        return _files.export(self._connection, folder, *chosen)
+
+    def import_(
+        self,
+        path: PathLike,
+        *,
+        table: Table | str | None = None,
+        tensor: str | None = None,
+        optimizer: str | None = None,
+        state: bool = True,
+        keep: _files.Chooser | None = None,
+        progress: _files.Watcher | None = None,
+    ) -> Transfer:
+        """Writes the rows of an export's folder, or of one safetensors file, over the model's.
+
+        An export declares the tables that are missing, and with ``state`` brings its stamps and
+        step counts; ``table`` takes just that one from it. Another file's ``tensor`` goes into
+        ``table`` as keys 0 to N - 1, and ``optimizer`` declares that table if it is missing.
+        ``keep`` gets int64 keys, and returns a mask of those to import.
+
+        A bad file changes nothing. An import is not atomic, and does not commit.
+        """
+        chosen = table, tensor, optimizer, state, keep, progress
+        return _files.import_(self._connection, path, *chosen)
 
     def commit(self) -> int:
         """Makes all steps so far durable, and returns their count."""

@@ -32,6 +32,7 @@ class CError(ctypes.Structure):
     _fields_ = [("status", c_int), ("message", c_char * 1024)]
 
 
+# Serves for every callback: each has a pointer first, and we need none of their contexts.
 Hook = ctypes.CFUNCTYPE(c_bool, c_void_p)
 
 
@@ -124,6 +125,50 @@ class CRows(ctypes.Structure):
     ]
 
 
+class CProgress(ctypes.Structure):
+    _fields_ = [("phase", c_int), ("table", c_char_p), ("rows", c_uint64), ("total_rows", c_uint64)]
+
+
+class CChoice(ctypes.Structure):
+    _fields_ = [("table", c_char_p), ("keys", c_void_p), ("keep", c_void_p), ("count", c_size_t)]
+
+
+class CTransfer(ctypes.Structure):
+    _fields_ = [
+        ("tables", c_uint64),
+        ("rows", c_uint64),
+        ("bytes", c_uint64),
+        ("step_count", c_uint64),
+        ("whole", c_bool),
+        ("snapshot", c_char * 129),
+    ]
+
+
+class CExportOptions(ctypes.Structure):
+    _fields_ = [
+        ("snapshot", c_char_p),
+        ("tables", POINTER(c_char_p)),
+        ("table_count", c_size_t),
+        ("since_step", c_uint64),
+        ("weights_only", c_bool),
+        ("shard_bytes", c_uint64),
+        ("progress", Hook),
+        ("context", c_void_p),
+    ]
+
+
+class CImportOptions(ctypes.Structure):
+    _fields_ = [
+        ("table", c_char_p),
+        ("tensor", c_char_p),
+        ("spec", POINTER(CTableSpec)),
+        ("weights_only", c_bool),
+        ("choose", Hook),
+        ("progress", Hook),
+        ("context", c_void_p),
+    ]
+
+
 # What each step sends is packed with struct, which is several times faster than ctypes.
 FEATURE = struct.Struct("PPNPNPPi0P")
 BACKWARD = struct.Struct("PP")
@@ -157,6 +202,8 @@ _REQUESTS: dict[str, list[Any]] = {
     "scan_open": [_P, c_char_p, _OUT],
     "scan_table": [_P, c_char_p, c_uint64, c_bool],
     "scan_next": [_P, POINTER(CRows)],
+    "export": [_P, c_char_p, POINTER(CExportOptions), POINTER(CTransfer)],
+    "import": [_P, c_char_p, POINTER(CImportOptions), POINTER(CTransfer)],
     "commit": [_P, _COUNT],
     "snapshot": [_P, c_char_p, c_bool, _COUNT],
     "restore": [_P, c_char_p, _COUNT],
@@ -176,6 +223,7 @@ _IMMEDIATE: dict[str, tuple[Any, list[Any]]] = {
     "optimizer_name": (c_char_p, [c_int]),
     "dtype_name": (c_char_p, [c_int]),
     "init_name": (c_char_p, [c_int]),
+    "default_spec": (CTableSpec, [c_uint32, c_int]),
     "state_name": (c_char_p, [c_int, c_uint32]),
     "state_width": (c_uint32, [POINTER(CTableSpec), c_uint32]),
     "alive": (c_bool, [_P]),

@@ -86,6 +86,16 @@ class Transfer:
     step_count: int
 
 
+@dataclass(frozen=True)
+class Progress:
+    """How far an export or an import is. ``phase`` is "exporting", "checking" or "importing"."""
+
+    phase: str
+    table: str
+    rows: int
+    total_rows: int
+
+
 def spec_to_c(spec: TableSpec) -> CTableSpec:
     return CTableSpec(
         whole(spec.dim, "dim", 1, _MAX_DIM),
@@ -98,6 +108,12 @@ def spec_to_c(spec: TableSpec) -> CTableSpec:
         real(spec.initial_accumulator, "initial_accumulator"),
         whole(spec.ttl_steps, "ttl_steps"),
     )
+
+
+def default_spec(optimizer: str) -> CTableSpec:
+    """Of dim 1."""
+    spec: CTableSpec = library().default_spec(1, choice(optimizer, _names("optimizer"), "optimizer"))
+    return spec
 
 
 def spec_from_c(spec: CTableSpec) -> TableSpec:

@@ -1,0 +1,78 @@
+#include "client/files/file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+embc_status file_failure(const char *verb, embc_error *error) {
+    if (errno == ENOENT || errno == ENOTDIR)
+        return FAIL(error, EMBC_NOT_FOUND, "cannot %s it: %m", verb);
+    if (errno == EACCES || errno == EPERM)
+        return FAIL(error, EMBC_DENIED, "cannot %s it: %m", verb);
+    if (errno == EEXIST)
+        return FAIL(error, EMBC_CONFLICT, "cannot %s it: %m", verb);
+    return FAIL(error, EMBC_IO, "cannot %s it: %m", verb);
+}
+
+embc_status file_blame(const char *path, embc_status status, embc_error *error) {
+    if (status && error)
+        error_set(error, status, "%s: %s", path, error->message);
+    return status;
+}
+
+embc_status file_path(char path[PATH_MAX], const char *folder, const char *name,
+                      embc_error *error) {
+    if (snprintf(path, PATH_MAX, "%s/%s", folder, name) >= PATH_MAX)
+        return FAIL(error, EMBC_INVALID, "a path is longer than %d bytes", PATH_MAX - 1);
+    return EMBC_OK;
+}
+
+embc_status file_open(const char *path, int *file, uint64_t *size, embc_error *error) {
+    /* Without O_NONBLOCK, opening a named pipe would wait for its writer. */
+    if ((*file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)) < 0)
+        return file_failure("open", error);
+    struct stat info;
+    if (fstat(*file, &info) == 0 && S_ISREG(info.st_mode)) {
+        *size = (uint64_t)info.st_size;
+        return EMBC_OK;
+    }
+    close(*file);
+    *file = -1;
+    return FAIL(error, EMBC_INVALID, "it is read twice, so it must be a regular file");
+}
+
+embc_status file_read(int file, void *bytes, size_t size, uint64_t offset, embc_error *error) {
+    for (size_t done = 0; done < size;) {
+        ssize_t count = pread(file, (char *)bytes + done, size - done, (off_t)(offset + done));
+        if (count == 0)
+            return FAIL(error, EMBC_CORRUPT, "it is cut short");
+        if (count < 0 && errno != EINTR)
+            return file_failure("read", error);
+        done += count < 0 ? 0 : (size_t)count;
+    }
+    return EMBC_OK;
+}
+
+embc_status file_write(int file, const void *bytes, size_t size, uint64_t offset,
+                       embc_error *error) {
+    for (size_t done = 0; done < size;) {
+        ssize_t count =
+            pwrite(file, (const char *)bytes + done, size - done, (off_t)(offset + done));
+        if (count < 0 && errno != EINTR)
+            return file_failure("write", error);
+        done += count < 0 ? 0 : (size_t)count;
+    }
+    return EMBC_OK;
+}
+
+embc_status file_sync_path(const char *path, embc_error *error) {
+    int file = open(path, O_RDONLY | O_CLOEXEC);
+    /* EINVAL: this file system has no such thing for a folder. */
+    bool synced = file >= 0 && (fsync(file) == 0 || errno == EINVAL);
+    embc_status status = synced ? EMBC_OK : file_failure("sync", error);
+    if (file >= 0)
+        close(file);
+    return file_blame(path, status, error);
+}

@@ -1,0 +1,45 @@
+/* A shard: one safetensors file of an export, with some rows of one table and all that is needed
+ * to declare it. docs/embctl.md describes the format. */
+#ifndef EMBC_SHARD_H
+#define EMBC_SHARD_H
+
+#include "client/files/safetensors.h"
+#include "client/lib/rows.h"
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+enum { EXPORT_FORMAT = 1, SHARD_HEADER_BYTES = 4096 };
+
+struct shard {
+    embc_table_info table; /* its id means nothing, and its rows are this shard's */
+    uint64_t step_count;   /* the model's */
+    uint64_t since_step;
+    bool state;
+    uint64_t checksum;
+};
+
+/* It has the columns below this one. */
+enum column shard_columns(const struct shard *);
+
+/* Where a column starts in a shard of `rows` rows. After the last column, the file ends. */
+uint64_t shard_offset(const struct shard *, enum column column, uint64_t rows);
+
+embc_status shard_encode(const struct shard *, char header[SHARD_HEADER_BYTES], embc_error *error);
+
+/* Whether an export wrote the file. */
+bool is_shard(const struct safetensors *);
+
+/* From the metadata alone, so without the number of rows. */
+embc_status shard_decode(const struct safetensors *, struct shard *, embc_error *error);
+
+/* The checksum covers values and not their places, so it holds in a file that was saved again. */
+struct shard_digest {
+    XXH3_state_t columns[COLUMN_COUNT];
+};
+
+void digest_start(struct shard_digest *);
+void digest_add(struct shard_digest *, enum column column, const void *bytes, size_t size);
+uint64_t digest_finish(const struct shard_digest *, const struct shard *);
+
+#endif

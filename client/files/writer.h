@@ -1,0 +1,28 @@
+/* Streams rows into one shard. The format has no gaps, so the columns are laid out for the number
+ * of rows that is expected, and moved together at the end if fewer came. */
+#ifndef EMBC_WRITER_H
+#define EMBC_WRITER_H
+
+#include "client/files/shard.h"
+
+struct writer {
+    struct shard_digest digest;
+    struct shard shard;
+    uint64_t capacity; /* in rows */
+    int file;
+};
+
+/* Creates a file that does not exist. After that has worked, writer_close() is due. */
+embc_status writer_open(struct writer *, const char *path, const struct shard *, uint64_t capacity,
+                        embc_error *error);
+
+/* Rows `first` to `first + count` of `rows`, which must fit. */
+embc_status writer_append(struct writer *, const embc_rows *rows, size_t first, size_t count,
+                          embc_error *error);
+
+/* Sets the checksum, writes the header and makes the file durable. */
+embc_status writer_finish(struct writer *, embc_error *error);
+
+void writer_close(struct writer *);
+
+#endif
