@@ -110,7 +110,7 @@ static embc_status start(struct cuda *cuda, int ordinal, const struct backend_op
              properties->name);
     cuda->backend.device_bytes = properties->totalGlobalMem;
     cuda->backend.device_buffers = cuda->gpu.shares_memory;
-    memcpy(cuda->backend.gpu_uuid, properties->uuid.bytes, sizeof cuda->backend.gpu_uuid);
+    memcpy(cuda->backend.gpu_uuid, cuda->gpu.uuid.bytes, sizeof cuda->backend.gpu_uuid);
     return EMBC_OK;
 }
 

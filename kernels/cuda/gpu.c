@@ -55,9 +55,12 @@ embc_status gpu_out_of_memory(const struct gpu *gpu, uint64_t bytes, const char 
 static embc_status find_device(int ordinal, embc_error *error) {
     int version = 0, count = 0;
     cudaDriverGetVersion(&version);
+    cudaError_t result = cudaGetDeviceCount(&count);
+    if (result == cudaErrorStubLibrary)
+        return FAIL(error, EMBC_DEVICE,
+                    "libcuda.so.1 is the CUDA toolkit's stub, not a driver: check LD_LIBRARY_PATH");
     if (version == 0)
         return FAIL(error, EMBC_DEVICE, "no NVIDIA driver is installed: libcuda.so.1 is missing");
-    cudaError_t result = cudaGetDeviceCount(&count);
     if (result == cudaErrorInsufficientDriver)
         return FAIL(error, EMBC_DEVICE,
                     "the NVIDIA driver is too old: it supports CUDA %d.%d, and CUDA %d is needed",
@@ -78,6 +81,7 @@ static embc_status find_driver_calls(struct gpu *gpu, embc_error *error) {
     } calls[] = {
         {"cuDeviceGet", &gpu->get_device},
         {"cuDeviceGetAttribute", &gpu->get_attribute},
+        {"cuDeviceGetUuid", &gpu->get_uuid},
         {"cuGetErrorString", &gpu->get_error_string},
         {"cuMemGetAllocationGranularity", &gpu->get_granularity},
         {"cuMemAddressReserve", &gpu->reserve},
@@ -101,11 +105,9 @@ static embc_status find_driver_calls(struct gpu *gpu, embc_error *error) {
     return EMBC_OK;
 }
 
-static bool has_attribute(const struct gpu *gpu, CUdevice_attribute attribute) {
-    CUdevice device;
+static bool has_attribute(const struct gpu *gpu, CUdevice device, CUdevice_attribute attribute) {
     int value = 0;
-    return gpu->get_device(&device, gpu->ordinal) == CUDA_SUCCESS &&
-           gpu->get_attribute(&value, attribute, device) == CUDA_SUCCESS && value;
+    return gpu->get_attribute(&value, attribute, device) == CUDA_SUCCESS && value;
 }
 
 embc_status gpu_open(struct gpu *gpu, int ordinal, embc_error *error) {
@@ -117,10 +119,13 @@ embc_status gpu_open(struct gpu *gpu, int ordinal, embc_error *error) {
                     ordinal, gpu->properties.name, gpu->properties.major, gpu->properties.minor);
     TRY(gpu_try(cudaSetDevice(ordinal), "open the GPU", error));
     TRY(find_driver_calls(gpu, error));
-    if (!has_attribute(gpu, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED))
+    CUdevice device;
+    TRY(gpu_try_driver(gpu, gpu->get_device(&device, ordinal), "query the GPU", error));
+    TRY(gpu_try_driver(gpu, gpu->get_uuid(&gpu->uuid, device), "query the GPU", error));
+    if (!has_attribute(gpu, device, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED))
         return FAIL(error, EMBC_DEVICE, "GPU %d (%s) lacks CUDA's virtual memory management",
                     ordinal, gpu->properties.name);
     gpu->shares_memory =
-        has_attribute(gpu, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
+        has_attribute(gpu, device, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
     return gpu_try(load_kernels(), "load the kernels", error);
 }

@@ -14,11 +14,13 @@ extern "C" {
 struct gpu {
     int ordinal;
     struct cudaDeviceProp properties;
+    CUuuid uuid;        /* as clients are told it by the driver: under MIG, the instance's */
     bool shares_memory; /* with other processes, by descriptor */
 
     /* Found through the runtime, so that the daemon starts where there is no driver. */
     __typeof__(cuDeviceGet) *get_device;
     __typeof__(cuDeviceGetAttribute) *get_attribute;
+    __typeof__(cuDeviceGetUuid) *get_uuid;
     __typeof__(cuGetErrorString) *get_error_string;
     __typeof__(cuMemGetAllocationGranularity) *get_granularity;
     __typeof__(cuMemAddressReserve) *reserve;

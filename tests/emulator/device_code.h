@@ -37,7 +37,8 @@ void collect_pointers(std::vector<const void *> &pointers, const T &argument) {
         static_assert(sizeof(T) % sizeof(void *) == 0);
         const void *words[sizeof(T) / sizeof(void *)];
         memcpy(words, &argument, sizeof words);
-        pointers.insert(pointers.end(), std::begin(words), std::end(words));
+        for (const void *word : words)
+            pointers.push_back(word);
     }
 }
 

@@ -60,6 +60,11 @@ CUresult cuInit(unsigned flags) {
     return initialized ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
 }
 
+CUresult cuDriverGetVersion(int *version) {
+    *version = driver_version();
+    return CUDA_SUCCESS;
+}
+
 CUresult cuGetErrorString(CUresult error, const char **text) {
     *text = error_text(error);
     return CUDA_SUCCESS;
@@ -163,7 +168,8 @@ CUresult cuMemAddressFree(CUdeviceptr address, size_t bytes) {
 CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t bytes,
                      const CUmemAllocationProp *properties, unsigned long long flags) {
     return call(!flags && is_valid(properties), [&] {
-        return create_handle(bytes, properties->requestedHandleTypes, (uint64_t *)handle);
+        return create_handle(gpu_of(properties->location.id), bytes,
+                             properties->requestedHandleTypes, (uint64_t *)handle);
     });
 }
 
@@ -185,7 +191,7 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t bytes, const CUmemAccessDesc
     bool valid = count == 1 && access->location.type == CU_MEM_LOCATION_TYPE_DEVICE &&
                  is_device(access->location.id) &&
                  access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-    return call(valid, [&] { return grant_access(address, bytes); });
+    return call(valid, [&] { return grant_access(gpu_of(access->location.id), address, bytes); });
 }
 
 CUresult cuMemExportToShareableHandle(void *shareable, CUmemGenericAllocationHandle handle,

@@ -63,15 +63,19 @@ bool is_device(int ordinal) {
     return ordinal >= 0 && ordinal < device_count();
 }
 
+int gpu_of(int ordinal) {
+    return visible_devices()[ordinal];
+}
+
 CUuuid device_uuid(int ordinal) {
     CUuuid uuid;
     memset(uuid.bytes, 0xe0, sizeof uuid.bytes);
-    uuid.bytes[15] = (char)visible_devices()[ordinal];
+    uuid.bytes[15] = (char)gpu_of(ordinal);
     return uuid;
 }
 
 uint64_t device_total_bytes() {
-    return setting("EMBCACHE_EMULATE_GPU_BYTES", UINT64_C(8) << 30);
+    return setting("EMBCACHE_EMULATE_GPU_BYTES", UINT64_C(16) << 30);
 }
 
 const char *error_text(int error) {

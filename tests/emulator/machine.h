@@ -27,6 +27,7 @@ uint64_t setting(const char *name, uint64_t otherwise);
 int driver_version();
 int device_count();
 bool is_device(int ordinal);
+int gpu_of(int ordinal); /* its number in the machine, which all processes agree on */
 CUuuid device_uuid(int ordinal);
 uint64_t device_total_bytes();
 const char *error_text(int error);
@@ -52,12 +53,12 @@ void open_device_memory(bool open);
 
 cudaError_t reserve_addresses(size_t bytes, size_t alignment, uintptr_t *address);
 cudaError_t free_addresses(uintptr_t address, size_t bytes);
-cudaError_t create_handle(size_t bytes, bool exportable, uint64_t *handle);
+cudaError_t create_handle(int gpu, size_t bytes, bool exportable, uint64_t *handle);
 cudaError_t export_handle(uint64_t handle, int *descriptor);
 cudaError_t import_handle(int descriptor, uint64_t *handle);
 void release_handle(uint64_t handle);
 cudaError_t map_handle(uintptr_t address, size_t bytes, uint64_t handle);
-cudaError_t grant_access(uintptr_t address, size_t bytes);
+cudaError_t grant_access(int gpu, uintptr_t address, size_t bytes);
 cudaError_t unmap_addresses(uintptr_t address, size_t bytes);
 
 /* streams.cc */

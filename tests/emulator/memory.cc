@@ -10,6 +10,7 @@
 #include <map>
 #include <memory>
 #include <sanitizer/asan_interface.h>
+#include <string>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -19,11 +20,13 @@ namespace {
 
 constexpr size_t PAGE = 4096;
 constexpr int SEALS = F_SEAL_GROW | F_SEAL_SHRINK;
+constexpr const char *SHARED_NAME = "emulated-gpu-shared-"; /* and the GPU's number */
 
 /* Counts against the GPU's memory for as long as a handle or a mapping holds it. */
 struct Charge {
     size_t bytes;
-    explicit Charge(size_t size) : bytes(size) {
+    int gpu;
+    explicit Charge(size_t size, int owner = 0) : bytes(size), gpu(owner) {
         counters.device_bytes += bytes;
     }
     ~Charge() {
@@ -206,13 +209,13 @@ cudaError_t free_addresses(uintptr_t address, size_t bytes) {
     return recounted();
 }
 
-cudaError_t create_handle(size_t bytes, bool exportable, uint64_t *handle) {
+cudaError_t create_handle(int gpu, size_t bytes, bool exportable, uint64_t *handle) {
     if (!bytes || bytes % GRANULARITY)
         return cudaErrorInvalidValue;
     if (!fits(bytes))
         return cudaErrorMemoryAllocation;
-    int descriptor = memfd_create(exportable ? "emulated-gpu-shared" : "emulated-gpu",
-                                  MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    std::string name = (exportable ? SHARED_NAME : "emulated-gpu-") + std::to_string(gpu);
+    int descriptor = memfd_create(name.c_str(), MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (descriptor < 0)
         return cudaErrorMemoryAllocation;
     std::vector<char> junk(256 * KIB);
@@ -223,7 +226,7 @@ cudaError_t create_handle(size_t bytes, bool exportable, uint64_t *handle) {
         return cudaErrorMemoryAllocation;
     }
     *handle = ++last_handle;
-    handles[*handle] = {descriptor, exportable, std::make_shared<Charge>(bytes)};
+    handles[*handle] = {descriptor, exportable, std::make_shared<Charge>(bytes, gpu)};
     counters.allocations++;
     return recounted();
 }
@@ -237,13 +240,17 @@ cudaError_t export_handle(uint64_t handle, int *descriptor) {
 
 cudaError_t import_handle(int descriptor, uint64_t *handle) {
     struct stat status;
-    if (fcntl(descriptor, F_GET_SEALS) != SEALS || fstat(descriptor, &status) != 0)
+    char name[64] = "";
+    std::string link = "/proc/self/fd/" + std::to_string(descriptor);
+    if (readlink(link.c_str(), name, sizeof name - 1) < 0 || !strstr(name, SHARED_NAME) ||
+        fstat(descriptor, &status) != 0)
         return cudaErrorInvalidValue;
     int copy = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
     if (copy < 0)
         return cudaErrorMemoryAllocation;
+    int gpu = atoi(strstr(name, SHARED_NAME) + strlen(SHARED_NAME));
     *handle = ++last_handle;
-    handles[*handle] = {copy, false, std::make_shared<Charge>(status.st_size)};
+    handles[*handle] = {copy, false, std::make_shared<Charge>(status.st_size, gpu)};
     return recounted();
 }
 
@@ -259,7 +266,8 @@ cudaError_t map_handle(uintptr_t address, size_t bytes, uint64_t handle) {
     if (reservation == reservations.begin())
         return cudaErrorInvalidValue;
     --reservation;
-    if (!bytes || address % GRANULARITY || bytes % GRANULARITY || bytes > source.charge->bytes ||
+    /* Stricter than the manual, which lets a mapping be shorter than its memory. */
+    if (address % GRANULARITY || bytes != source.charge->bytes ||
         address + bytes > reservation->first + reservation->second ||
         overlaps_region(address, bytes))
         return cudaErrorInvalidValue;
@@ -270,10 +278,13 @@ cudaError_t map_handle(uintptr_t address, size_t bytes, uint64_t handle) {
     return recounted();
 }
 
-cudaError_t grant_access(uintptr_t address, size_t bytes) {
+/* The GPUs have no access to each other's memory. */
+cudaError_t grant_access(int gpu, uintptr_t address, size_t bytes) {
     if (!is_whole_mappings(address, bytes))
         return cudaErrorInvalidValue;
     for (auto at = regions.find(address); at != regions.lower_bound(address + bytes); ++at) {
+        if (at->second.charge->gpu != gpu)
+            return cudaErrorInvalidDevice;
         at->second.granted = true;
         protect(at->first, at->second);
     }

@@ -124,6 +124,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char *symbol, void **function
     const std::map<std::string, void *> known = {
         {"cuDeviceGet", (void *)cuDeviceGet},
         {"cuDeviceGetAttribute", (void *)cuDeviceGetAttribute},
+        {"cuDeviceGetUuid", (void *)cuDeviceGetUuid},
         {"cuGetErrorString", (void *)cuGetErrorString},
         {"cuMemAddressFree", (void *)cuMemAddressFree},
         {"cuMemAddressReserve", (void *)cuMemAddressReserve},
