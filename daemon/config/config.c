@@ -112,13 +112,16 @@ static const char *nearest_key(const char *typed) {
 }
 
 static embc_status refuse_unknown(const struct toml_entry *entry, embc_error *error) {
+    if (entry->kind == TOML_SECTION)
+        return FAIL(error, EMBC_INVALID,
+                    "unknown section \"%.100s\"; use server, cache, storage, log or metrics",
+                    entry->key);
     const char *nearest = nearest_key(entry->key);
-    const char *what = entry->kind == TOML_SECTION ? "section" : "key";
-    if (nearest && entry->kind != TOML_SECTION)
+    if (nearest)
         return FAIL(error, EMBC_INVALID, "unknown key \"%.100s\"; did you mean \"%s\"?", entry->key,
                     nearest);
-    return FAIL(error, EMBC_INVALID, "unknown %s \"%.100s\"; embcached.toml(5) lists them all",
-                what, entry->key);
+    return FAIL(error, EMBC_INVALID, "unknown key \"%.100s\"; embcached.toml(5) lists them all",
+                entry->key);
 }
 
 /* ---- Reading ---- */

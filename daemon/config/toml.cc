@@ -30,13 +30,15 @@ struct leaf {
     const toml::node *node;
 };
 
-void flatten(const toml::table &table, const std::string &prefix, std::vector<leaf> &leaves) {
+/* Three levels, so that a dotted key in another's section is seen whole. */
+void flatten(const toml::table &table, const std::string &prefix, int levels,
+             std::vector<leaf> &leaves) {
     for (const auto &[name, node] : table) {
         std::string key = prefix + std::string(name.str());
         std::replace(key.begin(), key.end(), '\0', '?');
         const toml::table *section = node.as_table();
-        if (section && !section->empty() && prefix.empty())
-            flatten(*section, key + ".", leaves);
+        if (section && !section->empty() && levels > 1)
+            flatten(*section, key + ".", levels - 1, leaves);
         else
             leaves.push_back({std::move(key), &node});
     }
@@ -84,10 +86,13 @@ std::vector<std::string_view> lines_of(std::string_view document) {
     return lines;
 }
 
-const char *hint_for(std::string_view line) {
+const char *hint_for(std::string_view line, size_t column) {
+    for (const char *unseen : {"\u00a0", "\u202f", "\u200b", "\u3000", "\ufeff"})
+        if (line.find(unseen) != line.npos)
+            return "; the line has a no-break or invisible space, so type it again";
     if (line.find("\u201c") != line.npos || line.find("\u2018") != line.npos)
         return "; use plain quotes, not typographic ones";
-    if (line.find('=') != line.npos && line.find_first_of("\"'") == line.npos)
+    if (line.find('=') < column && line.find_first_of("\"'") == line.npos)
         return "; a value other than a plain number needs quotes";
     return "";
 }
@@ -96,9 +101,13 @@ embc_status refuse_syntax(const char *name, const std::vector<std::string_view> 
                           const toml::parse_error &fault, embc_error *error) {
     size_t number = std::clamp<size_t>(fault.source().begin.line, 1, lines.size());
     std::string_view line = lines[number - 1].substr(0, 120);
+    if (fault.description().find("utf-8") != line.npos)
+        return FAIL(error, EMBC_INVALID, "%s:%zu: the file is not UTF-8; save it as UTF-8", name,
+                    number);
     line = line.substr(0, line.find('\r'));
     return FAIL(error, EMBC_INVALID, "%s:%zu: not valid TOML, in `%.*s`: %s%s", name, number,
-                static_cast<int>(line.size()), line.data(), fault.what(), hint_for(line));
+                static_cast<int>(line.size()), line.data(), fault.what(),
+                hint_for(line, fault.source().begin.column));
 }
 
 embc_status visit_document(const char *name, std::string_view document, toml_visit *visit,
@@ -114,7 +123,7 @@ embc_status visit_document(const char *name, std::string_view document, toml_vis
         return refuse_syntax(name, lines, fault, error);
     }
     std::vector<leaf> leaves;
-    flatten(root, "", leaves);
+    flatten(root, "", 3, leaves);
     std::sort(leaves.begin(), leaves.end(), [](const leaf &a, const leaf &b) {
         return a.node->source().begin < b.node->source().begin;
     });
