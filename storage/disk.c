@@ -1,0 +1,256 @@
+#include "storage/disk.h"
+
+#include "protocol/base/fault.h"
+#include "protocol/base/memory.h"
+
+#include <assert.h>
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <fts.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+struct path path_of(const char *format, ...) {
+    struct path path;
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vsnprintf(path.text, sizeof path.text, format, arguments);
+    va_end(arguments);
+    assert(length < PATH_MAX); /* storage_open() leaves room for our longest name */
+    return path;
+}
+
+embc_status disk_fail(embc_error *error, int number, const char *verb, const char *path) {
+    if (number == ENOENT)
+        return FAIL(error, EMBC_CORRUPT, "cannot %s %s: it is missing", verb, path);
+    if (number == ENOMEM)
+        return FAIL(error, EMBC_NO_MEMORY, "out of memory to %s %s", verb, path);
+    return FAIL(error, EMBC_IO, "cannot %s %s: %s", verb, path, strerror(number));
+}
+
+static bool injected(enum fault_kind kind) {
+    bool strikes = fault_strikes(kind);
+    if (strikes)
+        errno = EIO;
+    (void)kind;
+    return strikes;
+}
+
+bool disk_has(const char *path) {
+    return access(path, F_OK) == 0 || errno != ENOENT;
+}
+
+embc_status disk_make_directory(const char *path, embc_error *error) {
+    if (injected(FAULT_WRITE) || (mkdir(path, 0700) != 0 && errno != EEXIST))
+        return disk_fail(error, errno, "create", path);
+    return EMBC_OK;
+}
+
+embc_status disk_link(const char *from, const char *to, embc_error *error) {
+    if (injected(FAULT_WRITE) || link(from, to) != 0)
+        return disk_fail(error, errno, "link", from);
+    return EMBC_OK;
+}
+
+embc_status disk_rename(const char *from, const char *to, embc_error *error) {
+    if (injected(FAULT_WRITE) || rename(from, to) != 0)
+        return disk_fail(error, errno, "rename", from);
+    return EMBC_OK;
+}
+
+static FTS *walk(const char *path) {
+    char *roots[] = {(char *)path, NULL};
+    return fts_open(roots, FTS_PHYSICAL | FTS_NOCHDIR, NULL);
+}
+
+void disk_remove(const char *path) {
+    FTS *tree = walk(path);
+    if (!tree)
+        return;
+    for (FTSENT *entry; (entry = fts_read(tree));)
+        if (entry->fts_info != FTS_D)
+            (void)remove(entry->fts_path);
+    fts_close(tree);
+}
+
+struct inode_size {
+    uint64_t inode, bytes;
+};
+
+static int by_inode(const void *left, const void *right) {
+    const struct inode_size *a = left, *b = right;
+    return (a->inode > b->inode) - (a->inode < b->inode);
+}
+
+embc_status disk_usage(const char *path, uint64_t *bytes, embc_error *error) {
+    FTS *tree = walk(path);
+    if (!tree)
+        return disk_fail(error, errno, "list", path);
+    struct inode_size *files = NULL;
+    size_t count = 0, capacity = 0;
+    embc_status status = EMBC_OK;
+    for (FTSENT *entry; (entry = fts_read(tree));) {
+        if (entry->fts_info != FTS_F)
+            continue;
+        if (count == capacity) {
+            capacity = 2 * capacity + 64;
+            struct inode_size *grown = memory_resize(files, capacity, sizeof *files);
+            if (!grown) {
+                status = disk_fail(error, ENOMEM, "list", path);
+                break;
+            }
+            files = grown;
+        }
+        files[count++] = (struct inode_size){entry->fts_statp->st_ino, entry->fts_statp->st_size};
+    }
+    fts_close(tree);
+    if (count)
+        qsort(files, count, sizeof *files, by_inode);
+    *bytes = 0;
+    for (size_t i = 0; i < count; i++)
+        if (i == 0 || files[i].inode != files[i - 1].inode)
+            *bytes += files[i].bytes;
+    free(files);
+    return status;
+}
+
+embc_status disk_sync(const char *path, const char *safeguard, embc_error *error) {
+    (void)safeguard;
+    if (fault_sabotaged(safeguard))
+        return EMBC_OK;
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0)
+        return disk_fail(error, errno, "sync", path);
+    int number = injected(FAULT_SYNC) || fsync(descriptor) != 0 ? errno : 0;
+    close(descriptor);
+    return number ? disk_fail(error, number, "sync", path) : EMBC_OK;
+}
+
+static int is_child(const struct dirent *entry) {
+    return strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0;
+}
+
+static int by_name(const struct dirent **a, const struct dirent **b) {
+    return strcmp((*a)->d_name, (*b)->d_name);
+}
+
+embc_status disk_list(const char *path, struct listing *listing, embc_error *error) {
+    *listing = (struct listing){0};
+    int count = injected(FAULT_READ) ? -1 : scandir(path, &listing->entries, is_child, by_name);
+    if (count < 0)
+        return disk_fail(error, errno, "list", path);
+    listing->count = count;
+    return EMBC_OK;
+}
+
+void listing_free(struct listing *listing) {
+    for (int i = 0; i < listing->count; i++)
+        free(listing->entries[i]);
+    free(listing->entries);
+    *listing = (struct listing){0};
+}
+
+embc_status disk_read_at(const char *path, uint64_t offset, void *data, size_t size,
+                         embc_error *error) {
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0)
+        return disk_fail(error, errno, "read", path);
+    embc_status status = EMBC_OK;
+    for (size_t done = 0; done < size && status == EMBC_OK;) {
+        ssize_t got = injected(FAULT_READ) ? -1
+                                           : pread(descriptor, (char *)data + done, size - done,
+                                                   (off_t)(offset + done));
+        if (got > 0)
+            done += (size_t)got;
+        else if (got == 0)
+            status = FAIL(error, EMBC_CORRUPT, "%s is damaged: it is cut short", path);
+        else if (errno != EINTR)
+            status = disk_fail(error, errno, "read", path);
+    }
+    close(descriptor);
+    return status;
+}
+
+embc_status disk_read(const char *path, struct bytes *bytes, embc_error *error) {
+    *bytes = (struct bytes){0};
+    struct stat about;
+    if (stat(path, &about) != 0)
+        return disk_fail(error, errno, "read", path);
+    size_t size = (size_t)about.st_size;
+    void *data = memory_new(size + 1, 1);
+    if (!data)
+        return disk_fail(error, ENOMEM, "read", path);
+    embc_status status = disk_read_at(path, 0, data, size, error);
+    if (status == EMBC_OK)
+        *bytes = (struct bytes){data, size};
+    else
+        free(data);
+    return status;
+}
+
+static int write_all(int descriptor, struct bytes part) {
+    for (size_t done = 0; done < part.size;) {
+        ssize_t put = injected(FAULT_WRITE)
+                          ? -1
+                          : write(descriptor, (char *)part.data + done, part.size - done);
+        if (put >= 0)
+            done += (size_t)put;
+        else if (errno != EINTR)
+            return errno;
+    }
+    return 0;
+}
+
+embc_status disk_write(const char *path, const struct bytes *parts, size_t count,
+                       embc_error *error) {
+    int descriptor = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
+    if (descriptor < 0)
+        return disk_fail(error, errno, "create", path);
+    int number = 0;
+    for (size_t i = 0; i < count && !number; i++)
+        number = write_all(descriptor, parts[i]);
+    if (close(descriptor) != 0 && !number)
+        number = errno;
+    return number ? disk_fail(error, number, "write", path) : EMBC_OK;
+}
+
+static uint64_t checksum_of(const struct bytes *parts, size_t count) {
+    XXH3_state_t state;
+    XXH3_INITSTATE(&state);
+    XXH3_64bits_reset(&state);
+    for (size_t i = 0; i < count; i++)
+        XXH3_64bits_update(&state, parts[i].data, parts[i].size);
+    return XXH3_64bits_digest(&state);
+}
+
+embc_status disk_write_sealed(const char *path, const struct bytes *parts, size_t count,
+                              embc_error *error) {
+    assert(count <= MAX_SEALED_PARTS);
+    struct bytes all[MAX_SEALED_PARTS + 1];
+    memcpy(all, parts, count * sizeof *parts);
+    uint64_t checksum = checksum_of(parts, count);
+    all[count] = (struct bytes){&checksum, sizeof checksum};
+    return disk_write(path, all, count + 1, error);
+}
+
+embc_status disk_read_sealed(const char *path, struct bytes *bytes, embc_error *error) {
+    TRY(disk_read(path, bytes, error));
+    uint64_t checksum;
+    if (bytes->size >= sizeof checksum) {
+        bytes->size -= sizeof checksum;
+        memcpy(&checksum, (char *)bytes->data + bytes->size, sizeof checksum);
+        if (checksum == checksum_of(bytes, 1))
+            return EMBC_OK;
+    }
+    free(bytes->data);
+    *bytes = (struct bytes){0};
+    return FAIL(error, EMBC_CORRUPT, "%s is damaged: its checksum does not match", path);
+}
