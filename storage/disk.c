@@ -13,9 +13,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
-
-#define XXH_INLINE_ALL
 #include <xxhash.h>
 
 struct path path_of(const char *format, ...) {
@@ -54,12 +53,6 @@ embc_status disk_make_directory(const char *path, embc_error *error) {
     return EMBC_OK;
 }
 
-embc_status disk_link(const char *from, const char *to, embc_error *error) {
-    if (injected(FAULT_WRITE) || link(from, to) != 0)
-        return disk_fail(error, errno, "link", from);
-    return EMBC_OK;
-}
-
 embc_status disk_rename(const char *from, const char *to, embc_error *error) {
     if (injected(FAULT_WRITE) || rename(from, to) != 0)
         return disk_fail(error, errno, "rename", from);
@@ -81,45 +74,22 @@ void disk_remove(const char *path) {
     fts_close(tree);
 }
 
-struct inode_size {
-    uint64_t inode, bytes;
-};
-
-static int by_inode(const void *left, const void *right) {
-    const struct inode_size *a = left, *b = right;
-    return (a->inode > b->inode) - (a->inode < b->inode);
-}
-
-embc_status disk_usage(const char *path, uint64_t *bytes, embc_error *error) {
+uint64_t disk_usage(const char *path) {
     FTS *tree = walk(path);
     if (!tree)
-        return disk_fail(error, errno, "list", path);
-    struct inode_size *files = NULL;
-    size_t count = 0, capacity = 0;
-    embc_status status = EMBC_OK;
-    for (FTSENT *entry; (entry = fts_read(tree));) {
-        if (entry->fts_info != FTS_F)
-            continue;
-        if (count == capacity) {
-            capacity = 2 * capacity + 64;
-            struct inode_size *grown = memory_resize(files, capacity, sizeof *files);
-            if (!grown) {
-                status = disk_fail(error, ENOMEM, "list", path);
-                break;
-            }
-            files = grown;
-        }
-        files[count++] = (struct inode_size){entry->fts_statp->st_ino, entry->fts_statp->st_size};
-    }
+        return 0;
+    uint64_t bytes = 0;
+    for (FTSENT *entry; (entry = fts_read(tree));)
+        if (entry->fts_info == FTS_F)
+            bytes += (uint64_t)entry->fts_statp->st_size;
     fts_close(tree);
-    if (count)
-        qsort(files, count, sizeof *files, by_inode);
-    *bytes = 0;
-    for (size_t i = 0; i < count; i++)
-        if (i == 0 || files[i].inode != files[i - 1].inode)
-            *bytes += files[i].bytes;
-    free(files);
-    return status;
+    return bytes;
+}
+
+uint64_t disk_room(const char *path) {
+    struct statvfs about;
+    return statvfs(path, &about) == 0 && about.f_blocks ? (uint64_t)about.f_bavail * about.f_frsize
+                                                        : UINT64_MAX;
 }
 
 embc_status disk_sync(const char *path, const char *safeguard, embc_error *error) {
@@ -158,8 +128,7 @@ void listing_free(struct listing *listing) {
     *listing = (struct listing){0};
 }
 
-embc_status disk_read_at(const char *path, uint64_t offset, void *data, size_t size,
-                         embc_error *error) {
+static embc_status read_all(const char *path, void *data, size_t size, embc_error *error) {
     int descriptor = open(path, O_RDONLY | O_CLOEXEC);
     if (descriptor < 0)
         return disk_fail(error, errno, "read", path);
@@ -167,7 +136,7 @@ embc_status disk_read_at(const char *path, uint64_t offset, void *data, size_t s
     for (size_t done = 0; done < size && status == EMBC_OK;) {
         ssize_t got = injected(FAULT_READ) ? -1
                                            : pread(descriptor, (char *)data + done, size - done,
-                                                   (off_t)(offset + done));
+                                                   (off_t)done);
         if (got > 0)
             done += (size_t)got;
         else if (got == 0)
@@ -188,7 +157,7 @@ embc_status disk_read(const char *path, struct bytes *bytes, embc_error *error) 
     void *data = memory_new(size + 1, 1);
     if (!data)
         return disk_fail(error, ENOMEM, "read", path);
-    embc_status status = disk_read_at(path, 0, data, size, error);
+    embc_status status = read_all(path, data, size, error);
     if (status == EMBC_OK)
         *bytes = (struct bytes){data, size};
     else
@@ -209,45 +178,26 @@ static int write_all(int descriptor, struct bytes part) {
     return 0;
 }
 
-embc_status disk_write(const char *path, const struct bytes *parts, size_t count,
-                       embc_error *error) {
+embc_status disk_write(const char *path, struct bytes bytes, embc_error *error) {
     int descriptor = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
     if (descriptor < 0)
         return disk_fail(error, errno, "create", path);
-    int number = 0;
-    for (size_t i = 0; i < count && !number; i++)
-        number = write_all(descriptor, parts[i]);
+    int number = write_all(descriptor, bytes);
     if (close(descriptor) != 0 && !number)
         number = errno;
     return number ? disk_fail(error, number, "write", path) : EMBC_OK;
 }
 
-static uint64_t checksum_of(const struct bytes *parts, size_t count) {
-    XXH3_state_t state;
-    XXH3_INITSTATE(&state);
-    XXH3_64bits_reset(&state);
-    for (size_t i = 0; i < count; i++)
-        XXH3_64bits_update(&state, parts[i].data, parts[i].size);
-    return XXH3_64bits_digest(&state);
-}
-
-embc_status disk_write_sealed(const char *path, const struct bytes *parts, size_t count,
-                              embc_error *error) {
-    assert(count <= MAX_SEALED_PARTS);
-    struct bytes all[MAX_SEALED_PARTS + 1];
-    memcpy(all, parts, count * sizeof *parts);
-    uint64_t checksum = checksum_of(parts, count);
-    all[count] = (struct bytes){&checksum, sizeof checksum};
-    return disk_write(path, all, count + 1, error);
+void bytes_seal(struct bytes bytes) {
+    uint64_t checksum = XXH3_64bits(bytes.data, bytes.size - SEAL_BYTES);
+    memcpy((char *)bytes.data + bytes.size - SEAL_BYTES, &checksum, SEAL_BYTES);
 }
 
 embc_status disk_read_sealed(const char *path, struct bytes *bytes, embc_error *error) {
     TRY(disk_read(path, bytes, error));
-    uint64_t checksum;
-    if (bytes->size >= sizeof checksum) {
-        bytes->size -= sizeof checksum;
-        memcpy(&checksum, (char *)bytes->data + bytes->size, sizeof checksum);
-        if (checksum == checksum_of(bytes, 1))
+    if (bytes->size >= SEAL_BYTES) {
+        uint64_t checksum = XXH3_64bits(bytes->data, bytes->size - SEAL_BYTES);
+        if (memcmp((char *)bytes->data + bytes->size - SEAL_BYTES, &checksum, SEAL_BYTES) == 0)
             return EMBC_OK;
     }
     free(bytes->data);

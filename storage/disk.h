@@ -23,12 +23,13 @@ embc_status disk_fail(embc_error *, int number, const char *verb, const char *pa
 bool disk_has(const char *path);
 /* It may exist already. */
 embc_status disk_make_directory(const char *path, embc_error *);
-embc_status disk_link(const char *from, const char *to, embc_error *);
 embc_status disk_rename(const char *from, const char *to, embc_error *);
 /* A file or a whole tree, as far as it can be removed. */
 void disk_remove(const char *path);
-/* The bytes under a directory, a file with several links there counting once. */
-embc_status disk_usage(const char *path, uint64_t *bytes, embc_error *);
+/* The bytes of the files under a directory. */
+uint64_t disk_usage(const char *path);
+/* The bytes free on its file system, or UINT64_MAX where that does not say. */
+uint64_t disk_room(const char *path);
 
 /* Makes a file or a directory durable. Tests leave a sync out by the name of its `safeguard`. */
 embc_status disk_sync(const char *path, const char *safeguard, embc_error *);
@@ -46,17 +47,14 @@ struct bytes {
     size_t size;
 };
 
-/* A file that ends before `offset + size` is EMBC_CORRUPT. */
-embc_status disk_read_at(const char *path, uint64_t offset, void *data, size_t size, embc_error *);
 /* Release the data with free(). A zero byte follows it. */
 embc_status disk_read(const char *path, struct bytes *, embc_error *);
-/* Neither write syncs. */
-embc_status disk_write(const char *path, const struct bytes *parts, size_t count, embc_error *);
+/* It does not sync. */
+embc_status disk_write(const char *path, struct bytes, embc_error *);
 
-/* A sealed file is its parts, and then their checksum. */
-enum { MAX_SEALED_PARTS = 7 };
-embc_status disk_write_sealed(const char *path, const struct bytes *parts, size_t count,
-                              embc_error *);
+/* The last bytes of a sealed file are the checksum of the rest. */
+enum { SEAL_BYTES = 8 };
+void bytes_seal(struct bytes);
 embc_status disk_read_sealed(const char *path, struct bytes *, embc_error *);
 
 #ifdef __cplusplus

@@ -18,6 +18,7 @@
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 struct file {
     struct io *io;
@@ -167,7 +168,7 @@ static int open_with(struct io *io, const char *path, int flags, struct file **o
     }
     struct stat about;
     file->size = fstat(descriptor, &about) == 0 ? (uint64_t)about.st_size : 0;
-    file->flags &= ~(O_CREAT | O_TRUNC);
+    file->flags &= ~(O_CREAT | O_EXCL);
     release(file);
     *out = file;
     return 0;
@@ -291,8 +292,9 @@ struct file_writer {
     struct file *file;
     uint64_t size; /* appended so far */
     int error;     /* the first */
+    XXH3_state_t *hash;
 
-    /* For a run: one chunk fills while the other is on its way. */
+    /* One chunk fills while the other is on its way. */
     char *chunks;
     int descriptor;
     struct ring *ring;
@@ -316,16 +318,16 @@ static void return_chunks(struct io *io, char *chunks) {
         memory_unmap(chunks, 2 * WRITE_CHUNK_BYTES);
 }
 
-int writer_open(struct io *io, const char *path, bool run, struct file_writer **out) {
+int writer_open(struct io *io, const char *path, struct file_writer **out) {
     struct file_writer *writer = memory_new(1, sizeof *writer);
     if (!writer)
         return ENOMEM;
     writer->descriptor = -1;
-    /* An old file of this name may share its contents with a commit. */
-    unlink(path);
-    int flags = O_WRONLY | O_CREAT | O_TRUNC | (run && io->direct ? O_DIRECT : 0);
-    int number = open_with(io, path, flags, &writer->file);
-    if (!number && run) {
+    writer->hash = XXH3_createState();
+    int flags = O_WRONLY | O_CREAT | O_EXCL | (io->direct ? O_DIRECT : 0);
+    int number = writer->hash ? open_with(io, path, flags, &writer->file) : ENOMEM;
+    if (!number) {
+        XXH3_64bits_reset(writer->hash);
         writer->ring = own_ring(io);
         writer->chunks = take_chunks(io);
         writer->descriptor = acquire(writer->file);
@@ -338,16 +340,9 @@ int writer_open(struct io *io, const char *path, bool run, struct file_writer **
     return number;
 }
 
-static void start_write(struct file_writer *writer, struct ring *ring, struct transfer write) {
-    writer->flight = write;
-    writer->flight.write = true;
-    ring_start(ring, &writer->flight, 1);
-    writer->file->io->written_bytes += write.size;
-    writer->file->io->ring_writes += ring != NULL;
-}
-
 /* Waits for the write in flight. After a short one, writing the rest brings out the cause. */
-static int end_write(struct file_writer *writer, struct ring *ring) {
+static int end_write(struct file_writer *writer) {
+    struct ring *ring = writer->ring;
     struct transfer *flight = &writer->flight;
     while (flight->size) {
         ring_wait(ring, flight, 1);
@@ -369,33 +364,23 @@ static char *chunk_at(const struct file_writer *writer, uint64_t offset) {
 }
 
 static void write_chunk(struct file_writer *writer, uint64_t offset, uint32_t size) {
-    if (end_write(writer, writer->ring) == 0)
-        start_write(writer, writer->ring,
-                    (struct transfer){.descriptor = writer->descriptor,
-                                      .buffer = chunk_at(writer, offset),
-                                      .size = size,
-                                      .offset = offset});
-}
-
-/* These few bytes go to the page cache, where a ring would only add a hop to a kernel thread. */
-static int append_at_once(struct file_writer *writer, const char *data, size_t size) {
-    int descriptor = acquire(writer->file);
-    if (descriptor < 0)
-        return writer->error = -descriptor;
-    start_write(writer, NULL,
-                (struct transfer){.descriptor = descriptor,
-                                  .buffer = (char *)data,
-                                  .size = (uint32_t)size,
-                                  .offset = writer->size});
-    end_write(writer, NULL);
-    release(writer->file);
-    writer->size += size;
-    return writer->error;
+    char *chunk = chunk_at(writer, offset);
+    uint32_t padded = (uint32_t)round_up(size, IO_PAGE_BYTES);
+    memset(chunk + size, 0, padded - size);
+    XXH3_64bits_update(writer->hash, chunk, size);
+    if (end_write(writer) != 0)
+        return;
+    writer->flight = (struct transfer){.descriptor = writer->descriptor,
+                                       .write = true,
+                                       .buffer = chunk,
+                                       .size = padded,
+                                       .offset = offset};
+    ring_start(writer->ring, &writer->flight, 1);
+    writer->file->io->written_bytes += padded;
+    writer->file->io->ring_writes += writer->ring != NULL;
 }
 
 int writer_append(struct file_writer *writer, const char *data, size_t size) {
-    if (!writer->chunks && !writer->error)
-        return append_at_once(writer, data, size);
     while (size && !writer->error) {
         size_t part = min_u64(size, WRITE_CHUNK_BYTES - writer->size % WRITE_CHUNK_BYTES);
         memcpy(chunk_at(writer, writer->size), data, part);
@@ -408,16 +393,14 @@ int writer_append(struct file_writer *writer, const char *data, size_t size) {
     return writer->error;
 }
 
-int writer_finish(struct file_writer *writer) {
-    if (!writer->chunks || writer->error)
+int writer_finish(struct file_writer *writer, uint64_t *size, uint64_t *checksum) {
+    uint32_t tail = writer->size % WRITE_CHUNK_BYTES;
+    if (tail)
+        write_chunk(writer, writer->size - tail, tail);
+    if (end_write(writer) != 0)
         return writer->error;
-    uint64_t tail = writer->size % WRITE_CHUNK_BYTES, padded = round_up(tail, IO_PAGE_BYTES);
-    if (tail) {
-        memset(chunk_at(writer, writer->size), 0, padded - tail);
-        write_chunk(writer, writer->size - tail, (uint32_t)padded);
-    }
-    if (end_write(writer, writer->ring) != 0)
-        return writer->error;
+    *size = writer->size;
+    *checksum = XXH3_64bits_digest(writer->hash);
     /* The page cache reports a failed write only once, and later. It must be now, while the rows
      * can still be written again. */
     if (ftruncate(writer->descriptor, (off_t)writer->size) != 0 ||
@@ -433,5 +416,6 @@ void writer_close(struct file_writer *writer) {
     if (writer->descriptor >= 0)
         release(writer->file);
     file_close(writer->file);
+    XXH3_freeState(writer->hash);
     free(writer);
 }

@@ -46,11 +46,11 @@ void file_read(struct file *, struct file_read *, unsigned count);
 
 enum { WRITE_CHUNK_BYTES = 1 << 20 };
 
-/* A `run` is written in the background, and is whole only once it is finished. Any other file can
- * be read after each append, and may change threads. Neither is durable. */
-int writer_open(struct io *, const char *path, bool run, struct file_writer **);
+/* A new file is written in the background. It is whole once it is finished, but not durable. */
+int writer_open(struct io *, const char *path, struct file_writer **);
 int writer_append(struct file_writer *, const char *data, size_t size);
-int writer_finish(struct file_writer *);
+/* The checksum is the XXH3 of the whole file. */
+int writer_finish(struct file_writer *, uint64_t *size, uint64_t *checksum);
 void writer_close(struct file_writer *);
 
 /* ---- For readahead.c ---- */

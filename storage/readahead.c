@@ -22,8 +22,8 @@ struct stream {
 
 struct readahead {
     struct ring *ring;
-    void (*progress)(void *);
-    void *context;
+    struct progress progress;
+    uint64_t unreported_bytes;
     uint64_t clock;
     unsigned count;
     struct stream streams[];
@@ -32,15 +32,13 @@ struct readahead {
 static _Atomic uint64_t held_bytes;
 static _Thread_local struct readahead *in_use;
 
-struct readahead *readahead_create(struct io *io, unsigned files, void (*progress)(void *),
-                                   void *context) {
+struct readahead *readahead_create(struct io *io, unsigned files, struct progress progress) {
     unsigned count = files + 1;
     struct readahead *ahead = memory_new(1, sizeof *ahead + count * sizeof(struct stream));
     if (!ahead)
         return NULL;
     ahead->ring = io_create_ring(io);
     ahead->progress = progress;
-    ahead->context = context;
     ahead->count = count;
     return ahead;
 }
@@ -105,7 +103,6 @@ static void fetch(struct readahead *ahead, struct stream *stream, struct file *f
                                .offset = offset};
     if (offset < file_size(file))
         file_start_read(file, ahead->ring, chunk);
-    ahead->progress(ahead->context);
 }
 
 /* False where the chunks do not hold all of it, as after an error. */
@@ -139,6 +136,11 @@ void readahead_read(struct file *file, struct file_read *read) {
     if (!ahead) {
         file_read(file, read, 1);
         return;
+    }
+    ahead->unreported_bytes += read->size;
+    if (ahead->unreported_bytes >= MAX_CHUNK_BYTES) {
+        ahead->progress.report(ahead->progress.context, ahead->unreported_bytes);
+        ahead->unreported_bytes = 0;
     }
     struct stream *stream = stream_of(ahead, file);
     stream->last_use = ++ahead->clock;

@@ -12,9 +12,14 @@ extern "C" {
 /* What all readaheads hold together. */
 enum { READAHEAD_BUDGET_BYTES = 48 << 20 };
 
-/* For about `files` files at a time. `progress` is called for each chunk. NULL when out of memory. */
-struct readahead *readahead_create(struct io *, unsigned files, void (*progress)(void *),
-                                   void *context);
+/* Hears of the bytes that are read, about a mebibyte at a time. */
+struct progress {
+    void (*report)(void *context, uint64_t bytes);
+    void *context;
+};
+
+/* For about `files` files at a time. NULL when out of memory. */
+struct readahead *readahead_create(struct io *, unsigned files, struct progress);
 void readahead_destroy(struct readahead *);
 
 /* Makes it serve the calling thread's reads, until this is called with NULL. */

@@ -1,0 +1,352 @@
+#include "storage/commits.h"
+
+#include "protocol/base/fault.h"
+#include "protocol/base/log.h"
+#include "protocol/base/memory.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/queue.h>
+#include <time.h>
+#include <unistd.h>
+
+#define SUFFIX ".snapshot"
+
+/* One file, and the holds that keep its runs. */
+struct record {
+    char name[EMBC_MAX_NAME + 1]; /* of a snapshot; empty for the commit */
+    struct image image;           /* only its runs, step count and time */
+    bool damaged;
+    /* Replaced or deleted, but a power loss could bring it back until the directory is synced. */
+    bool retired;
+    LIST_ENTRY(record) all;
+};
+
+struct commits {
+    struct runs *runs;
+    pthread_mutex_t lock;
+    LIST_HEAD(, record) records;
+    char directory[];
+};
+
+static struct path path_for(const char *directory, const char *name) {
+    return *name ? path_of("%s/%s" SUFFIX, directory, name) : path_of("%s/commit", directory);
+}
+
+static int64_t unix_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+static embc_status write_image(const char *path, const struct image *image, embc_error *error) {
+    struct bytes bytes;
+    TRY(image_encode(image, &bytes, error));
+    embc_status status = disk_write(path, bytes, error);
+    free(bytes.data);
+    return status == EMBC_OK ? disk_sync(path, "sync-commit", error) : status;
+}
+
+static embc_status read_image(struct commits *commits, const char *name, struct image *image,
+                              embc_error *error) {
+    struct path path = path_for(commits->directory, name);
+    struct bytes bytes;
+    *image = (struct image){0};
+    TRY(disk_read_sealed(path.text, &bytes, error));
+    embc_status status = image_decode(bytes, path.text, commits->runs, image, error);
+    free(bytes.data);
+    return status;
+}
+
+embc_status commits_start(const char *directory, embc_error *error) {
+    return write_image(path_for(directory, "").text, &(struct image){.unix_ns = unix_ns()}, error);
+}
+
+/* ---- Records ---- */
+
+static void free_record(struct record *record) {
+    image_free(&record->image);
+    free(record);
+}
+
+static struct record *new_record(const char *name, const struct image *image) {
+    struct record *record = memory_new(1, sizeof *record);
+    if (!record)
+        return NULL;
+    snprintf(record->name, sizeof record->name, "%s", name);
+    record->image.catalog.step_count = image->catalog.step_count;
+    record->image.unix_ns = image->unix_ns;
+    for (size_t i = 0; i < image->run_count; i++) {
+        if (!image_add_run(&record->image, image->runs[i].run, 0)) {
+            free_record(record);
+            return NULL;
+        }
+    }
+    return record;
+}
+
+static struct record *find(struct commits *commits, const char *name) {
+    struct record *record;
+    LIST_FOREACH(record, &commits->records, all) {
+        if (!record->retired && strcmp(record->name, name) == 0)
+            break;
+    }
+    return record;
+}
+
+static embc_status find_snapshot(struct commits *commits, const char *name, struct record **record,
+                                 embc_error *error) {
+    *record = *name ? find(commits, name) : NULL;
+    return *record ? EMBC_OK : FAIL(error, EMBC_NOT_FOUND, "there is no snapshot \"%s\"", name);
+}
+
+/* Makes renames and deletions durable, and only then lets their old runs go. */
+static embc_status settle(struct commits *commits, embc_error *error) {
+    TRY(disk_sync(commits->directory, "sync-rename", error));
+    fault_point("commit.durable");
+    for (struct record *record = LIST_FIRST(&commits->records), *next; record; record = next) {
+        next = LIST_NEXT(record, all);
+        if (record->retired) {
+            LIST_REMOVE(record, all);
+            free_record(record);
+        }
+    }
+    return EMBC_OK;
+}
+
+/* ---- Opening ---- */
+
+static embc_status load_snapshot(struct commits *commits, const char *name, bool *damaged,
+                                 embc_error *error) {
+    struct image image;
+    embc_error cause;
+    embc_status status = read_image(commits, name, &image, &cause);
+    if (status != EMBC_OK && status != EMBC_CORRUPT)
+        return FAIL(error, status, "%s", cause.message);
+    struct record *record = new_record(name, &image);
+    image_free(&image);
+    if (!record)
+        return FAIL_NO_MEMORY(error, "a snapshot");
+    LIST_INSERT_HEAD(&commits->records, record, all);
+    if (status == EMBC_CORRUPT) {
+        log_line(LEVEL_WARNING, "%s", cause.message);
+        record->damaged = *damaged = true;
+    }
+    return EMBC_OK;
+}
+
+static embc_status load(struct commits *commits, struct image *newest, embc_error *error) {
+    TRY(read_image(commits, "", newest, error));
+    struct record *record = new_record("", newest);
+    if (!record)
+        return FAIL_NO_MEMORY(error, "a commit");
+    LIST_INSERT_HEAD(&commits->records, record, all);
+
+    struct listing listing;
+    TRY(disk_list(commits->directory, &listing, error));
+    embc_status status = EMBC_OK;
+    bool damaged = false;
+    for (int i = 0; i < listing.count && status == EMBC_OK; i++) {
+        const char *file = listing.entries[i]->d_name, *dot = strrchr(file, '.');
+        if (dot && dot > file && dot - file <= EMBC_MAX_NAME && strcmp(dot, SUFFIX) == 0)
+            status = load_snapshot(commits, path_of("%.*s", (int)(dot - file), file).text, &damaged,
+                                   error);
+    }
+    /* The last daemon may have died between a rename and its sync. */
+    if (status == EMBC_OK)
+        status = disk_sync(commits->directory, "sync-open", error);
+    /* A damaged snapshot may yet be mended from a copy, and its runs are unknown. */
+    if (status == EMBC_OK)
+        runs_sweep(commits->runs, &listing, damaged);
+    listing_free(&listing);
+    return status;
+}
+
+embc_status commits_open(const char *directory, struct runs *runs, struct commits **out,
+                         struct image *newest, embc_error *error) {
+    size_t size = strlen(directory) + 1;
+    struct commits *commits = memory_new(1, sizeof *commits + size);
+    if (!commits)
+        return FAIL_NO_MEMORY(error, "a model");
+    commits->runs = runs;
+    pthread_mutex_init(&commits->lock, NULL);
+    memcpy(commits->directory, directory, size);
+    embc_status status = load(commits, newest, error);
+    if (status == EMBC_OK) {
+        *out = commits;
+    } else {
+        image_free(newest);
+        commits_close(commits);
+    }
+    return status;
+}
+
+void commits_close(struct commits *commits) {
+    if (!commits)
+        return;
+    runs_keep_files(commits->runs);
+    for (struct record *record = LIST_FIRST(&commits->records), *next; record; record = next) {
+        next = LIST_NEXT(record, all);
+        free_record(record);
+    }
+    pthread_mutex_destroy(&commits->lock);
+    free(commits);
+}
+
+/* ---- Changes ---- */
+
+static embc_status install(struct commits *commits, const char *name, const struct image *image,
+                           embc_error *error) {
+    struct record *record = new_record(name, image), *old = find(commits, name);
+    if (!record)
+        return FAIL_NO_MEMORY(error, "a commit");
+    struct path draft = path_of("%s/draft", commits->directory);
+    embc_status status = write_image(draft.text, image, error);
+    fault_point(*name ? "snapshot.drafted" : "commit.drafted");
+    if (status == EMBC_OK)
+        status = disk_rename(draft.text, path_for(commits->directory, name).text, error);
+    if (status != EMBC_OK) {
+        unlink(draft.text);
+        free_record(record);
+        return status;
+    }
+    fault_point(*name ? "snapshot.renamed" : "commit.renamed");
+    if (old)
+        old->retired = true;
+    LIST_INSERT_HEAD(&commits->records, record, all);
+    return settle(commits, error);
+}
+
+static embc_status add(struct commits *commits, struct image *image, const char *snapshot,
+                       bool replace, struct progress progress, embc_error *error) {
+    if (snapshot && !replace && find(commits, snapshot))
+        return FAIL(error, EMBC_CONFLICT, "there is already a snapshot \"%s\"", snapshot);
+    for (size_t i = 0; i < image->run_count; i++) {
+        TRY(run_check_size(image->runs[i].run, error));
+        TRY(run_sync(image->runs[i].run, error));
+        progress.report(progress.context, 0);
+        fault_point("commit.syncing");
+    }
+    TRY(disk_sync(commits->directory, "sync-run-names", error));
+    image->unix_ns = unix_ns();
+    TRY(install(commits, "", image, error));
+    return snapshot ? install(commits, snapshot, image, error) : EMBC_OK;
+}
+
+embc_status commits_add(struct commits *commits, struct image *image, const char *snapshot,
+                        bool replace, struct progress progress, embc_error *error) {
+    pthread_mutex_lock(&commits->lock);
+    embc_status status = add(commits, image, snapshot, replace, progress, error);
+    pthread_mutex_unlock(&commits->lock);
+    return status;
+}
+
+static embc_status delete_snapshot(struct commits *commits, const char *name, embc_error *error) {
+    struct record *record;
+    TRY(find_snapshot(commits, name, &record, error));
+    struct path path = path_for(commits->directory, name);
+    if (unlink(path.text) != 0 && errno != ENOENT)
+        return disk_fail(error, errno, "delete", path.text);
+    record->retired = true;
+    return settle(commits, error);
+}
+
+embc_status commits_delete_snapshot(struct commits *commits, const char *name, embc_error *error) {
+    pthread_mutex_lock(&commits->lock);
+    embc_status status = delete_snapshot(commits, name, error);
+    pthread_mutex_unlock(&commits->lock);
+    return status;
+}
+
+/* ---- Reading ---- */
+
+embc_status commits_read_snapshot(struct commits *commits, const char *name, struct image *image,
+                                  embc_error *error) {
+    pthread_mutex_lock(&commits->lock);
+    struct record *record;
+    embc_status status = find_snapshot(commits, name, &record, error);
+    if (status == EMBC_OK && record->damaged)
+        status = FAIL(error, EMBC_CORRUPT, "%s is damaged", path_for(commits->directory, name).text);
+    if (status == EMBC_OK)
+        status = read_image(commits, name, image, error);
+    pthread_mutex_unlock(&commits->lock);
+    return status;
+}
+
+static int by_age(const void *left, const void *right) {
+    const embc_snapshot_info *a = left, *b = right;
+    return (a->created_unix_ns > b->created_unix_ns) - (a->created_unix_ns < b->created_unix_ns);
+}
+
+embc_status commits_list_snapshots(struct commits *commits, embc_snapshot_info **out,
+                                   uint32_t *count, embc_error *error) {
+    pthread_mutex_lock(&commits->lock);
+    struct record *record;
+    size_t most = 0;
+    LIST_FOREACH(record, &commits->records, all) {
+        most++;
+    }
+    embc_snapshot_info *list = *out = memory_new(most, sizeof *list);
+    *count = 0;
+    LIST_FOREACH(record, &commits->records, all) {
+        if (!list || record->retired || !*record->name)
+            continue;
+        embc_snapshot_info *info = &list[(*count)++];
+        memcpy(info->name, record->name, sizeof info->name);
+        info->step_count = record->image.catalog.step_count;
+        info->created_unix_ns = record->image.unix_ns;
+        info->disk_bytes = image_bytes(&record->image);
+    }
+    pthread_mutex_unlock(&commits->lock);
+    if (!list)
+        return FAIL_NO_MEMORY(error, "the list of snapshots");
+    qsort(list, *count, sizeof *list, by_age);
+    return EMBC_OK;
+}
+
+/* Checks a record's own file, and adds its runs to `all`. */
+static embc_status gather(struct commits *commits, const struct record *record, struct image *all,
+                          uint64_t *bytes, embc_error *error) {
+    struct bytes file;
+    TRY(disk_read_sealed(path_for(commits->directory, record->name).text, &file, error));
+    free(file.data);
+    *bytes += file.size;
+    for (size_t i = 0; i < record->image.run_count; i++)
+        if (!image_add_run(all, record->image.runs[i].run, 0))
+            return FAIL_NO_MEMORY(error, "the list of runs");
+    return EMBC_OK;
+}
+
+static int by_id(const void *left, const void *right) {
+    uint64_t a = run_facts(((const struct image_run *)left)->run).id;
+    uint64_t b = run_facts(((const struct image_run *)right)->run).id;
+    return (a > b) - (a < b);
+}
+
+embc_status commits_verify(struct commits *commits, struct progress progress, uint64_t *bytes,
+                           embc_error *error) {
+    struct image all = {0};
+    struct record *record;
+    embc_status status = EMBC_OK;
+    *bytes = 0;
+    pthread_mutex_lock(&commits->lock);
+    LIST_FOREACH(record, &commits->records, all) {
+        if (status == EMBC_OK && !record->retired)
+            status = gather(commits, record, &all, bytes, error);
+    }
+    pthread_mutex_unlock(&commits->lock);
+    if (all.run_count)
+        qsort(all.runs, all.run_count, sizeof *all.runs, by_id);
+    for (size_t i = 0; i < all.run_count && status == EMBC_OK; i++) {
+        if (i && all.runs[i].run == all.runs[i - 1].run)
+            continue;
+        status = run_verify(all.runs[i].run, progress, error);
+        *bytes += run_facts(all.runs[i].run).size;
+    }
+    image_free(&all);
+    return status;
+}

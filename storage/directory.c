@@ -1,0 +1,217 @@
+#include "storage/directory.h"
+
+#include "protocol/base/fault.h"
+#include "protocol/base/memory.h"
+#include "storage/commits.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define FORMAT_PREFIX "embcache store, format "
+
+/* Room for "/models/", a model's name and a snapshot's. */
+enum { LONGEST_PATH = PATH_MAX - 512 };
+
+/* Makes what is missing of the path, durably. */
+static embc_status make_path(const char *path, embc_error *error) {
+    struct path part = path_of("%s/", path), parent = path_of("%s", *path == '/' ? "/" : ".");
+    for (char *slash = part.text; (slash = strchr(slash + 1, '/')); *slash = '/') {
+        *slash = '\0';
+        if (!disk_has(part.text)) {
+            if (mkdir(part.text, strcmp(part.text, path) == 0 ? 0700 : 0755) != 0 && errno != EEXIST)
+                return FAIL(error, EMBC_IO, "cannot create %s: %s", part.text, strerror(errno));
+            TRY(disk_sync(parent.text, "sync-store", error));
+        }
+        parent = part;
+    }
+    return EMBC_OK;
+}
+
+static embc_status check_format(const char *path, embc_error *error) {
+    struct bytes file;
+    TRY(disk_read(path, &file, error));
+    char *text = file.data, *rest = text;
+    unsigned long format = 0;
+    if (strncmp(text, FORMAT_PREFIX, strlen(FORMAT_PREFIX)) == 0)
+        format = strtoul(text + strlen(FORMAT_PREFIX), &rest, 10);
+    bool whole = format && (format > STORAGE_FORMAT || !rest[strspn(rest, "\r\n")]);
+    free(text);
+    if (!whole)
+        return FAIL(error, EMBC_CORRUPT, "%s is damaged: it names no format", path);
+    if (format > STORAGE_FORMAT)
+        return FAIL(error, EMBC_VERSION,
+                    "%s says that the store has format %lu, which is newer than this build's %d",
+                    path, format, STORAGE_FORMAT);
+    return EMBC_OK;
+}
+
+static embc_status write_format(const char *root, const char *path, embc_error *error) {
+    char text[64];
+    int size = snprintf(text, sizeof text, FORMAT_PREFIX "%d\n", STORAGE_FORMAT);
+    struct path draft = path_of("%s.draft", path);
+    TRY(disk_write(draft.text, (struct bytes){text, (size_t)size}, error));
+    TRY(disk_sync(draft.text, "sync-format", error));
+    TRY(disk_rename(draft.text, path, error));
+    return disk_sync(root, "sync-store", error);
+}
+
+/* A name that starts with a dot is a model that was being made or dropped. */
+static embc_status clear_leftovers(const char *models, embc_error *error) {
+    TRY(disk_sync(models, "sync-open", error));
+    struct listing listing;
+    TRY(disk_list(models, &listing, error));
+    for (int i = 0; i < listing.count; i++) {
+        const char *name = listing.entries[i]->d_name;
+        if (strncmp(name, ".new-", 5) == 0 || strncmp(name, ".old-", 5) == 0)
+            disk_remove(path_of("%s/%s", models, name).text);
+    }
+    listing_free(&listing);
+    return EMBC_OK;
+}
+
+embc_status directory_open(struct directory *directory, const char *path, embc_error *error) {
+    directory->lock = -1;
+    size_t length = strlen(path);
+    while (length > 1 && path[length - 1] == '/')
+        length--;
+    if (!length || length > LONGEST_PATH)
+        return FAIL(error, EMBC_INVALID, "storage.path must have 1 to %d bytes", LONGEST_PATH);
+    snprintf(directory->path, sizeof directory->path, "%.*s", (int)length, path);
+    path = directory->path;
+    TRY(make_path(path, error));
+    directory->lock = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (directory->lock < 0)
+        return disk_fail(error, errno, "open", path);
+    if (flock(directory->lock, LOCK_EX | LOCK_NB) != 0)
+        return errno == EWOULDBLOCK
+                   ? FAIL(error, EMBC_CONFLICT, "the store %s is in use by another daemon", path)
+                   : disk_fail(error, errno, "lock", path);
+
+    struct path format = path_of("%s/format", path), models = path_of("%s/models", path);
+    if (disk_has(format.text) || disk_has(models.text))
+        TRY(check_format(format.text, error));
+    else
+        TRY(write_format(path, format.text, error));
+    fault_point("start.formatted");
+    TRY(disk_make_directory(models.text, error));
+    TRY(disk_sync(path, "sync-store", error));
+    return clear_leftovers(models.text, error);
+}
+
+void directory_close(struct directory *directory) {
+    if (directory->lock >= 0)
+        close(directory->lock);
+}
+
+struct path directory_of_model(const struct directory *directory, const char *name) {
+    return path_of("%s/models/%s", directory->path, name);
+}
+
+static embc_status sync_models(const struct directory *directory, embc_error *error) {
+    return disk_sync(path_of("%s/models", directory->path).text, "sync-models", error);
+}
+
+static embc_status check_name(const char *name, embc_error *error) {
+    if (!*name || *name == '.' || strchr(name, '/') || strlen(name) > EMBC_MAX_NAME)
+        return FAIL(error, EMBC_INVALID, "\"%s\" cannot be the name of a model", name);
+    return EMBC_OK;
+}
+
+static embc_status read_owner(const char *model, uint32_t *uid, embc_error *error) {
+    struct path path = path_of("%s/owner", model);
+    struct bytes file;
+    TRY(disk_read_sealed(path.text, &file, error));
+    bool whole = file.size == sizeof *uid + SEAL_BYTES;
+    if (whole)
+        memcpy(uid, file.data, sizeof *uid);
+    free(file.data);
+    return whole ? EMBC_OK : FAIL(error, EMBC_CORRUPT, "%s is damaged: it names no user", path.text);
+}
+
+static embc_status make_model(const char *draft, const char *path, uint32_t uid,
+                              embc_error *error) {
+    char bytes[sizeof uid + SEAL_BYTES];
+    struct bytes file = {memcpy(bytes, &uid, sizeof uid), sizeof bytes};
+    bytes_seal(file);
+    struct path owner = path_of("%s/owner", draft);
+    TRY(disk_make_directory(draft, error));
+    TRY(disk_write(owner.text, file, error));
+    TRY(disk_sync(owner.text, "sync-owner", error));
+    TRY(commits_start(draft, error));
+    TRY(disk_sync(draft, "sync-new-model", error));
+    fault_point("model.drafted");
+    return disk_rename(draft, path, error);
+}
+
+embc_status directory_admit(struct directory *directory, struct store_opening *opening,
+                            embc_error *error) {
+    TRY(check_name(opening->name, error));
+    struct path path = directory_of_model(directory, opening->name);
+    if (!disk_has(path.text)) {
+        if (!opening->create)
+            return FAIL(error, EMBC_NOT_FOUND, "there is no model \"%s\"", opening->name);
+        struct path draft = path_of("%s/models/.new-%s", directory->path, opening->name);
+        embc_status status = make_model(draft.text, path.text, opening->uid, error);
+        disk_remove(draft.text);
+        TRY(status);
+    }
+    TRY(read_owner(path.text, &opening->owner_uid, error));
+    if (!opening->privileged && opening->uid != opening->owner_uid)
+        return FAIL(error, EMBC_DENIED, "model \"%s\" belongs to user %u", opening->name,
+                    opening->owner_uid);
+    /* Every time, since this may have failed when the model was made. */
+    return sync_models(directory, error);
+}
+
+embc_status directory_drop_model(struct directory *directory, const char *name, embc_error *error) {
+    TRY(check_name(name, error));
+    struct path path = directory_of_model(directory, name);
+    struct path doomed = path_of("%s/models/.old-%s", directory->path, name);
+    if (!disk_has(path.text))
+        return FAIL(error, EMBC_NOT_FOUND, "there is no model \"%s\"", name);
+    disk_remove(doomed.text);
+    TRY(disk_rename(path.text, doomed.text, error));
+    fault_point("model.dropping");
+    embc_status status = sync_models(directory, error);
+    if (status == EMBC_OK)
+        disk_remove(doomed.text);
+    else
+        (void)disk_rename(doomed.text, path.text, NULL);
+    return status;
+}
+
+embc_status directory_list_models(struct directory *directory, embc_model_info **out,
+                                  uint32_t *count, embc_error *error) {
+    struct listing listing;
+    TRY(disk_list(path_of("%s/models", directory->path).text, &listing, error));
+    embc_model_info *models = memory_new((size_t)listing.count, sizeof *models);
+    embc_status status = models ? EMBC_OK : FAIL_NO_MEMORY(error, "the list of models");
+    *count = 0;
+    for (int i = 0; i < listing.count && status == EMBC_OK; i++) {
+        const char *name = listing.entries[i]->d_name;
+        if (check_name(name, NULL) != EMBC_OK)
+            continue;
+        embc_model_info *model = &models[(*count)++];
+        struct path path = directory_of_model(directory, name);
+        memcpy(model->name, name, strlen(name) + 1);
+        model->disk_bytes = disk_usage(path.text);
+        /* A damaged model is listed too, as the daemon's user's, so that it can be dropped. */
+        model->owner_uid = geteuid();
+        status = read_owner(path.text, &model->owner_uid, error);
+        if (status == EMBC_CORRUPT)
+            status = EMBC_OK;
+    }
+    listing_free(&listing);
+    if (status == EMBC_OK)
+        *out = models;
+    else
+        free(models);
+    return status;
+}

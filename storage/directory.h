@@ -1,0 +1,24 @@
+/* The directory of all models: its lock, its format, and making and dropping models whole. Any
+ * thread may call, but only one at a time for each model. */
+#ifndef EMBC_STORAGE_DIRECTORY_H
+#define EMBC_STORAGE_DIRECTORY_H
+
+#include "storage/disk.h"
+#include "storage/storage.h"
+
+struct directory {
+    int lock; /* a descriptor, or -1 */
+    char path[PATH_MAX];
+};
+
+embc_status directory_open(struct directory *, const char *path, embc_error *);
+void directory_close(struct directory *);
+
+struct path directory_of_model(const struct directory *, const char *name);
+/* Makes the model if that is asked for, fills `owner_uid`, and checks who may open it. */
+embc_status directory_admit(struct directory *, struct store_opening *, embc_error *);
+embc_status directory_drop_model(struct directory *, const char *name, embc_error *);
+embc_status directory_list_models(struct directory *, embc_model_info **, uint32_t *count,
+                                  embc_error *);
+
+#endif

@@ -1,0 +1,291 @@
+#include "storage/file_system.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace embc {
+
+using rocksdb::IODebugContext;
+using rocksdb::IOOptions;
+using rocksdb::IOStatus;
+using rocksdb::Slice;
+
+Trail &trail() {
+    static thread_local Trail mine;
+    return mine;
+}
+
+namespace {
+
+/* Always a plain I/O error: told of a full disk, RocksDB would start a recovery of its own. */
+IOStatus outcome(int number, const char *verb, const char *path) {
+    if (!number)
+        return IOStatus::OK();
+    if (trail().error.status == EMBC_OK)
+        disk_fail(&trail().error, number, verb, path);
+    return IOStatus::IOError(trail().error.message);
+}
+
+std::string leaf(const std::string &path) {
+    return path.substr(path.rfind('/') + 1);
+}
+
+class RunReader final : public rocksdb::FSRandomAccessFile {
+  public:
+    RunReader(std::shared_ptr<run> table, file *opened)
+        : table_(std::move(table)), path_(run_path(table_.get()).text), file_(opened) {}
+    ~RunReader() override { file_close(file_); }
+
+    IOStatus Read(uint64_t offset, size_t size, const IOOptions &, Slice *result, char *scratch,
+                  IODebugContext *) const override {
+        struct file_read read = {offset, size, scratch, 0};
+        readahead_read(file_, &read);
+        *result = Slice(scratch, read.error ? 0 : read.size);
+        Trail &mine = trail();
+        mine.lone_reads++;
+        mine.last_path = path_;
+        return outcome(read.error, "read", path_.c_str());
+    }
+
+    IOStatus MultiRead(rocksdb::FSReadRequest *requests, size_t count, const IOOptions &,
+                       IODebugContext *) override {
+        for (size_t first = 0; first < count; first += MAX_FILE_READS) {
+            unsigned part = std::min<size_t>(count - first, MAX_FILE_READS);
+            rocksdb::FSReadRequest *some = requests + first;
+            struct file_read reads[MAX_FILE_READS];
+            for (unsigned i = 0; i < part; i++)
+                reads[i] = {some[i].offset, some[i].len, some[i].scratch, 0};
+            file_read(file_, reads, part);
+            for (unsigned i = 0; i < part; i++) {
+                some[i].result = Slice(reads[i].buffer, reads[i].error ? 0 : reads[i].size);
+                some[i].status = outcome(reads[i].error, "read", path_.c_str());
+            }
+        }
+        return IOStatus::OK();
+    }
+
+    /* Reading ahead is ours to do. */
+    IOStatus Prefetch(uint64_t, size_t, const IOOptions &, IODebugContext *) override {
+        return IOStatus::OK();
+    }
+
+  private:
+    std::shared_ptr<run> table_;
+    std::string path_;
+    file *file_;
+};
+
+/* Nothing is synced until a commit needs it. */
+class Unsynced : public rocksdb::FSWritableFile {
+  public:
+    IOStatus Flush(const IOOptions &, IODebugContext *) override { return IOStatus::OK(); }
+    IOStatus Sync(const IOOptions &, IODebugContext *) override { return IOStatus::OK(); }
+};
+
+class RunWriter final : public Unsynced {
+  public:
+    RunWriter(std::shared_ptr<run> table, file_writer *writer)
+        : table_(std::move(table)), path_(run_path(table_.get()).text), writer_(writer) {}
+    ~RunWriter() override {
+        if (writer_)
+            writer_close(writer_);
+    }
+
+    using Unsynced::Append;
+    IOStatus Append(const Slice &data, const IOOptions &, IODebugContext *) override {
+        return outcome(writer_append(writer_, data.data(), data.size()), "write", path_.c_str());
+    }
+
+    IOStatus Close(const IOOptions &, IODebugContext *) override {
+        /* What was merged after a failed read may lack rows. */
+        if (trail().error.status != EMBC_OK)
+            return IOStatus::IOError(trail().error.message);
+        if (!writer_)
+            return IOStatus::OK();
+        uint64_t size = 0, checksum = 0;
+        int number = writer_finish(writer_, &size, &checksum);
+        run_set_contents(table_.get(), size, checksum);
+        writer_close(writer_);
+        writer_ = nullptr;
+        return outcome(number, "write", path_.c_str());
+    }
+
+  private:
+    std::shared_ptr<run> table_;
+    std::string path_;
+    file_writer *writer_;
+};
+
+class TextReader final : public rocksdb::FSSequentialFile {
+  public:
+    explicit TextReader(std::string bytes) : bytes_(std::move(bytes)) {}
+
+    IOStatus Read(size_t size, const IOOptions &, Slice *result, char *scratch,
+                  IODebugContext *) override {
+        *result = Slice(scratch, bytes_.copy(scratch, size, at_));
+        return Skip(size);
+    }
+
+    IOStatus Skip(uint64_t size) override {
+        at_ += std::min(size, bytes_.size() - at_);
+        return IOStatus::OK();
+    }
+
+  private:
+    std::string bytes_;
+    size_t at_ = 0;
+};
+
+class TextWriter final : public Unsynced {
+  public:
+    explicit TextWriter(std::shared_ptr<FileSystem::Text> text) : text_(std::move(text)) {}
+
+    using Unsynced::Append;
+    IOStatus Append(const Slice &data, const IOOptions &, IODebugContext *) override {
+        std::lock_guard<std::mutex> guard(text_->lock);
+        text_->bytes.append(data.data(), data.size());
+        return IOStatus::OK();
+    }
+
+    IOStatus Close(const IOOptions &, IODebugContext *) override { return IOStatus::OK(); }
+
+  private:
+    std::shared_ptr<FileSystem::Text> text_;
+};
+
+class Directory final : public rocksdb::FSDirectory {
+  public:
+    IOStatus Fsync(const IOOptions &, IODebugContext *) override { return IOStatus::OK(); }
+    IOStatus Close(const IOOptions &, IODebugContext *) override { return IOStatus::OK(); }
+};
+
+} // namespace
+
+FileSystem::Entry FileSystem::find(Path path) {
+    std::lock_guard<std::mutex> guard(lock_);
+    auto found = entries_.find(leaf(path));
+    return found == entries_.end() ? Entry() : found->second;
+}
+
+/* The old entry ends outside the lock, since that may delete a large file. */
+void FileSystem::set(Path path, Entry entry) {
+    std::lock_guard<std::mutex> guard(lock_);
+    bool present = entry.table || entry.text;
+    std::swap(entries_[leaf(path)], entry);
+    if (!present)
+        entries_.erase(leaf(path));
+}
+
+void FileSystem::add_run(Path path, run *table) {
+    set(path, {std::shared_ptr<run>(run_hold(table), run_release), nullptr});
+}
+
+void FileSystem::add_text(Path path, std::string bytes) {
+    auto text = std::make_shared<Text>();
+    text->bytes = std::move(bytes);
+    set(path, {nullptr, text});
+}
+
+std::shared_ptr<run> FileSystem::run_at(Path path) {
+    return find(path).table;
+}
+
+std::string FileSystem::text_at(Path path) {
+    auto text = find(path).text;
+    if (!text)
+        return "";
+    std::lock_guard<std::mutex> guard(text->lock);
+    return text->bytes;
+}
+
+IOStatus FileSystem::NewSequentialFile(Path path, FileOptions,
+                                       std::unique_ptr<rocksdb::FSSequentialFile> *result, Debug) {
+    if (!find(path).text)
+        return IOStatus::PathNotFound(path);
+    *result = std::make_unique<TextReader>(text_at(path));
+    return IOStatus::OK();
+}
+
+IOStatus FileSystem::NewRandomAccessFile(Path path, FileOptions,
+                                         std::unique_ptr<rocksdb::FSRandomAccessFile> *result,
+                                         Debug) {
+    auto table = run_at(path);
+    if (!table)
+        return IOStatus::PathNotFound(path);
+    struct path real = run_path(table.get());
+    file *opened = nullptr;
+    int number = file_open(runs_io(runs_), real.text, &opened);
+    if (!number)
+        *result = std::make_unique<RunReader>(table, opened);
+    return outcome(number, "open", real.text);
+}
+
+IOStatus FileSystem::NewWritableFile(Path path, FileOptions,
+                                     std::unique_ptr<rocksdb::FSWritableFile> *result, Debug) {
+    if (!Slice(path).ends_with(".sst")) {
+        add_text(path, "");
+        *result = std::make_unique<TextWriter>(find(path).text);
+        return IOStatus::OK();
+    }
+    std::shared_ptr<run> table(run_new(runs_), run_release);
+    if (!table)
+        return outcome(ENOMEM, "create", "a run");
+    struct path real = run_path(table.get());
+    file_writer *writer = nullptr;
+    int number = writer_open(runs_io(runs_), real.text, &writer);
+    if (!number) {
+        *result = std::make_unique<RunWriter>(table, writer);
+        set(path, {table, nullptr});
+    }
+    return outcome(number, "create", real.text);
+}
+
+IOStatus FileSystem::NewDirectory(Path, Options, std::unique_ptr<rocksdb::FSDirectory> *result,
+                                  Debug) {
+    *result = std::make_unique<Directory>();
+    return IOStatus::OK();
+}
+
+IOStatus FileSystem::FileExists(Path path, Options, Debug) {
+    Entry entry = find(path);
+    return entry.table || entry.text ? IOStatus::OK() : IOStatus::NotFound();
+}
+
+IOStatus FileSystem::GetChildren(Path, Options, std::vector<std::string> *names, Debug) {
+    std::lock_guard<std::mutex> guard(lock_);
+    names->clear();
+    for (const auto &entry : entries_)
+        names->push_back(entry.first);
+    return IOStatus::OK();
+}
+
+IOStatus FileSystem::GetFileSize(Path path, Options, uint64_t *size, Debug) {
+    Entry entry = find(path);
+    *size = entry.table ? run_facts(entry.table.get()).size : text_at(path).size();
+    return entry.table || entry.text ? IOStatus::OK() : IOStatus::PathNotFound(path);
+}
+
+IOStatus FileSystem::DeleteFile(Path path, Options, Debug) {
+    set(path, {});
+    return IOStatus::OK();
+}
+
+IOStatus FileSystem::LinkFile(Path from, Path to, Options, Debug) {
+    Entry entry = find(from);
+    if (!entry.table && !entry.text)
+        return IOStatus::PathNotFound(from);
+    set(to, entry);
+    return IOStatus::OK();
+}
+
+IOStatus FileSystem::RenameFile(Path from, Path to, Options options, Debug debug) {
+    IOStatus status = LinkFile(from, to, options, debug);
+    return status.ok() ? DeleteFile(from, options, debug) : status;
+}
+
+IOStatus FileSystem::GetAbsolutePath(Path path, Options, std::string *absolute, Debug) {
+    *absolute = path;
+    return IOStatus::OK();
+}
+
+} // namespace embc

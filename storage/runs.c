@@ -1,0 +1,204 @@
+#include "storage/runs.h"
+
+#include "protocol/base/fault.h"
+#include "protocol/base/memory.h"
+#include "protocol/base/util.h"
+
+#include <assert.h>
+#include <dirent.h>
+#include <errno.h>
+#include <inttypes.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/queue.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+enum { BUCKETS = 1024 };
+
+struct run {
+    struct runs *runs;
+    struct run_facts facts;
+    uint64_t holders; /* under the lock */
+    bool durable;
+    LIST_ENTRY(run) bucket;
+};
+
+struct runs {
+    struct io *io;
+    pthread_mutex_t lock;
+    uint64_t last_id;
+    bool deleting;
+    LIST_HEAD(, run) buckets[BUCKETS];
+    char directory[];
+};
+
+struct runs *runs_create(struct io *io, const char *directory) {
+    size_t size = strlen(directory) + 1;
+    struct runs *runs = memory_new(1, sizeof *runs + size);
+    if (!runs)
+        return NULL;
+    runs->io = io;
+    pthread_mutex_init(&runs->lock, NULL);
+    memcpy(runs->directory, directory, size);
+    return runs;
+}
+
+static struct run *held(struct runs *runs, uint64_t id) {
+    struct run *run;
+    LIST_FOREACH(run, &runs->buckets[id % BUCKETS], bucket) {
+        if (run->facts.id == id)
+            break;
+    }
+    return run;
+}
+
+void runs_sweep(struct runs *runs, const struct listing *listing, bool spare) {
+    for (int i = 0; i < listing->count; i++) {
+        const char *name = listing->entries[i]->d_name;
+        char *rest;
+        uint64_t id = strtoull(name, &rest, 10);
+        if (rest == name || strcmp(rest, ".sst") != 0)
+            continue;
+        runs->last_id = max_u64(runs->last_id, id);
+        if (!spare && !held(runs, id)) {
+            unlink(path_of("%s/%s", runs->directory, name).text);
+            fault_point("open.sweeping");
+        }
+    }
+    runs->deleting = true;
+}
+
+void runs_keep_files(struct runs *runs) {
+    runs->deleting = false;
+}
+
+void runs_destroy(struct runs *runs) {
+    if (!runs)
+        return;
+    for (size_t i = 0; i < BUCKETS; i++)
+        assert(LIST_EMPTY(&runs->buckets[i]));
+    pthread_mutex_destroy(&runs->lock);
+    free(runs);
+}
+
+struct io *runs_io(const struct runs *runs) {
+    return runs->io;
+}
+
+static struct run *add(struct runs *runs, struct run_facts facts, bool durable) {
+    struct run *run = memory_new(1, sizeof *run);
+    if (!run)
+        return NULL;
+    *run = (struct run){.runs = runs, .facts = facts, .holders = 1, .durable = durable};
+    LIST_INSERT_HEAD(&runs->buckets[facts.id % BUCKETS], run, bucket);
+    runs->last_id = max_u64(runs->last_id, facts.id);
+    return run;
+}
+
+struct run *run_new(struct runs *runs) {
+    pthread_mutex_lock(&runs->lock);
+    struct run *run = add(runs, (struct run_facts){.id = runs->last_id + 1}, false);
+    pthread_mutex_unlock(&runs->lock);
+    return run;
+}
+
+struct run *run_find(struct runs *runs, struct run_facts facts) {
+    pthread_mutex_lock(&runs->lock);
+    struct run *run = held(runs, facts.id);
+    if (run)
+        run->holders++;
+    else
+        run = add(runs, facts, true);
+    pthread_mutex_unlock(&runs->lock);
+    return run;
+}
+
+struct run *run_hold(struct run *run) {
+    pthread_mutex_lock(&run->runs->lock);
+    run->holders++;
+    pthread_mutex_unlock(&run->runs->lock);
+    return run;
+}
+
+void run_release(struct run *run) {
+    if (!run)
+        return;
+    struct runs *runs = run->runs;
+    pthread_mutex_lock(&runs->lock);
+    bool last = --run->holders == 0;
+    if (last)
+        LIST_REMOVE(run, bucket);
+    pthread_mutex_unlock(&runs->lock);
+    if (!last)
+        return;
+    if (runs->deleting)
+        unlink(run_path(run).text);
+    free(run);
+}
+
+struct path run_path(const struct run *run) {
+    return path_of("%s/%06" PRIu64 ".sst", run->runs->directory, run->facts.id);
+}
+
+struct run_facts run_facts(const struct run *run) {
+    return run->facts;
+}
+
+void run_set_contents(struct run *run, uint64_t size, uint64_t checksum) {
+    run->facts.size = size;
+    run->facts.checksum = checksum;
+}
+
+embc_status run_sync(struct run *run, embc_error *error) {
+    if (!run->durable)
+        TRY(disk_sync(run_path(run).text, "sync-run", error));
+    run->durable = true;
+    return EMBC_OK;
+}
+
+embc_status run_check_size(const struct run *run, embc_error *error) {
+    struct path path = run_path(run);
+    struct stat about;
+    if (stat(path.text, &about) != 0)
+        return disk_fail(error, errno, "read", path.text);
+    if ((uint64_t)about.st_size != run->facts.size)
+        return FAIL(error, EMBC_CORRUPT, "%s is damaged: it has %" PRIu64 " bytes, not %" PRIu64,
+                    path.text, (uint64_t)about.st_size, run->facts.size);
+    return EMBC_OK;
+}
+
+static int hash_file(struct file *file, XXH3_state_t *hash) {
+    char buffer[64 << 10];
+    struct file_read read = {.size = sizeof buffer, .buffer = buffer};
+    XXH3_64bits_reset(hash);
+    for (; read.size == sizeof buffer && !read.error; read.offset += read.size) {
+        readahead_read(file, &read);
+        XXH3_64bits_update(hash, buffer, read.error ? 0 : read.size);
+    }
+    return read.error;
+}
+
+embc_status run_verify(const struct run *run, struct progress progress, embc_error *error) {
+    TRY(run_check_size(run, error));
+    struct path path = run_path(run);
+    struct readahead *ahead = readahead_create(run->runs->io, 1, progress);
+    XXH3_state_t *hash = XXH3_createState();
+    struct file *file = NULL;
+    int number = ahead && hash ? file_open(run->runs->io, path.text, &file) : ENOMEM;
+    readahead_use(ahead);
+    if (!number)
+        number = hash_file(file, hash);
+    readahead_use(NULL);
+    bool matches = !number && XXH3_64bits_digest(hash) == run->facts.checksum;
+    readahead_destroy(ahead);
+    file_close(file);
+    XXH3_freeState(hash);
+    if (number)
+        return disk_fail(error, number, "read", path.text);
+    if (!matches)
+        return FAIL(error, EMBC_CORRUPT, "%s is damaged: its checksum does not match", path.text);
+    return EMBC_OK;
+}

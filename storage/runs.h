@@ -1,0 +1,55 @@
+/* A model's run files. Each is a RocksDB table, is never changed, and is shared by whatever holds
+ * it: the working copy, commits, snapshots and views. The last to let go deletes it. Any thread
+ * may call. */
+#ifndef EMBC_STORAGE_RUNS_H
+#define EMBC_STORAGE_RUNS_H
+
+#include "storage/disk.h"
+#include "storage/readahead.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+struct runs;
+struct run;
+
+struct run_facts {
+    uint64_t id; /* names the file */
+    uint64_t size;
+    uint64_t checksum;
+};
+
+/* NULL when out of memory. Until runs_sweep(), no file is deleted and none may be made. */
+struct runs *runs_create(struct io *, const char *directory);
+/* Deletes the files in the listing that nothing holds, unless they are to be spared. */
+void runs_sweep(struct runs *, const struct listing *, bool spare);
+/* From now on the files stay when they are let go. */
+void runs_keep_files(struct runs *);
+/* Nothing may hold a run. */
+void runs_destroy(struct runs *);
+struct io *runs_io(const struct runs *);
+
+/* Both return a held run, or NULL when out of memory. A new one has no file yet. */
+struct run *run_new(struct runs *);
+struct run *run_find(struct runs *, struct run_facts);
+
+struct run *run_hold(struct run *);
+void run_release(struct run *);
+
+struct path run_path(const struct run *);
+struct run_facts run_facts(const struct run *);
+/* For its writer, before it is shared. */
+void run_set_contents(struct run *, uint64_t size, uint64_t checksum);
+
+/* Makes its contents durable, though not its name. One thread at a time. */
+embc_status run_sync(struct run *, embc_error *);
+/* An error unless the file is there at its full size. */
+embc_status run_check_size(const struct run *, embc_error *);
+/* Reads all of it, and compares the checksum. */
+embc_status run_verify(const struct run *, struct progress, embc_error *);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

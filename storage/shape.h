@@ -1,0 +1,33 @@
+/* When a database's runs are merged. New runs are in level 0, and overlap. Each other level is one
+ * sorted run, older than those with lower numbers. Two merges can go on at once: a young one, of
+ * new runs and perhaps the newest levels, and a full one, of all levels into the last. */
+#ifndef EMBC_STORAGE_SHAPE_H
+#define EMBC_STORAGE_SHAPE_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum { LEVELS = 64, LAST_LEVEL = LEVELS - 1, YOUNG_RUNS = 12, WIDEST_MERGE = 48 };
+
+enum merge_kind { MERGE_YOUNG, MERGE_FULL, MERGE_KINDS };
+
+struct shape {
+    unsigned new_runs;
+    uint64_t bytes[LEVELS];
+};
+
+struct merge {
+    unsigned new_runs;    /* it takes this many of the oldest, */
+    unsigned first, end;  /* and the levels from `first` (1 or more) to before `end` */
+    unsigned output;      /* a level; 0 where there is no merge */
+    uint64_t input_bytes; /* about */
+};
+
+uint64_t shape_bytes(const struct shape *, unsigned first, unsigned end);
+
+/* The merge of this kind that is due, given the one of the other kind that is under way. A `forced`
+ * one is due if it has anything to take. */
+struct merge shape_next_merge(const struct shape *, enum merge_kind, const struct merge *other,
+                              bool forced);
+
+#endif

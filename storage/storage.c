@@ -1,0 +1,116 @@
+/* Starting and stopping storage, and what concerns all models. */
+#include "storage/state.h"
+
+#include "protocol/base/memory.h"
+#include "protocol/base/util.h"
+
+#include <assert.h>
+#include <stdlib.h>
+#include <string.h>
+
+static embc_status start_thread(struct storage *storage, void *(*main)(void *), void *argument,
+                                embc_error *error) {
+    int number = pthread_create(&storage->threads[storage->thread_count], NULL, main, argument);
+    if (number)
+        return FAIL(error, EMBC_NO_MEMORY, "cannot start a thread: %s", strerror(number));
+    storage->thread_count++;
+    return EMBC_OK;
+}
+
+static embc_status start(struct storage *storage, embc_error *error) {
+    TRY(directory_open(&storage->directory, storage->options.path, error));
+    TRY(io_create(storage->directory.path, &storage->io, error));
+    storage->indexes = index_cache_create(storage->options.index_bytes);
+    storage->buffer = writeback_create(storage->options.write_buffer_bytes);
+    if (!storage->buffer)
+        return FAIL_NO_MEMORY(error, "storage.write_buffer_size");
+    TRY(start_thread(storage, writer_main, storage, error));
+    for (enum merge_kind kind = 0; kind < MERGE_KINDS; kind++) {
+        storage->mergers[kind] = (struct merger){storage, kind};
+        TRY(start_thread(storage, merger_main, &storage->mergers[kind], error));
+    }
+    return readers_start(storage, error);
+}
+
+embc_status storage_open(const struct storage_options *options, struct storage **out,
+                         embc_error *error) {
+    struct storage *storage = memory_new(1, sizeof *storage);
+    if (!storage)
+        return FAIL_NO_MEMORY(error, "storage");
+    storage->options = *options;
+    TAILQ_INIT(&storage->stores);
+    pthread_mutex_init(&storage->lock, NULL);
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_cond_init(&storage->changed, &monotonic);
+    pthread_condattr_destroy(&monotonic);
+    embc_status status = start(storage, error);
+    if (status == EMBC_OK)
+        *out = storage;
+    else
+        storage_close(storage);
+    return status;
+}
+
+void storage_close(struct storage *storage) {
+    if (!storage)
+        return;
+    pthread_mutex_lock(&storage->lock);
+    assert(TAILQ_EMPTY(&storage->stores));
+    storage->stopping = true;
+    storage_announce(storage);
+    pthread_mutex_unlock(&storage->lock);
+    for (unsigned i = 0; i < storage->thread_count; i++)
+        pthread_join(storage->threads[i], NULL);
+    readers_stop(storage->readers);
+    writeback_destroy(storage->buffer);
+    index_cache_destroy(storage->indexes);
+    io_destroy(storage->io);
+    directory_close(&storage->directory);
+    pthread_cond_destroy(&storage->changed);
+    pthread_mutex_destroy(&storage->lock);
+    free(storage);
+}
+
+uint64_t storage_memory_bound(const struct storage_options *options) {
+    /* Each thread that writes has two chunks, and builds the index and filter of one file. */
+    uint64_t writing = (1 + MERGE_KINDS) * (2 * WRITE_CHUNK_BYTES + 16 * MIB);
+    uint64_t reading = READERS * 2 * MIB + READAHEAD_BUDGET_BYTES;
+    /* The allocator cannot give back all that the cache of indexes has freed. */
+    uint64_t indexes = options->index_bytes + options->index_bytes / 4;
+    return writeback_memory_bound(options->write_buffer_bytes) + indexes + writing + reading;
+}
+
+embc_status storage_list_models(struct storage *storage, embc_model_info **models, uint32_t *count,
+                                embc_error *error) {
+    return directory_list_models(&storage->directory, models, count, error);
+}
+
+embc_status storage_drop_model(struct storage *storage, const char *name, embc_error *error) {
+    return directory_drop_model(&storage->directory, name, error);
+}
+
+struct storage_stats storage_stats(struct storage *storage) {
+    struct storage_stats stats = {.buffered_bytes = writeback_used_bytes(storage->buffer),
+                                  .index_bytes = index_cache_bytes(storage->indexes)};
+    io_report(storage->io, &stats);
+    return stats;
+}
+
+uint64_t storage_spare_bytes(struct storage *storage) {
+    return writeback_spare_bytes(storage->buffer);
+}
+
+embc_status storage_health(struct storage *storage, embc_error *error) {
+    embc_status status = EMBC_OK;
+    struct store *store;
+    pthread_mutex_lock(&storage->lock);
+    TAILQ_FOREACH(store, &storage->stores, turn) {
+        const embc_error *cause = &store->writing.error;
+        if (status == EMBC_OK && cause->status != EMBC_OK && !store->closing)
+            status = FAIL(error, cause->status, "%s", cause->message);
+    }
+    pthread_mutex_unlock(&storage->lock);
+    return status;
+}

@@ -1,0 +1,64 @@
+/* A view is a database of its own, opened from an image. It shares the runs and writes nothing. */
+#include "storage/state.h"
+
+#include "protocol/base/memory.h"
+
+#include <stdlib.h>
+
+struct store_view {
+    struct database *database;
+    struct database_cursor *cursor;
+};
+
+static embc_status view_image(struct store *store, const struct image *image,
+                              struct store_view **out, embc_error *error) {
+    struct store_view *view = memory_new(1, sizeof *view);
+    if (!view)
+        return FAIL_NO_MEMORY(error, "a scan");
+    embc_status status =
+        database_open(store->storage->indexes, store->runs, image, &view->database, error);
+    if (status == EMBC_OK)
+        status = cursor_open(view->database, store_progress(store), &view->cursor, error);
+    if (status == EMBC_OK)
+        *out = view;
+    else
+        view_close(view);
+    return status;
+}
+
+embc_status store_view_cut(struct store *store, struct store_view **view, embc_error *error) {
+    struct image image;
+    TRY(cut_finish(store, &image, error));
+    embc_status status = view_image(store, &image, view, error);
+    image_free(&image);
+    return status;
+}
+
+embc_status store_view_snapshot(struct store *store, const char *name, struct catalog *catalog,
+                                struct store_view **view, embc_error *error) {
+    struct image image;
+    TRY(commits_read_snapshot(store->commits, name, &image, error));
+    embc_status status = view_image(store, &image, view, error);
+    if (status == EMBC_OK) {
+        *catalog = image.catalog;
+        image.catalog = (struct catalog){0};
+    }
+    image_free(&image);
+    return status;
+}
+
+embc_status view_seek(struct store_view *view, uint32_t table, embc_error *error) {
+    return cursor_seek(view->cursor, table, error);
+}
+
+embc_status view_next(struct store_view *view, struct stored_row *row, embc_error *error) {
+    return cursor_next(view->cursor, row, error);
+}
+
+void view_close(struct store_view *view) {
+    if (!view)
+        return;
+    cursor_close(view->cursor);
+    database_close(view->database);
+    free(view);
+}

@@ -1,0 +1,289 @@
+#include "storage/writeback.h"
+
+#include "protocol/base/memory.h"
+#include "protocol/base/util.h"
+
+#include <assert.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { PAGE_BYTES = 64 << 10, PLACE_BYTES = 8, BYTES_PER_BUCKET = 128 };
+#define MAX_BYTES (16 * GIB) /* so that a place fits in 32 bits */
+#define NOWHERE UINT32_MAX
+
+/* Only the newest version of a row is in the hash table. */
+struct entry {
+    uint64_t key;
+    uint32_t table;
+    uint32_t next; /* the place of the next in its bucket */
+    uint64_t size;
+    uint64_t stamp;
+    char bytes[];
+};
+
+struct page {
+    struct page *next;
+    struct batch *batch;
+    uint32_t used_bytes;
+};
+
+struct writeback {
+    char *memory;
+    uint32_t *buckets;
+    uint64_t bucket_count;
+    struct page *pages, *free_pages;
+    uint32_t page_count, open_pages;
+    _Atomic uint32_t used_pages;
+    struct batch *batches; /* as many as pages */
+    STAILQ_HEAD(, batch) free_batches;
+    LIST_HEAD(, backlog) backlogs;
+};
+
+static uint32_t pages_in(uint64_t bytes) {
+    return (uint32_t)max_u64(min_u64(bytes, MAX_BYTES) / PAGE_BYTES, 2);
+}
+
+uint64_t writeback_memory_bound(uint64_t bytes) {
+    uint64_t pages = pages_in(bytes), rows = pages * PAGE_BYTES;
+    uint64_t sorting = rows / 2 / (sizeof(struct entry) + PLACE_BYTES) * 2 * sizeof(struct ordered);
+    return rows + rows / BYTES_PER_BUCKET * sizeof(uint32_t) + sorting +
+           pages * (sizeof(struct page) + sizeof(struct batch));
+}
+
+struct writeback *writeback_create(uint64_t bytes) {
+    struct writeback *buffer = memory_new(1, sizeof *buffer);
+    if (!buffer)
+        return NULL;
+    uint32_t count = buffer->page_count = pages_in(bytes);
+    buffer->bucket_count = (uint64_t)count * PAGE_BYTES / BYTES_PER_BUCKET;
+    buffer->memory = memory_map((size_t)count * PAGE_BYTES);
+    buffer->buckets = memory_map(buffer->bucket_count * sizeof(uint32_t));
+    buffer->pages = memory_new(count, sizeof(struct page));
+    buffer->batches = memory_new(count, sizeof(struct batch));
+    if (!buffer->memory || !buffer->buckets || !buffer->pages || !buffer->batches) {
+        writeback_destroy(buffer);
+        return NULL;
+    }
+    memset(buffer->buckets, 0xff, buffer->bucket_count * sizeof(uint32_t));
+    STAILQ_INIT(&buffer->free_batches);
+    for (uint32_t i = count; i-- > 0;) {
+        buffer->pages[i].next = buffer->free_pages;
+        buffer->free_pages = &buffer->pages[i];
+        STAILQ_INSERT_HEAD(&buffer->free_batches, &buffer->batches[i], queue);
+    }
+    return buffer;
+}
+
+void writeback_destroy(struct writeback *buffer) {
+    if (!buffer)
+        return;
+    if (buffer->memory)
+        memory_unmap(buffer->memory, (size_t)buffer->page_count * PAGE_BYTES);
+    if (buffer->buckets)
+        memory_unmap(buffer->buckets, buffer->bucket_count * sizeof(uint32_t));
+    free(buffer->pages);
+    free(buffer->batches);
+    free(buffer);
+}
+
+uint64_t writeback_used_bytes(const struct writeback *buffer) {
+    return (uint64_t)buffer->used_pages * PAGE_BYTES;
+}
+
+/* Open batches take half of the pages at most, so this is 0 only while some are being written. */
+uint64_t writeback_spare_bytes(const struct writeback *buffer) {
+    uint32_t limit = buffer->page_count - buffer->page_count / 4;
+    return (limit - min_u64(buffer->used_pages, limit)) * PAGE_BYTES;
+}
+
+static struct entry *entry_at(const struct writeback *buffer, uint32_t place) {
+    return (struct entry *)(buffer->memory + (size_t)place * PLACE_BYTES);
+}
+
+static struct batch *batch_at(const struct writeback *buffer, uint32_t place) {
+    return buffer->pages[place / (PAGE_BYTES / PLACE_BYTES)].batch;
+}
+
+static uint32_t place_in(const struct writeback *buffer, const struct page *page, uint32_t offset) {
+    return (uint32_t)(((size_t)(page - buffer->pages) * PAGE_BYTES + offset) / PLACE_BYTES);
+}
+
+static uint32_t entry_bytes(uint64_t size) {
+    return (uint32_t)(sizeof(struct entry) + round_up(size, PLACE_BYTES));
+}
+
+/* The link to a row's entry, or the end of its bucket. */
+static uint32_t *link_to(const struct writeback *buffer, const struct backlog *backlog,
+                         uint32_t table, uint64_t key) {
+    const uint64_t odd = 0x9e3779b97f4a7c15;
+    uint64_t hash = (key + ((uintptr_t)backlog + table) * odd) * odd;
+    hash = (hash ^ hash >> 32) * odd;
+    uint32_t *link = &buffer->buckets[(hash >> 32) * buffer->bucket_count >> 32];
+    while (*link != NOWHERE) {
+        struct entry *entry = entry_at(buffer, *link);
+        if (entry->key == key && entry->table == table &&
+            batch_at(buffer, *link)->backlog == backlog)
+            break;
+        link = &entry->next;
+    }
+    return link;
+}
+
+static void seal(struct writeback *buffer, struct batch **open) {
+    struct batch *batch = *open;
+    if (!batch)
+        return;
+    *open = NULL;
+    buffer->open_pages -= batch->pages;
+    STAILQ_INSERT_TAIL(&batch->backlog->sealed, batch, queue);
+    batch->backlog->sealed_count++;
+}
+
+void writeback_seal_cut(struct writeback *buffer, struct backlog *backlog) {
+    seal(buffer, &backlog->open_for_cut);
+}
+
+/* A row's version for the cut is the older one, so it is written first. */
+void writeback_seal(struct writeback *buffer, struct backlog *backlog) {
+    writeback_seal_cut(buffer, backlog);
+    seal(buffer, &backlog->open);
+}
+
+static uint32_t pages_of(const struct batch *batch) {
+    return batch ? batch->pages : 0;
+}
+
+static void seal_largest(struct writeback *buffer) {
+    struct backlog *backlog, *largest = NULL;
+    uint64_t most = 0;
+    LIST_FOREACH(backlog, &buffer->backlogs, all) {
+        uint64_t pages = max_u64(pages_of(backlog->open), pages_of(backlog->open_for_cut));
+        if (pages > most) {
+            most = pages;
+            largest = backlog;
+        }
+    }
+    assert(largest);
+    if (pages_of(largest->open_for_cut) == most)
+        writeback_seal_cut(buffer, largest);
+    else
+        writeback_seal(buffer, largest);
+}
+
+static bool add_page(struct writeback *buffer, struct backlog *backlog, struct batch **open,
+                     uint64_t cut) {
+    struct page *page = buffer->free_pages;
+    if (!page)
+        return false;
+    buffer->free_pages = page->next;
+    if (*open) {
+        (*open)->last->next = page;
+    } else {
+        *open = STAILQ_FIRST(&buffer->free_batches);
+        STAILQ_REMOVE_HEAD(&buffer->free_batches, queue);
+        **open = (struct batch){.backlog = backlog, .cut = cut, .first = page};
+    }
+    *page = (struct page){.batch = *open};
+    (*open)->last = page;
+    (*open)->pages++;
+    buffer->open_pages++;
+    buffer->used_pages++;
+    return true;
+}
+
+bool writeback_put(struct writeback *buffer, struct backlog *backlog, const struct stored_row *row,
+                   uint64_t cut, bool *sealed) {
+    struct batch **open = cut ? &backlog->open_for_cut : &backlog->open;
+    uint32_t *link = link_to(buffer, backlog, row->table, row->key);
+    if (*link == NOWHERE || batch_at(buffer, *link) != *open) {
+        uint32_t bytes = entry_bytes(row->size);
+        assert(bytes <= PAGE_BYTES);
+        if (!*open || (*open)->last->used_bytes + bytes > PAGE_BYTES) {
+            if (buffer->open_pages >= buffer->page_count / 2) {
+                seal_largest(buffer);
+                *sealed = true;
+            }
+            if (!add_page(buffer, backlog, open, cut))
+                return false;
+        }
+        uint32_t place = place_in(buffer, (*open)->last, (*open)->last->used_bytes);
+        uint32_t next = *link == NOWHERE ? NOWHERE : entry_at(buffer, *link)->next;
+        *entry_at(buffer, place) = (struct entry){row->key, row->table, next, row->size, 0};
+        *link = place;
+        (*open)->last->used_bytes += bytes;
+        (*open)->rows++;
+    }
+    struct entry *entry = entry_at(buffer, *link);
+    assert(entry->size == row->size);
+    entry->stamp = row->stamp;
+    memcpy(entry->bytes, row->bytes, row->size);
+    return true;
+}
+
+bool writeback_get(const struct writeback *buffer, const struct backlog *backlog,
+                   struct row_read *row) {
+    uint32_t place = *link_to(buffer, backlog, row->table, row->key);
+    row->found = place != NOWHERE;
+    if (row->found) {
+        const struct entry *entry = entry_at(buffer, place);
+        assert(entry->size == row->size);
+        row->stamp = entry->stamp;
+        memcpy(row->bytes, entry->bytes, row->size);
+    }
+    return row->found;
+}
+
+void writeback_list(const struct writeback *buffer, const struct batch *batch,
+                    struct ordered *rows) {
+    for (const struct page *page = batch->first; page; page = page->next) {
+        for (uint32_t offset = 0; offset < page->used_bytes;) {
+            uint32_t place = place_in(buffer, page, offset);
+            const struct entry *entry = entry_at(buffer, place);
+            *rows++ = (struct ordered){entry->key, entry->table, place};
+            offset += entry_bytes(entry->size);
+        }
+    }
+}
+
+struct stored_row writeback_row(const struct writeback *buffer, uint32_t place) {
+    const struct entry *entry = entry_at(buffer, place);
+    return (struct stored_row){entry->table, (uint32_t)entry->size, entry->key, entry->stamp,
+                               entry->bytes};
+}
+
+bool writeback_retire_page(struct writeback *buffer, struct backlog *backlog) {
+    struct batch *batch = STAILQ_FIRST(&backlog->sealed);
+    struct page *page = batch->first;
+    for (uint32_t offset = 0; offset < page->used_bytes;) {
+        uint32_t place = place_in(buffer, page, offset);
+        const struct entry *entry = entry_at(buffer, place);
+        uint32_t *link = link_to(buffer, backlog, entry->table, entry->key);
+        if (*link == place)
+            *link = entry->next;
+        offset += entry_bytes(entry->size);
+    }
+    batch->first = page->next;
+    page->next = buffer->free_pages;
+    buffer->free_pages = page;
+    buffer->used_pages--;
+    if (batch->first)
+        return true;
+    STAILQ_REMOVE_HEAD(&backlog->sealed, queue);
+    STAILQ_INSERT_HEAD(&buffer->free_batches, batch, queue);
+    backlog->written_count++;
+    return false;
+}
+
+void writeback_join(struct writeback *buffer, struct backlog *backlog) {
+    *backlog = (struct backlog){0};
+    STAILQ_INIT(&backlog->sealed);
+    LIST_INSERT_HEAD(&buffer->backlogs, backlog, all);
+}
+
+void writeback_leave(struct writeback *buffer, struct backlog *backlog) {
+    writeback_seal(buffer, backlog);
+    while (!STAILQ_EMPTY(&backlog->sealed))
+        writeback_retire_page(buffer, backlog);
+    LIST_REMOVE(backlog, all);
+}

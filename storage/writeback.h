@@ -1,0 +1,63 @@
+/* The write-back buffer: rows on their way to disk, in pages that all stores share. A row stays
+ * readable here until its run is in the database, so a reader that looks here first never sees an
+ * older version. Nothing is allocated after the start. The caller locks, but the rows of a sealed
+ * batch never change. */
+#ifndef EMBC_STORAGE_WRITEBACK_H
+#define EMBC_STORAGE_WRITEBACK_H
+
+#include "storage/order.h"
+#include "storage/storage.h"
+
+#include <sys/queue.h>
+
+struct writeback;
+struct page;
+
+/* The rows of one run to be. */
+struct batch {
+    struct backlog *backlog;
+    uint64_t cut; /* the number of the cut that it belongs to, or 0 */
+    struct page *first, *last;
+    uint32_t pages;
+    size_t rows;
+    STAILQ_ENTRY(batch) queue;
+};
+
+/* One store's batches. They must be written in the order that they were sealed. */
+struct backlog {
+    struct batch *open, *open_for_cut;
+    STAILQ_HEAD(, batch) sealed;
+    uint64_t sealed_count, written_count; /* ever */
+    LIST_ENTRY(backlog) all;
+};
+
+/* NULL when out of memory. */
+struct writeback *writeback_create(uint64_t bytes);
+void writeback_destroy(struct writeback *);
+/* With what it takes to sort a batch. */
+uint64_t writeback_memory_bound(uint64_t bytes);
+/* These two need no lock. */
+uint64_t writeback_used_bytes(const struct writeback *);
+uint64_t writeback_spare_bytes(const struct writeback *);
+
+void writeback_join(struct writeback *, struct backlog *);
+/* Forgets its rows. */
+void writeback_leave(struct writeback *, struct backlog *);
+
+/* False when it is full; some batch is then sealed. `sealed` is set if this sealed any. */
+bool writeback_put(struct writeback *, struct backlog *, const struct stored_row *, uint64_t cut,
+                   bool *sealed);
+/* Fills the read, and says whether the row is here. */
+bool writeback_get(const struct writeback *, const struct backlog *, struct row_read *);
+
+void writeback_seal(struct writeback *, struct backlog *);
+void writeback_seal_cut(struct writeback *, struct backlog *);
+
+/* These two need no lock. `rows` has room for all of a sealed batch. */
+void writeback_list(const struct writeback *, const struct batch *, struct ordered *rows);
+struct stored_row writeback_row(const struct writeback *, uint32_t place);
+
+/* Frees one page of the oldest sealed batch, and says whether it has more. */
+bool writeback_retire_page(struct writeback *, struct backlog *);
+
+#endif
