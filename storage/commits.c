@@ -270,7 +270,8 @@ embc_status commits_read_snapshot(struct commits *commits, const char *name, str
     struct record *record;
     embc_status status = find_snapshot(commits, name, &record, error);
     if (status == EMBC_OK && record->damaged)
-        status = FAIL(error, EMBC_CORRUPT, "%s is damaged", path_for(commits->directory, name).text);
+        status =
+            FAIL(error, EMBC_CORRUPT, "%s is damaged", path_for(commits->directory, name).text);
     if (status == EMBC_OK)
         status = read_image(commits, name, image, error);
     pthread_mutex_unlock(&commits->lock);

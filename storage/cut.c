@@ -11,7 +11,8 @@ void store_begin_cut(struct store *store) {
     pthread_mutex_lock(&storage->lock);
     assert(!store->cut.number);
     writeback_seal(storage->buffer, &store->backlog);
-    store->cut = (struct cut){.number = ++store->last_cut, .capture_at = store->backlog.sealed_count};
+    store->cut =
+        (struct cut){.number = ++store->last_cut, .capture_at = store->backlog.sealed_count};
     if (!floors_copy(&store->cut.image.floors, &store->floors))
         (void)FAIL_NO_MEMORY(&store->cut.error, "a commit");
     storage_announce(storage);

@@ -58,7 +58,9 @@ struct Key {
         memcpy(bytes, &table, 4);
         memcpy(bytes + 4, &key, 8);
     }
-    Slice slice() const { return {bytes, sizeof bytes}; }
+    Slice slice() const {
+        return {bytes, sizeof bytes};
+    }
 };
 
 stored_row row_of(const Slice &key, const Slice &value) {
@@ -124,7 +126,9 @@ thread_local const floors *merge_floors;
 class Expiry final : public rocksdb::CompactionFilter {
   public:
     explicit Expiry(const floors *limits) : floors_(limits) {}
-    const char *Name() const override { return "embcache.expiry"; }
+    const char *Name() const override {
+        return "embcache.expiry";
+    }
     bool Filter(int, const Slice &key, const Slice &value, std::string *, bool *) const override {
         stored_row row = row_of(key, value);
         return row.stamp < floors_get(floors_, row.table);
@@ -136,7 +140,9 @@ class Expiry final : public rocksdb::CompactionFilter {
 
 class ExpiryFactory final : public rocksdb::CompactionFilterFactory {
   public:
-    const char *Name() const override { return "embcache.expiry"; }
+    const char *Name() const override {
+        return "embcache.expiry";
+    }
     std::unique_ptr<rocksdb::CompactionFilter>
     CreateCompactionFilter(const rocksdb::CompactionFilter::Context &) override {
         return merge_floors && merge_floors->count ? std::make_unique<Expiry>(merge_floors)
@@ -195,7 +201,8 @@ Status ingest(database *self) {
 Status load(database *self, const image *from) {
     if (from->manifest.size) {
         std::string name = numbered("MANIFEST-", from->manifest_number, "");
-        self->files->add_text(name, {static_cast<char *>(from->manifest.data), from->manifest.size});
+        self->files->add_text(name,
+                              {static_cast<char *>(from->manifest.data), from->manifest.size});
         self->files->add_text("CURRENT", name + "\n");
     }
     for (size_t i = 0; i < from->run_count; i++)
@@ -288,7 +295,8 @@ embc_status database_capture(database *self, image *into, embc_error *error) {
     TRY(checked(self, self->db->DisableFileDeletions(), error));
     std::vector<std::string> names;
     uint64_t manifest_bytes = 0;
-    embc_status status = checked(self, self->db->GetLiveFiles(names, &manifest_bytes, false), error);
+    embc_status status =
+        checked(self, self->db->GetLiveFiles(names, &manifest_bytes, false), error);
     for (const auto &name : names)
         if (status == EMBC_OK && !capture_file(self, name, manifest_bytes, into))
             status = FAIL_NO_MEMORY(error, "a commit");
@@ -307,9 +315,9 @@ embc_status database_add_run(database *self, const ordered *order, size_t count,
         status = writer.Open(INCOMING);
         for (size_t i = 0; i < count && status.ok(); i++) {
             stored_row row = row_at(context, order[i].place);
-            status = writer.Put(Key(row.table, row.key).slice(),
-                                {static_cast<const char *>(row.bytes) - STAMP_BYTES,
-                                 row.size + STAMP_BYTES});
+            status = writer.Put(
+                Key(row.table, row.key).slice(),
+                {static_cast<const char *>(row.bytes) - STAMP_BYTES, row.size + STAMP_BYTES});
         }
         fault_point("writeback.writing");
         if (status.ok())

@@ -25,7 +25,8 @@ static embc_status make_path(const char *path, embc_error *error) {
     for (char *slash = part.text; (slash = strchr(slash + 1, '/')); *slash = '/') {
         *slash = '\0';
         if (!disk_has(part.text)) {
-            if (mkdir(part.text, strcmp(part.text, path) == 0 ? 0700 : 0755) != 0 && errno != EEXIST)
+            if (mkdir(part.text, strcmp(part.text, path) == 0 ? 0700 : 0755) != 0 &&
+                errno != EEXIST)
                 return FAIL(error, EMBC_IO, "cannot create %s: %s", part.text, strerror(errno));
             TRY(disk_sync(parent.text, "sync-store", error));
         }
@@ -132,7 +133,8 @@ static embc_status read_owner(const char *model, uint32_t *uid, embc_error *erro
     if (whole)
         memcpy(uid, file.data, sizeof *uid);
     free(file.data);
-    return whole ? EMBC_OK : FAIL(error, EMBC_CORRUPT, "%s is damaged: it names no user", path.text);
+    return whole ? EMBC_OK
+                 : FAIL(error, EMBC_CORRUPT, "%s is damaged: it names no user", path.text);
 }
 
 static embc_status make_model(const char *draft, const char *path, uint32_t uid,

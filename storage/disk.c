@@ -134,9 +134,9 @@ static embc_status read_all(const char *path, void *data, size_t size, embc_erro
         return disk_fail(error, errno, "read", path);
     embc_status status = EMBC_OK;
     for (size_t done = 0; done < size && status == EMBC_OK;) {
-        ssize_t got = injected(FAULT_READ) ? -1
-                                           : pread(descriptor, (char *)data + done, size - done,
-                                                   (off_t)done);
+        ssize_t got = injected(FAULT_READ)
+                          ? -1
+                          : pread(descriptor, (char *)data + done, size - done, (off_t)done);
         if (got > 0)
             done += (size_t)got;
         else if (got == 0)

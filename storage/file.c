@@ -242,7 +242,8 @@ static size_t take_piece(const struct transfer *piece, struct file_read *read, s
     return read->size;
 }
 
-/* Each round moves as much of the unfinished reads as the bounce buffer holds: nearly always all. */
+/* Each round moves as much of the unfinished reads as the bounce buffer holds: nearly always all.
+ */
 static void read_in_rounds(struct file *file, int descriptor, struct file_read *reads,
                            unsigned count) {
     char space[READ_BOUNCE_BYTES + IO_PAGE_BYTES];

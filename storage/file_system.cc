@@ -34,7 +34,9 @@ class RunReader final : public rocksdb::FSRandomAccessFile {
   public:
     RunReader(std::shared_ptr<run> table, file *opened)
         : table_(std::move(table)), path_(run_path(table_.get()).text), file_(opened) {}
-    ~RunReader() override { file_close(file_); }
+    ~RunReader() override {
+        file_close(file_);
+    }
 
     IOStatus Read(uint64_t offset, size_t size, const IOOptions &, Slice *result, char *scratch,
                   IODebugContext *) const override {
@@ -78,8 +80,12 @@ class RunReader final : public rocksdb::FSRandomAccessFile {
 /* Nothing is synced until a commit needs it. */
 class Unsynced : public rocksdb::FSWritableFile {
   public:
-    IOStatus Flush(const IOOptions &, IODebugContext *) override { return IOStatus::OK(); }
-    IOStatus Sync(const IOOptions &, IODebugContext *) override { return IOStatus::OK(); }
+    IOStatus Flush(const IOOptions &, IODebugContext *) override {
+        return IOStatus::OK();
+    }
+    IOStatus Sync(const IOOptions &, IODebugContext *) override {
+        return IOStatus::OK();
+    }
 };
 
 class RunWriter final : public Unsynced {
@@ -116,7 +122,7 @@ class RunWriter final : public Unsynced {
     file_writer *writer_;
 };
 
-class TextReader final : public rocksdb::FSSequentialFile {
+class TextReader final : public rocksdb::FSSequentialFile, public rocksdb::FSRandomAccessFile {
   public:
     explicit TextReader(std::string bytes) : bytes_(std::move(bytes)) {}
 
@@ -124,6 +130,12 @@ class TextReader final : public rocksdb::FSSequentialFile {
                   IODebugContext *) override {
         *result = Slice(scratch, bytes_.copy(scratch, size, at_));
         return Skip(size);
+    }
+
+    IOStatus Read(uint64_t offset, size_t size, const IOOptions &, Slice *result, char *scratch,
+                  IODebugContext *) const override {
+        *result = Slice(scratch, bytes_.copy(scratch, size, std::min(offset, bytes_.size())));
+        return IOStatus::OK();
     }
 
     IOStatus Skip(uint64_t size) override {
@@ -147,7 +159,9 @@ class TextWriter final : public Unsynced {
         return IOStatus::OK();
     }
 
-    IOStatus Close(const IOOptions &, IODebugContext *) override { return IOStatus::OK(); }
+    IOStatus Close(const IOOptions &, IODebugContext *) override {
+        return IOStatus::OK();
+    }
 
   private:
     std::shared_ptr<FileSystem::Text> text_;
@@ -155,8 +169,12 @@ class TextWriter final : public Unsynced {
 
 class Directory final : public rocksdb::FSDirectory {
   public:
-    IOStatus Fsync(const IOOptions &, IODebugContext *) override { return IOStatus::OK(); }
-    IOStatus Close(const IOOptions &, IODebugContext *) override { return IOStatus::OK(); }
+    IOStatus Fsync(const IOOptions &, IODebugContext *) override {
+        return IOStatus::OK();
+    }
+    IOStatus Close(const IOOptions &, IODebugContext *) override {
+        return IOStatus::OK();
+    }
 };
 
 } // namespace
@@ -209,9 +227,11 @@ IOStatus FileSystem::NewSequentialFile(Path path, FileOptions,
 IOStatus FileSystem::NewRandomAccessFile(Path path, FileOptions,
                                          std::unique_ptr<rocksdb::FSRandomAccessFile> *result,
                                          Debug) {
-    auto table = run_at(path);
+    auto [table, text] = find(path);
+    if (text)
+        *result = std::make_unique<TextReader>(text_at(path));
     if (!table)
-        return IOStatus::PathNotFound(path);
+        return text ? IOStatus::OK() : IOStatus::PathNotFound(path);
     struct path real = run_path(table.get());
     file *opened = nullptr;
     int number = file_open(runs_io(runs_), real.text, &opened);

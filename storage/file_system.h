@@ -16,8 +16,8 @@ namespace embc {
 /* What the calling thread's files have done since it last cleared this. RocksDB passes over some
  * failed reads, and words the others without our paths. */
 struct Trail {
-    embc_error error;     /* the first */
-    uint64_t lone_reads;  /* in a MultiGet, these are for indexes and filters */
+    embc_error error;      /* the first */
+    uint64_t lone_reads;   /* in a MultiGet, these are for indexes and filters */
     std::string last_path; /* of a lone read */
     void clear() {
         error.status = EMBC_OK;
@@ -42,10 +42,15 @@ class FileSystem final : public rocksdb::FileSystem {
     std::shared_ptr<run> run_at(Path);
     std::string text_at(Path);
 
-    const char *Name() const override { return "embcache"; }
-    Status NewSequentialFile(Path, FileOptions, std::unique_ptr<rocksdb::FSSequentialFile> *, Debug) override;
-    Status NewRandomAccessFile(Path, FileOptions, std::unique_ptr<rocksdb::FSRandomAccessFile> *, Debug) override;
-    Status NewWritableFile(Path, FileOptions, std::unique_ptr<rocksdb::FSWritableFile> *, Debug) override;
+    const char *Name() const override {
+        return "embcache";
+    }
+    Status NewSequentialFile(Path, FileOptions, std::unique_ptr<rocksdb::FSSequentialFile> *,
+                             Debug) override;
+    Status NewRandomAccessFile(Path, FileOptions, std::unique_ptr<rocksdb::FSRandomAccessFile> *,
+                               Debug) override;
+    Status NewWritableFile(Path, FileOptions, std::unique_ptr<rocksdb::FSWritableFile> *,
+                           Debug) override;
     Status NewDirectory(Path, Options, std::unique_ptr<rocksdb::FSDirectory> *, Debug) override;
     Status FileExists(Path, Options, Debug) override;
     Status GetChildren(Path, Options, std::vector<std::string> *, Debug) override;
@@ -56,14 +61,30 @@ class FileSystem final : public rocksdb::FileSystem {
     Status GetAbsolutePath(Path, Options, std::string *, Debug) override;
 
     /* There is one directory, which nothing else can reach. */
-    Status CreateDir(Path, Options, Debug) override { return Status::OK(); }
-    Status CreateDirIfMissing(Path, Options, Debug) override { return Status::OK(); }
-    Status DeleteDir(Path, Options, Debug) override { return Status::OK(); }
-    Status LockFile(Path, Options, rocksdb::FileLock **, Debug) override { return Status::OK(); }
-    Status UnlockFile(rocksdb::FileLock *, Options, Debug) override { return Status::OK(); }
-    Status IsDirectory(Path, Options, bool *, Debug) override { return Status::NotSupported(); }
-    Status GetTestDirectory(Options, std::string *, Debug) override { return Status::NotSupported(); }
-    Status GetFileModificationTime(Path, Options, uint64_t *, Debug) override { return Status::NotSupported(); }
+    Status CreateDir(Path, Options, Debug) override {
+        return Status::OK();
+    }
+    Status CreateDirIfMissing(Path, Options, Debug) override {
+        return Status::OK();
+    }
+    Status DeleteDir(Path, Options, Debug) override {
+        return Status::OK();
+    }
+    Status LockFile(Path, Options, rocksdb::FileLock **, Debug) override {
+        return Status::OK();
+    }
+    Status UnlockFile(rocksdb::FileLock *, Options, Debug) override {
+        return Status::OK();
+    }
+    Status IsDirectory(Path, Options, bool *, Debug) override {
+        return Status::NotSupported();
+    }
+    Status GetTestDirectory(Options, std::string *, Debug) override {
+        return Status::NotSupported();
+    }
+    Status GetFileModificationTime(Path, Options, uint64_t *, Debug) override {
+        return Status::NotSupported();
+    }
 
     struct Text {
         std::mutex lock;

@@ -52,7 +52,8 @@ static embc_status run_merge(struct job *job, struct merge merge, const struct f
     if (disk_room(path) < merge.input_bytes / 2)
         return FAIL(error, EMBC_IO, "%s has no space left to merge %s", path,
                     size_text(merge.input_bytes).text);
-    TRY(database_merge(store->database, &merge, floors, (struct progress){count_bytes, job}, error));
+    TRY(database_merge(store->database, &merge, floors, (struct progress){count_bytes, job},
+                       error));
     fault_point("merge.done");
     store_update_shape(store);
     return EMBC_OK;

@@ -1,5 +1,6 @@
 /* The writer. For each store it writes batches in the order sealed, and captures a cut between the
- * last batch before it and the first one after. What fails stays in the buffer, and is tried again. */
+ * last batch before it and the first one after. What fails stays in the buffer, and is tried again.
+ */
 #include "storage/state.h"
 
 #include "protocol/base/fault.h"
