@@ -1,5 +1,5 @@
 CORE_OBJECTS += $(filter-out $(OBJ)/daemon/main.o, \
-	$(call objects,daemon/*.c daemon/*.cc daemon/*/*.c daemon/*/*.cc))
+	$(call objects,daemon/*.c daemon/*.cc daemon/*/*.c daemon/*/*/*.c daemon/*/*.cc))
 CORE_LIBS += -luv -lsystemd -lmicrohttpd -lxxhash
 
 $(OUT)/libcore.a: $(CORE_OBJECTS)

@@ -46,13 +46,15 @@ static void forget_classes(struct cache *cache) {
     cache->used_class_count = 0;
 }
 
-bool pages_resize(struct cache *cache, uint32_t page_bytes, uint32_t page_count) {
-    if (page_count > cache->page_count) {
-        struct page *pages = memory_resize(cache->pages, page_count, sizeof *pages);
-        if (!pages)
-            return false;
+bool pages_reserve(struct cache *cache, uint32_t page_count) {
+    struct page *pages =
+        memory_resize(cache->pages, max_u64(page_count, cache->page_count), sizeof *pages);
+    if (pages)
         cache->pages = pages;
-    }
+    return pages != NULL;
+}
+
+void pages_resize(struct cache *cache, uint32_t page_bytes, uint32_t page_count) {
     if (page_bytes != cache->page_bytes) {
         assert(cache->free_pages == cache->page_count);
         forget_classes(cache);
@@ -65,7 +67,6 @@ bool pages_resize(struct cache *cache, uint32_t page_bytes, uint32_t page_count)
     cache->free_pages += page_count - cache->page_count;
     cache->page_count = page_count;
     cache->page_bytes = page_bytes;
-    return true;
 }
 
 static size_t slot_array_bytes(uint64_t chunks) {

@@ -14,8 +14,10 @@ uint32_t page_bytes_after_resize(const struct cache *, uint64_t cache_bytes);
 /* The pages that this many rows of one size take. */
 uint64_t pages_for_rows(uint32_t page_bytes, uint32_t slot_bytes, uint64_t rows);
 
-/* Pages that go must be free, and all must be if the page size changes. Only growth can fail. */
-bool pages_resize(struct cache *, uint32_t page_bytes, uint32_t page_count);
+/* Prepares for a resize to this many pages. False when out of memory. */
+bool pages_reserve(struct cache *, uint32_t page_count);
+/* Pages that go must be free, and all must be if the page size changes. */
+void pages_resize(struct cache *, uint32_t page_bytes, uint32_t page_count);
 void pages_free(struct cache *);
 bool pages_reserve_chunks(struct cache *, uint32_t more);
 

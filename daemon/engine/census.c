@@ -16,8 +16,8 @@ static void count_row(embc_table_info *table, uint64_t *ring, uint64_t stamp, in
         ring[group_of(table, stamp) % CENSUS_RING] += (uint64_t)change;
 }
 
-void census_add(embc_table_info *table, uint64_t *ring, uint64_t stamp) {
-    count_row(table, ring, stamp, 1);
+void census_add(embc_table_info *table, uint64_t *ring, uint64_t stamp, uint32_t rows) {
+    count_row(table, ring, stamp, rows);
 }
 
 void census_remove(embc_table_info *table, uint64_t *ring, uint64_t stamp) {

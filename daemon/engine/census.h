@@ -16,7 +16,7 @@ static inline bool has_expired(const embc_table_info *table, uint64_t stamp) {
 uint64_t oldest_live_stamp(const embc_table_info *);
 
 /* `ring` is [CENSUS_RING] for a table with expiry. These two ignore a stamp that has expired. */
-void census_add(embc_table_info *, uint64_t *ring, uint64_t stamp);
+void census_add(embc_table_info *, uint64_t *ring, uint64_t stamp, uint32_t rows);
 void census_remove(embc_table_info *, uint64_t *ring, uint64_t stamp);
 
 /* Raises the table's step count, and says whether a group has expired. */

@@ -34,6 +34,12 @@ void plan_free(struct plan *plan) {
     block_give(plan->account, &own);
 }
 
+embc_status plan_check_tables(const struct plan *plan, embc_error *error) {
+    for (uint32_t i = 0; i < plan->batch.table_count; i++)
+        TRY(table_check_alive(plan->tables[i].table, error));
+    return EMBC_OK;
+}
+
 struct plan_source plan_feature(const struct plan *plan, uint32_t index) {
     const struct batch *batch = &plan->batch;
     const struct batch_feature *feature = &batch->features[index];

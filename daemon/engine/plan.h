@@ -50,6 +50,7 @@ struct plan {
 
     uint32_t *slots;   /* [row_count] */
     uint64_t *places;  /* [row_count] */
+    bool searched;     /* `slots` has been filled, however long ago */
     bool located;      /* all rows were in those slots, and loaded, when ... */
     uint64_t removals; /* ... the cache had this count */
     uint32_t name;     /* see names.h; 0 if it has none */
@@ -76,6 +77,9 @@ enum plan_flag {
 embc_status plan_make(struct planner *, struct account *, const struct plan_source *,
                       uint32_t count, unsigned flags, struct plan **, embc_error *);
 void plan_free(struct plan *);
+
+/* Fails if one of its tables has been dropped. */
+embc_status plan_check_tables(const struct plan *, embc_error *);
 
 /* One of a plan's features, to make another plan from. */
 struct plan_source plan_feature(const struct plan *, uint32_t feature);

@@ -53,3 +53,9 @@ void table_release(struct table *table) {
     free(table->record.census);
     free(table);
 }
+
+embc_status table_check_alive(const struct table *table, embc_error *error) {
+    if (table->dead)
+        return FAIL(error, EMBC_NOT_FOUND, "table \"%s\" was dropped", table->record.info.name);
+    return EMBC_OK;
+}

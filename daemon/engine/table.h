@@ -22,6 +22,9 @@ struct table {
     /* The planner's, to group features by table. */
     uint64_t planned_in;
     uint32_t plan_index;
+
+    /* Its place among the hyperparameters of the step that listed it last. */
+    uint32_t listed_at;
 };
 
 struct table_registry {
@@ -38,5 +41,7 @@ embc_status table_create(struct table_registry *, struct model *, struct table_r
 void table_retire(struct table_registry *, struct table *);
 
 void table_release(struct table *);
+
+embc_status table_check_alive(const struct table *, embc_error *);
 
 #endif

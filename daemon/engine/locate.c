@@ -1,0 +1,151 @@
+#include "daemon/engine/locate.h"
+
+#include "daemon/engine/state.h"
+
+enum { AHEAD = 16 };
+
+struct search {
+    struct engine *engine;
+    struct plan *plan;
+    bool touch;
+};
+
+/* Most rows are where they were, and checking a slot is cheaper than finding it. */
+static void find_again(const struct cache *cache, uint32_t table, const uint64_t *keys,
+                       uint32_t count, uint32_t *slots) {
+    for (uint32_t i = 0; i < count; i++) {
+        uint32_t ahead = (uint32_t)min_u64(i + AHEAD, count - 1);
+        if (slots[ahead] == NO_SLOT)
+            cache_prefetch(cache, table, keys[ahead]);
+        else
+            __builtin_prefetch(&cache->slots[slots[ahead]], 1);
+        const struct slot *row = slots[i] == NO_SLOT ? NULL : &cache->slots[slots[i]];
+        if (!row || row->key != keys[i] || row->table != table || (row->flags & SLOT_LOST))
+            slots[i] = cache_find(cache, table, keys[i]);
+    }
+}
+
+static void locate_range(void *context, uint32_t index, uint32_t thread) {
+    (void)thread;
+    const struct search *search = context;
+    const struct plan *plan = search->plan;
+    const struct cache *cache = &search->engine->tiers[TIER_DEVICE];
+    const struct policy policy = search->engine->policy;
+    const struct names *names = &search->engine->names;
+    struct row_range *range = &plan->ranges[index];
+    const struct table *table = plan->tables[range->table].table;
+    (plan->searched ? find_again : cache_find_many)(cache, table->number,
+                                                    plan->batch.row_keys + range->begin,
+                                                    range->end - range->begin,
+                                                    plan->slots + range->begin);
+    uint32_t slot_bytes = table->layout.slot_bytes;
+    uint32_t name = plan->name;
+    bool newest = name == names->newest;
+    bool touch = search->touch;
+    uint32_t missing = 0;
+    uint32_t loading = 0;
+    for (uint32_t i = range->begin, end = range->end; i < end; i++) {
+        uint32_t slot = plan->slots[i];
+        if (slot == NO_SLOT) {
+            missing++;
+            continue;
+        }
+        struct slot *row = &cache->slots[slot];
+        plan->places[i] = cache_place(cache, slot, slot_bytes);
+        loading += (row->flags & SLOT_LOADING) != 0;
+        if (touch)
+            row->heat = policy_touch(&policy, row->heat, plan->uses[i + 1] - plan->uses[i]);
+        if (name)
+            row->name = !newest && names_live(names, row->name) ? newer_name(row->name, name) : name;
+    }
+    range->counts[0] = missing;
+    range->counts[1] = loading;
+}
+
+struct whereabouts locate_rows(struct engine *engine, struct plan *plan, bool touch) {
+    const struct cache *cache = &engine->tiers[TIER_DEVICE];
+    struct whereabouts found = {0};
+    if (!touch && plan->located && plan->removals == cache->removals)
+        return found;
+    struct search search = {engine, plan, touch};
+    spread(engine->pool, plan->range_count, plan->batch.row_count, locate_range, &search);
+    for (uint32_t i = 0; i < plan->batch.table_count; i++)
+        plan->tables[i].missing = 0;
+    for (const struct row_range *range = plan->ranges; range < plan->ranges + plan->range_count;
+         range++) {
+        plan->tables[range->table].missing += range->counts[0];
+        found.missing += range->counts[0];
+        found.loading += range->counts[1];
+    }
+    plan->searched = true;
+    plan->located = !found.missing && !found.loading;
+    plan->removals = cache->removals;
+    return found;
+}
+
+void locate_want(struct engine *engine, const struct plan *plan) {
+    struct cache *cache = &engine->tiers[TIER_DEVICE];
+    evict_begin(cache);
+    for (uint32_t i = 0; i < plan->batch.table_count; i++)
+        evict_want(cache, plan->tables[i].table->layout.slot_bytes, plan->batch.tables[i].row_count,
+                   plan->tables[i].missing);
+}
+
+struct claiming {
+    struct fill *fill;
+    struct births births;
+    bool touch;
+    bool pin;
+};
+
+static void claim_table(struct engine *engine, struct plan *plan, uint32_t index,
+                        struct claiming *claiming) {
+    struct cache *cache = &engine->tiers[TIER_DEVICE];
+    struct plan_table *part = &plan->tables[index];
+    struct table *table = part->table;
+    const uint64_t *keys = plan->batch.row_keys;
+    uint32_t first = plan->batch.tables[index].first_row;
+    uint32_t end = first + plan->batch.tables[index].row_count;
+    for (uint32_t i = first; part->missing && i < end; i++) {
+        if (i + AHEAD < end && plan->slots[i + AHEAD] == NO_SLOT)
+            cache_prefetch(cache, table->number, keys[i + AHEAD]);
+        if (plan->slots[i] != NO_SLOT)
+            continue;
+        struct slot row = {.key = keys[i],
+                           .table = table->number,
+                           .heat = policy_fresh(&engine->policy),
+                           .name = plan->name,
+                           .pins = claiming->pin};
+        if (claiming->touch)
+            row.heat = policy_touch(&engine->policy, row.heat, plan->uses[i + 1] - plan->uses[i]);
+        uint32_t slot = plan->slots[i] = cache_claim(cache, table->layout.slot_bytes, &row);
+        if (slot == NO_SLOT)
+            return;
+        plan->places[i] = cache_place(cache, slot, table->layout.slot_bytes);
+        part->missing--;
+        if (table->spilled)
+            fill_add(engine, claiming->fill, table, slot);
+        else
+            births_add(engine, &claiming->births, table, slot);
+    }
+}
+
+embc_status locate_claim(struct engine *engine, struct plan *plan, uint64_t barrier, bool touch,
+                         struct fill_owner *owner, embc_error *error) {
+    uint32_t missing = 0;
+    for (uint32_t i = 0; i < plan->batch.table_count; i++)
+        missing += plan->tables[i].missing;
+    struct claiming claiming;
+    claiming.fill = fill_create(missing, barrier);
+    claiming.births.count = 0;
+    claiming.touch = touch;
+    claiming.pin = owner != NULL;
+    if (!claiming.fill)
+        return FAIL_NO_MEMORY(error, "the list of missed rows");
+    for (uint32_t i = 0; i < plan->batch.table_count; i++)
+        claim_table(engine, plan, i, &claiming);
+    fill_start(engine, claiming.fill, owner);
+    inflow_advance(engine);
+    births_flush(engine, &claiming.births);
+    return EMBC_OK;
+}
