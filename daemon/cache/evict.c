@@ -217,7 +217,8 @@ static uint64_t window_cost(const struct cache *cache, const struct row_class *t
         for (uint32_t at = cache->pages[span].chunk; at != NO_CHUNK; at = cache->chunks[at].sibling)
             for (uint64_t bits = cache->chunks[at].all & ~cache->chunks[at].free; bits;
                  bits &= bits - 1) {
-                int32_t rank = rank_of(cache, &cache->slots[at * CHUNK_SLOTS + __builtin_ctzll(bits)]);
+                int32_t rank =
+                    rank_of(cache, &cache->slots[at * CHUNK_SLOTS + __builtin_ctzll(bits)]);
                 if (rank > (forced ? highest_line(evictor) : RANK_WARMEST))
                     return UINT64_MAX;
                 cost += rank > line ? 16 : 1;

@@ -13,8 +13,8 @@ void buffers_destroy_all(struct connection *);
 
 /* Checks that `bytes` from `extent` on lie in one of the connection's buffers. An array that is
  * absent or empty gives no buffer, or NULL. `name` is for the message. */
-embc_status buffers_span(const struct connection *, struct extent, uint64_t bytes,
-                         const char *name, struct span *, embc_error *);
+embc_status buffers_span(const struct connection *, struct extent, uint64_t bytes, const char *name,
+                         struct span *, embc_error *);
 /* Likewise, in a host buffer. `array` is the address of a pointer. */
 embc_status buffers_array(const struct connection *, struct extent, uint64_t bytes,
                           const char *name, void *array, embc_error *);

@@ -1,6 +1,6 @@
-/* How many rows a table has. With expiry, rows are counted in groups of adjacent stamps, and a group
- * leaves the count when all of it has expired: exact up to a ttl of CENSUS_GROUPS steps, late by at
- * most one group beyond that, and never dependent on the cache or on compaction. */
+/* How many rows a table has. With expiry, rows are counted in groups of adjacent stamps, and a
+ * group leaves the count when all of it has expired: exact up to a ttl of CENSUS_GROUPS steps, late
+ * by at most one group beyond that, and never dependent on the cache or on compaction. */
 #ifndef EMBC_CENSUS_H
 #define EMBC_CENSUS_H
 

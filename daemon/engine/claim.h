@@ -56,7 +56,7 @@ struct claim {
     bool backed_up; /* its victims wait for the outflow */
     bool saving;    /* rows that a cut needs do */
     uint64_t drops;
-    bool stuck; /* behind others' slots, when ... */
+    bool stuck;        /* behind others' slots, when ... */
     uint64_t releases; /* ... the claims had this count */
     uint64_t barrier;
     uint32_t loaded; /* rows before this one are */
@@ -64,7 +64,8 @@ struct claim {
 };
 
 /* Call until it is `ready`, and use the rows within that phase, or call again. Then the plan's
- * places hold the rows' present values, expiry included, and with CLAIM_CHANGE no cut needs them. */
+ * places hold the rows' present values, expiry included, and with CLAIM_CHANGE no cut needs them.
+ */
 embc_status claim_advance(struct job *, struct claim *, bool *ready);
 
 /* Also for one that failed, or never began. */

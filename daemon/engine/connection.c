@@ -117,6 +117,7 @@ void connection_close(struct connection *connection) {
         free(job);
     }
     TAILQ_INIT(&connection->queue);
+    connection_forget(connection);
     if (!connection->running)
         free_connection(connection);
     engine_pump(engine);

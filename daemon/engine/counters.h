@@ -49,6 +49,8 @@ struct engine_counters {
         uint64_t rows;
     } tiers[TIER_COUNT];
     struct row_counters rows;
+    uint64_t rows_read; /* of all models */
+    uint64_t rows_written;
     uint64_t request_bytes; /* in use */
     uint64_t request_limit_bytes;
     uint64_t write_buffer_limit_bytes;

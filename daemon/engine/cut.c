@@ -64,7 +64,8 @@ static bool save_slot(void *context, enum tier tier, uint32_t slot) {
                                : save_row(engine, row, host_row(engine, slot, table));
 }
 
-/* The RAM tier comes first: a row of the cut can leave it for the first tier, but never enter it. */
+/* The RAM tier comes first: a row of the cut can leave it for the first tier, but never enter it.
+ */
 static embc_status sweep_rows(struct job *job) {
     struct engine *engine = job->engine;
     struct cut *cut = &job->model->cut;

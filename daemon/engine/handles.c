@@ -50,7 +50,8 @@ void *handles_remove(struct handles *handles, uint64_t id) {
         return NULL;
     void *object = handle->object;
     handles->count--;
-    memmove(handle, handle + 1, (size_t)(handles->items + handles->count - handle) * sizeof *handle);
+    memmove(handle, handle + 1,
+            (size_t)(handles->items + handles->count - handle) * sizeof *handle);
     return object;
 }
 

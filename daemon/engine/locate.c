@@ -34,10 +34,9 @@ static void locate_range(void *context, uint32_t index, uint32_t thread) {
     const struct names *names = &search->engine->names;
     struct row_range *range = &plan->ranges[index];
     const struct table *table = plan->tables[range->table].table;
-    (plan->searched ? find_again : cache_find_many)(cache, table->number,
-                                                    plan->batch.row_keys + range->begin,
-                                                    range->end - range->begin,
-                                                    plan->slots + range->begin);
+    (plan->searched ? find_again
+                    : cache_find_many)(cache, table->number, plan->batch.row_keys + range->begin,
+                                       range->end - range->begin, plan->slots + range->begin);
     uint32_t slot_bytes = table->layout.slot_bytes;
     uint32_t name = plan->name;
     bool newest = name == names->newest;
@@ -56,7 +55,8 @@ static void locate_range(void *context, uint32_t index, uint32_t thread) {
         if (touch)
             row->heat = policy_touch(&policy, row->heat, plan->uses[i + 1] - plan->uses[i]);
         if (name)
-            row->name = !newest && names_live(names, row->name) ? newer_name(row->name, name) : name;
+            row->name =
+                !newest && names_live(names, row->name) ? newer_name(row->name, name) : name;
     }
     range->counts[0] = missing;
     range->counts[1] = loading;

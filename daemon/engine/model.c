@@ -8,13 +8,20 @@
 #include <stdlib.h>
 #include <string.h>
 
-struct model *model_acquire(struct engine *engine, const char *name) {
+struct model *model_find(struct engine *engine, const char *name) {
     struct model *model;
     TAILQ_FOREACH(model, &engine->models, link) {
-        if (strcmp(model->name, name) == 0) {
-            model->references++;
-            return model;
-        }
+        if (strcmp(model->name, name) == 0)
+            break;
+    }
+    return model;
+}
+
+struct model *model_acquire(struct engine *engine, const char *name) {
+    struct model *model = model_find(engine, name);
+    if (model) {
+        model->references++;
+        return model;
     }
     model = memory_new(1, sizeof *model);
     if (!model)
@@ -30,8 +37,13 @@ struct model *model_acquire(struct engine *engine, const char *name) {
 }
 
 void model_release(struct model *model) {
-    if (--model->references || model->store)
-        return;
+    if (--model->references == 0 && !model->store)
+        model_free(model);
+}
+
+void model_free(struct model *model) {
+    for (uint32_t i = 0; i < model->table_count; i++)
+        table_retire(&model->engine->tables, model->tables[i]);
     TAILQ_REMOVE(&model->engine->models, model, link);
     free(model->cut.catalog.bytes);
     free(model->tables);
@@ -66,14 +78,14 @@ static uint32_t position_of(const struct model *model, uint32_t id) {
 struct table *model_table(const struct model *model, uint32_t id) {
     uint32_t at = position_of(model, id);
     bool found = at < model->table_count && model->tables[at]->record.info.id == id;
-    return found && !model->tables[at]->dead ? model->tables[at] : NULL;
+    return found ? model->tables[at] : NULL;
 }
 
 embc_status model_need_table(const struct model *model, uint32_t id, struct table **table,
                              embc_error *error) {
     *table = model_table(model, id);
     if (*table)
-        return EMBC_OK;
+        return table_check_alive(*table, error);
     return FAIL(error, EMBC_NOT_FOUND,
                 "model \"%s\" has no table %u; it may have been dropped, or removed by a restore",
                 model->name, id);
@@ -97,10 +109,15 @@ embc_status model_add_table(struct model *model, struct table_record *record, st
     return EMBC_OK;
 }
 
-void model_remove_table(struct model *model, struct table *table) {
-    uint32_t at = position_of(model, table->record.info.id);
-    memmove(&model->tables[at], &model->tables[at + 1],
-            (--model->table_count - at) * sizeof(struct table *));
+void model_remove_dead_tables(struct model *model) {
+    uint32_t kept = 0;
+    for (uint32_t i = 0; i < model->table_count; i++) {
+        if (model->tables[i]->dead)
+            table_retire(&model->engine->tables, model->tables[i]);
+        else
+            model->tables[kept++] = model->tables[i];
+    }
+    model->table_count = kept;
 }
 
 void model_advance_table(struct table *table, uint64_t step) {

@@ -73,7 +73,8 @@ static void compare_feature(void *context, uint32_t index, uint32_t thread) {
     for (uint32_t i = 0; ours.pooling != EMBC_NONE && i <= ours.bag_count; i++)
         differing |= theirs->offsets[i] ^ ours.checked_offsets[i];
     if (differing || !same_bytes(ours.keys, theirs->keys, ours.key_count * sizeof *ours.keys) ||
-        (ours.weights && !same_bytes(ours.weights, theirs->weights, ours.key_count * sizeof(float))))
+        (ours.weights &&
+         !same_bytes(ours.weights, theirs->weights, ours.key_count * sizeof(float))))
         comparison->differs = true;
 }
 
@@ -87,7 +88,8 @@ bool plan_matches(struct pool *pool, const struct plan *plan, const struct plan_
         if (ours.table != theirs->table || ours.pooling != theirs->pooling ||
             ours.key_count != theirs->key_count || ours.bag_count != theirs->bag_count ||
             !ours.weights != !theirs->weights ||
-            !same_bytes(ours.keys, theirs->keys, min_u64(ours.key_count, GLANCE_KEYS) * sizeof *ours.keys))
+            !same_bytes(ours.keys, theirs->keys,
+                        min_u64(ours.key_count, GLANCE_KEYS) * sizeof *ours.keys))
             return false;
     }
     struct comparison comparison = {.plan = plan, .sources = sources};

@@ -194,8 +194,8 @@ static void describe_tables(struct build *build) {
         table->first_key = keys;
         keys += table->key_count;
         if (table->key_count > PART_KEYS)
-            table->part_bits =
-                (uint32_t)min_u64(MAX_PART_BITS, log2_up(divide_up(table->key_count, PART_KEYS)) + 1);
+            table->part_bits = (uint32_t)min_u64(
+                MAX_PART_BITS, log2_up(divide_up(table->key_count, PART_KEYS)) + 1);
         table->first_part = build->part_count;
         build->part_count += 1U << table->part_bits;
         build->split |= table->part_bits > 0;
@@ -219,8 +219,9 @@ static void cut_pieces(struct build *build) {
         uint32_t bits = build->plan->tables[batch->features[i].table].part_bits;
         uint64_t pieces = divide_up(keys, PIECE_KEYS);
         for (uint64_t n = 0; n < pieces; n++) {
-            *piece++ = (struct piece){i, (uint32_t)(n * keys / pieces),
-                                      (uint32_t)((n + 1) * keys / pieces), 1, bits ? cursors : NULL};
+            *piece++ =
+                (struct piece){i, (uint32_t)(n * keys / pieces),
+                               (uint32_t)((n + 1) * keys / pieces), 1, bits ? cursors : NULL};
             cursors += bits ? round_up(1U << bits, 16) : 0;
         }
     }
@@ -377,8 +378,9 @@ static void describe_uses(const struct build *build, const struct piece *piece) 
     for (uint32_t i = begin; uses.scales && i < end; i++) {
         float scale = feature->weighted ? batch->key_weights[first + i] : 1;
         uint32_t bag = uses.bags[first + i];
-        uses.scales[first + i] =
-            feature->pooling == EMBC_MEAN ? scale / (float)(offsets[bag + 1] - offsets[bag]) : scale;
+        uses.scales[first + i] = feature->pooling == EMBC_MEAN
+                                     ? scale / (float)(offsets[bag + 1] - offsets[bag])
+                                     : scale;
     }
 }
 

@@ -12,10 +12,10 @@
 struct prefetch {
     struct connection *connection;
     struct plan *plan;
-    uint32_t neglect; /* rises with lookups that are not its own */
-    bool wanting;     /* some of its rows have no slot */
-    bool backed_up;   /* their victims wait for the outflow */
-    bool crowded;     /* or there were none, when ... */
+    uint32_t neglect;     /* rises with lookups that are not its own */
+    bool wanting;         /* some of its rows have no slot */
+    bool backed_up;       /* their victims wait for the outflow */
+    bool crowded;         /* or there were none, when ... */
     uint64_t names_ended; /* ... this many plans had ended */
     TAILQ_ENTRY(prefetch) connection_link, wanting_link, all_link;
 };

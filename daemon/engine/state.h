@@ -48,7 +48,7 @@ struct engine {
     struct advisor *advisor;
     struct cache tiers[TIER_COUNT];
     char *host_rows; /* the RAM tier's memory */
-    uint64_t host_rows_bytes;
+    uint64_t tier_memory_bytes[TIER_COUNT];
     uint32_t transfer_bytes; /* of each staging buffer */
     struct outflow outflow;
     struct inflow inflow;
@@ -63,6 +63,7 @@ struct engine {
     struct {
         void (*stopped)(void *context, bool committed);
         void *context;
+        bool committing;
         bool closing; /* the stores are in another thread's hands */
         bool failed;
         uv_work_t thread;
@@ -81,5 +82,7 @@ void count_hits(struct table *, enum tier, uint64_t hits, uint64_t misses);
 void count_eviction(struct table *, enum tier);
 struct engine_counters engine_counters_now(struct engine *);
 struct model_counters model_counters_now(const struct model *);
+/* Rises while long work on the model, or with NULL on any, gets on. */
+uint64_t progress_of(struct engine *, const struct model *);
 
 #endif

@@ -43,7 +43,6 @@ embc_status table_create(struct table_registry *registry, struct model *model,
 void table_retire(struct table_registry *registry, struct table *table) {
     registry->tables[table->number] = NULL;
     registry->lowest_free = (uint32_t)min_u64(registry->lowest_free, table->number);
-    table->dead = true;
     table_release(table);
 }
 

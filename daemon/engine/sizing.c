@@ -1,0 +1,103 @@
+#include "daemon/engine/sizing.h"
+
+#include "daemon/engine/state.h"
+#include "protocol/base/log.h"
+
+#include <stdio.h>
+#include <string.h>
+
+/* Code, libraries, stacks, the advisor and what the allocator keeps; and CUDA's share of RAM. */
+#define PROGRAM_BYTES (64 * MIB)
+#define CUDA_RUNTIME_BYTES (512 * MIB)
+
+static bool is_gpu(const struct backend *backend) {
+    return strncmp(backend->name, "cuda", 4) == 0;
+}
+
+embc_status choose_backend(const struct engine_options *options,
+                           const struct backend_options *backend_options, bool announce,
+                           struct backend **backend, embc_error *error) {
+    if (options->device == DEVICE_CPU)
+        return cpu_backend_create(backend_options, backend, error);
+    if (options->device == DEVICE_CUDA)
+        return cuda_backend_create(options->gpu_ordinal, backend_options, backend, error);
+    embc_error why;
+    embc_status status = cuda_backend_create(0, backend_options, backend, &why);
+    if (status != EMBC_OK)
+        TRY(cpu_backend_create(backend_options, backend, error));
+    if (announce)
+        log_line(LEVEL_INFO, "cache.device is \"auto\": chose %s, because %s", (*backend)->name,
+                 status == EMBC_OK ? "it is the first GPU" : why.message);
+    return EMBC_OK;
+}
+
+embc_status cache_bytes_for(const struct engine_options *options, const struct backend *backend,
+                            uint64_t *bytes, embc_error *error) {
+    *bytes = options->cache_bytes;
+    if (options->cache_percent > 0) {
+        double share = (double)backend->device_bytes * options->cache_percent / 100;
+        *bytes = max_u64((uint64_t)share / MIB * MIB, MIB);
+    }
+    if (*bytes <= backend->device_bytes)
+        return EMBC_OK;
+    return FAIL(error, EMBC_NO_MEMORY, "cache.size is %s, but %s has only %s of memory",
+                size_text(*bytes).text, backend->name, size_text(backend->device_bytes).text);
+}
+
+uint32_t transfer_bytes_for(uint64_t cache_bytes) {
+    return (uint32_t)min_u64(max_u64(cache_bytes / 32, 128 * KIB), 4 * MIB);
+}
+
+struct storage_options storage_options_for(const struct engine_options *options,
+                                           uint64_t cache_bytes) {
+    uint64_t usual_bytes = min_u64(cache_bytes / 2, 128 * MIB);
+    return (struct storage_options){
+        .path = options->storage_path,
+        .write_buffer_bytes =
+            options->write_buffer_bytes ? options->write_buffer_bytes : usual_bytes,
+        .index_bytes = options->index_bytes,
+    };
+}
+
+static embc_status add_up(const struct engine_options *options, const struct backend *backend,
+                          struct engine_footprint *footprint, embc_error *error) {
+    uint64_t cache_bytes;
+    TRY(cache_bytes_for(options, backend, &cache_bytes, error));
+    struct storage_options storage = storage_options_for(options, cache_bytes);
+    uint64_t lists_bytes = TRANSFER_ROWS * (sizeof(struct departure) + sizeof(struct row_move));
+    *footprint = (struct engine_footprint){
+        .on_gpu = is_gpu(backend),
+        .cache_bytes = cache_bytes,
+        .host_bytes = options->host_bytes,
+        .bookkeeping_bytes =
+            cache_overhead_bound(cache_bytes) + cache_overhead_bound(options->host_bytes),
+        .staging_bytes =
+            (2 * TRANSFERS + ROW_STAGINGS) * (transfer_bytes_for(cache_bytes) + lists_bytes),
+        .storage_bytes = storage_memory_bound(&storage),
+        .request_bytes = options->request_bytes,
+    };
+    snprintf(footprint->device, sizeof footprint->device, "%s", backend->name);
+    footprint->ram_bytes = PROGRAM_BYTES + (footprint->on_gpu ? CUDA_RUNTIME_BYTES : cache_bytes) +
+                           footprint->host_bytes + footprint->bookkeeping_bytes +
+                           footprint->staging_bytes + footprint->storage_bytes +
+                           footprint->request_bytes;
+    return EMBC_OK;
+}
+
+static void ignore_wake(void *context) {
+    (void)context;
+}
+
+embc_status engine_footprint(const struct engine_options *options,
+                             struct engine_footprint *footprint, embc_error *error) {
+    struct backend_options backend_options = {.wake = ignore_wake};
+    TRY(pool_create(1, &backend_options.pool, error));
+    struct backend *backend;
+    embc_status status = choose_backend(options, &backend_options, false, &backend, error);
+    if (status == EMBC_OK) {
+        status = add_up(options, backend, footprint, error);
+        backend->ops->destroy(backend);
+    }
+    pool_destroy(backend_options.pool);
+    return status;
+}
