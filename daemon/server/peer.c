@@ -40,7 +40,8 @@ struct peer {
     size_t consumed; /* of `input` */
     struct outbox outbox;
     uint32_t unanswered;
-    size_t unanswered_bytes; /* of frames since `unanswered` was last 0 */
+    size_t unanswered_bytes; /* the most that their frames can have had */
+    size_t largest_bytes;    /* of the frames since `unanswered` was last 0 */
     uint64_t backlog_bytes;
     TAILQ_ENTRY(peer) all_link, silent_link, waiting_link, heavy_link;
 };
@@ -63,9 +64,13 @@ static bool has_frame(const struct peer *peer) {
             size <= unread_bytes(peer));
 }
 
+/* One request is always let in. More would only queue, so all peers share a bound on those. */
 static bool takes_requests(const struct peer *peer) {
+    bool may_queue = peer->unanswered < MAX_REQUESTS_IN_FLIGHT &&
+                     peer->unanswered_bytes < MAX_FRAME_BYTES &&
+                     peer->peers->unanswered_bytes < PEER_QUEUED_BYTES;
     return peer->state == PEER_OPEN && outbox_is_empty(&peer->outbox) &&
-           peer->unanswered < MAX_REQUESTS_IN_FLIGHT && peer->unanswered_bytes < MAX_FRAME_BYTES;
+           (!peer->unanswered || may_queue);
 }
 
 static bool is_finished(const struct peer *peer) {
@@ -168,10 +173,17 @@ static void send_reply(struct peer *peer, const struct reply *reply, int descrip
         flush(peer);
 }
 
+static void set_unanswered_bytes(struct peer *peer, size_t bytes) {
+    peer->peers->unanswered_bytes += bytes - peer->unanswered_bytes;
+    peer->unanswered_bytes = bytes;
+    peer->largest_bytes = min_u64(peer->largest_bytes, bytes);
+}
+
 static void on_reply(void *context, const struct reply *reply, int descriptor) {
     struct peer *peer = context;
-    if (!reply->progress && --peer->unanswered == 0)
-        peer->unanswered_bytes = 0;
+    peer->unanswered -= !reply->progress;
+    set_unanswered_bytes(peer,
+                         min_u64(peer->unanswered_bytes, peer->unanswered * peer->largest_bytes));
     send_reply(peer, reply, descriptor);
     if (!peer->in_turn)
         arrange_next(peer);
@@ -244,7 +256,8 @@ static void handle_frame(struct peer *peer) {
         return;
     }
     peer->unanswered++;
-    peer->unanswered_bytes += size;
+    peer->largest_bytes = max_u64(peer->largest_bytes, size);
+    set_unanswered_bytes(peer, peer->unanswered_bytes + size);
     connection_submit(peer->connection, &request);
 }
 
@@ -259,6 +272,7 @@ static void peer_close(struct peer *peer) {
     peer->in_turn = true;
     if (peer->connection)
         connection_close(peer->connection);
+    set_unanswered_bytes(peer, 0);
     drop_frames(peer);
     end_silence(peer);
     if (peer->waiting)

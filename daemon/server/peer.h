@@ -12,6 +12,7 @@
 enum {
     PEER_BUFFER_BYTES = 4 << 10,   /* that each peer may always keep, each way */
     PEER_BACKLOG_BYTES = 64 << 20, /* that all peers together may keep beyond that */
+    PEER_QUEUED_BYTES = 32 << 20,  /* of unanswered requests, above which no more are queued */
 };
 
 struct peer;
@@ -30,6 +31,7 @@ struct peers {
     uint32_t refused_count;
     uint32_t most_unread_descriptors; /* of one peer */
     uint64_t backlog_bytes;
+    uint64_t unanswered_bytes;
 };
 
 enum { PEERS_HANDLES = 2 };

@@ -35,8 +35,9 @@ struct server {
 };
 
 uint64_t server_memory_bound(void) {
-    /* The backlog is checked after a buffer has grown, and a peer's own struct is small. */
-    return PEER_BACKLOG_BYTES + MAX_FRAME_BYTES + MAX_CONNECTIONS * (2 * PEER_BUFFER_BYTES + KIB);
+    /* Each bound is checked after a frame has passed it. A request doubles at most when decoded. */
+    return PEER_BACKLOG_BYTES + MAX_FRAME_BYTES + 2 * (PEER_QUEUED_BYTES + MAX_FRAME_BYTES) +
+           MAX_CONNECTIONS * (2 * PEER_BUFFER_BYTES + KIB);
 }
 
 /* Half of the descriptors stay for the store and the buffers, whatever clients do. */

@@ -26,4 +26,9 @@ $(OUT)/%_fuzz: $(OBJ)/tests/fuzz/%_fuzz.o $(SHARED_OBJECTS)
 # What each target links beside protocol/. One that needs a library sets its own FUZZ_LIBS.
 $(OUT)/config_fuzz: $(call objects,daemon/config/*.c daemon/config/*.cc)
 $(OUT)/catalog_fuzz: $(call objects,daemon/engine/catalog.c)
+$(OUT)/safetensors_fuzz $(OUT)/manifest_fuzz: $(LIBRARY_OBJECTS)
+$(OUT)/image_fuzz: $(call objects,$(addprefix storage/,image.c runs.c disk.c file.c readahead.c ring.c))
+$(OUT)/image_fuzz: FUZZ_LIBS := -luring -lxxhash
+$(OUT)/clicks_fuzz: $(call objects,client/examples/demo/clicks.c)
+$(OUT)/clicks_fuzz: FUZZ_LIBS := -Wl,--wrap=errx,--wrap=fopen
 endif

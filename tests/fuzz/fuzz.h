@@ -20,12 +20,16 @@ static inline bool refused(embc_status status, const embc_error *error) {
     return status != EMBC_OK;
 }
 
-/* A copy with no slack after it, whose header states its true size: few mutations would keep the
- * two in step. */
+/* With no slack after it. */
+static inline void *copy_of(const uint8_t *data, size_t size) {
+    void *copy = malloc(size ? size : 1);
+    REQUIRE(copy);
+    return memcpy(copy, data, size);
+}
+
+/* A copy whose header states its true size: few mutations would keep the two in step. */
 static inline uint8_t *framed_copy(const uint8_t *data, size_t size) {
-    uint8_t *frame = malloc(size ? size : 1);
-    REQUIRE(frame);
-    memcpy(frame, data, size);
+    uint8_t *frame = copy_of(data, size);
     if (size >= FRAME_HEADER_BYTES)
         memcpy(frame, &(uint32_t){(uint32_t)size}, sizeof(uint32_t));
     return frame;
