@@ -18,4 +18,7 @@ $(OUT)/include/embcache.h: client/embcache.h protocol/base/types.h
 	@mkdir -p $(@D)
 	sed -e '\|^#include "../protocol/base/types.h"|{r protocol/base/types.h' -e 'd}' $< >$@
 
-all: $(OUT)/libembcache.so $(OUT)/libembcache.a $(OUT)/include/embcache.h
+$(OUT)/embctl: $(call objects,client/embctl/*.c) $(LIBRARY_OBJECTS)
+	$(CC) $(ALL_LDFLAGS) $^ -ljansson -o $@
+
+all: $(OUT)/embctl $(OUT)/libembcache.so $(OUT)/libembcache.a $(OUT)/include/embcache.h

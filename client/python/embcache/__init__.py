@@ -33,7 +33,15 @@ from embcache._launch import Daemon, launch
 from embcache._lookup import Batch, Feature
 from embcache._memory import DeviceArray
 from embcache._native import RELEASE as __version__
-from embcache._records import Advice, ModelInfo, Progress, SnapshotInfo, TableInfo, TableSpec, Transfer
+from embcache._records import (
+    Advice,
+    ModelInfo,
+    Progress,
+    SnapshotInfo,
+    TableInfo,
+    TableSpec,
+    Transfer,
+)
 from embcache._scan import Scan
 from embcache._step import Hyperparameters
 from embcache._table import ABSENT, Table

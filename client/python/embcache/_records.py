@@ -6,6 +6,7 @@ import datetime
 import functools
 import itertools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from embcache._arguments import choice, real, whole
 from embcache._native import (
@@ -68,8 +69,7 @@ class SnapshotInfo:
     disk_bytes: int
 
 
-@dataclass(frozen=True)
-class Advice:
+class Advice(NamedTuple):
     """The hit rate that recent traffic would get with a cache of this size."""
 
     cache_bytes: int
@@ -112,7 +112,9 @@ def spec_to_c(spec: TableSpec) -> CTableSpec:
 
 def default_spec(optimizer: str) -> CTableSpec:
     """Of dim 1."""
-    spec: CTableSpec = library().default_spec(1, choice(optimizer, _names("optimizer"), "optimizer"))
+    spec: CTableSpec = library().default_spec(
+        1, choice(optimizer, _names("optimizer"), "optimizer")
+    )
     return spec
 
 

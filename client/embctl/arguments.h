@@ -1,0 +1,77 @@
+/* The command line: which commands and options there are, and what was asked for. */
+#ifndef EMBCTL_ARGUMENTS_H
+#define EMBCTL_ARGUMENTS_H
+
+#include "protocol/base/error.h"
+
+#include <stddef.h>
+
+enum option_id {
+    OPTION_WATCH,
+    OPTION_INTERVAL,
+    OPTION_COUNT,
+    OPTION_STATE,
+    OPTION_FROM,
+    OPTION_REPLACE,
+    OPTION_YES,
+    OPTION_SNAPSHOT,
+    OPTION_TABLE,
+    OPTION_SINCE,
+    OPTION_WEIGHTS_ONLY,
+    OPTION_SHARD_MIB,
+    OPTION_TENSOR,
+    OPTION_OPTIMIZER,
+    /* Every command takes those from here on. */
+    OPTION_SOCKET,
+    OPTION_MODEL,
+    OPTION_TIMEOUT,
+    OPTION_JSON,
+    OPTION_PROGRESS,
+    OPTION_QUIET,
+    OPTION_HELP,
+    OPTION_VERSION,
+    OPTION_END,
+};
+
+#define TAKES(option) (1u << (option))
+
+struct run;
+
+struct command {
+    const char *name;
+    const char *operands;
+    size_t least_operands;
+    size_t most_operands;
+    unsigned options; /* of TAKES() */
+    embc_status (*perform)(struct run *, embc_error *);
+    const char *summary;
+    const char *details;
+};
+
+struct arguments {
+    const struct command *command; /* NULL if none was named */
+    const char **operands;
+    size_t operand_count;
+    const char *given[OPTION_END]; /* the last value; "" for a flag; NULL if it was not given */
+    const char **tables;           /* every --table */
+    size_t table_count;
+    double timeout;
+    double interval;
+    uint64_t count;
+    uint64_t since;
+    uint64_t shard_mib;
+};
+
+/* `commands` ends with one that has no name. A failure is one of usage. Free the arguments either
+ * way. */
+embc_status arguments_parse(int argc, char **argv, const struct command *commands,
+                            struct arguments *, embc_error *error);
+void arguments_free(struct arguments *);
+
+/* In decimal, where it may be negative, or in hex after "0x". */
+embc_status parse_key(const char *text, uint64_t *key, embc_error *error);
+
+/* Of one command, or with NULL of all. */
+void print_help(const struct command *commands, const struct command *command);
+
+#endif

@@ -1,0 +1,35 @@
+/* The commands, by the file that has them. */
+#ifndef EMBCTL_COMMANDS_H
+#define EMBCTL_COMMANDS_H
+
+#include "client/embctl/run.h"
+
+/* status.c */
+embc_status command_status(struct run *, embc_error *);
+
+/* advise.c */
+embc_status command_advise(struct run *, embc_error *);
+
+/* lists.c */
+embc_status command_models(struct run *, embc_error *);
+embc_status command_tables(struct run *, embc_error *);
+embc_status command_snapshots(struct run *, embc_error *);
+
+/* get.c */
+embc_status command_get(struct run *, embc_error *);
+
+/* store.c */
+embc_status command_commit(struct run *, embc_error *);
+embc_status command_snapshot(struct run *, embc_error *);
+embc_status command_restore(struct run *, embc_error *);
+embc_status command_drop(struct run *, embc_error *);
+embc_status command_verify(struct run *, embc_error *);
+
+/* files.c */
+embc_status command_export(struct run *, embc_error *);
+embc_status command_import(struct run *, embc_error *);
+embc_status command_backup(struct run *, embc_error *);
+embc_status restore_backup(struct run *, const char *folder, embc_error *);
+embc_status verify_files(struct run *, const char *path, embc_error *);
+
+#endif

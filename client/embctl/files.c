@@ -1,0 +1,190 @@
+/* export, import, and backups, which are whole exports of a snapshot. */
+#include "client/embctl/commands.h"
+#include "protocol/base/util.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+static void report(struct run *run, const embc_transfer *moved, const char *verb,
+                   const char *preposition, const char *path) {
+    json_t *value =
+        json_pack("{so sI sI sI sI sb ss?}", "path", printable_string(path), "tables",
+                  integer(moved->tables), "rows", integer(moved->rows), "bytes",
+                  integer(moved->bytes), "step_count", integer(moved->step_count), "whole",
+                  moved->whole, "snapshot", moved->snapshot[0] ? moved->snapshot : NULL);
+    char step[40] = "";
+    if (moved->step_count)
+        snprintf(step, sizeof step, ", at step %" PRIu64, moved->step_count);
+    run_report(run, value, "%s %s row%s of %" PRIu64 " table%s (%s%s) %s %s.", verb,
+               count_figure(moved->rows).text, moved->rows == 1 ? "" : "s", moved->tables,
+               moved->tables == 1 ? "" : "s", bytes_figure(moved->bytes).text, step, preposition,
+               path);
+}
+
+static embc_status export(struct run *run, const char *snapshot, const char *folder,
+                          const char *verb, embc_error *error) {
+    const struct arguments *arguments = &run->arguments;
+    embc_export_options options = {
+        .snapshot = snapshot,
+        .tables = arguments->table_count ? arguments->tables : NULL,
+        .table_count = arguments->table_count,
+        .since_step = arguments->since,
+        .weights_only = arguments->given[OPTION_WEIGHTS_ONLY],
+        .shard_bytes = min_u64(arguments->shard_mib, UINT64_MAX / MIB) * MIB,
+        .progress = run_progress,
+        .context = run,
+    };
+    embc_transfer moved;
+    TRY(run_connect(run, REACH_MODEL, error));
+    meter_start(&run->meter, "making a cut");
+    TRY(embc_export(run->client, folder, &options, &moved, error));
+    report(run, &moved, verb, "to", folder);
+    return EMBC_OK;
+}
+
+embc_status command_export(struct run *run, embc_error *error) {
+    const struct arguments *arguments = &run->arguments;
+    return export(run, arguments->given[OPTION_SNAPSHOT], arguments->operands[0], "Exported",
+                  error);
+}
+
+embc_status command_backup(struct run *run, embc_error *error) {
+    return export(run, run->arguments.operands[0], run->arguments.operands[1], "Backed up", error);
+}
+
+embc_status verify_files(struct run *run, const char *path, embc_error *error) {
+    embc_import_options options = {.progress = run_progress, .context = run};
+    embc_transfer checked;
+    TRY(embc_check_files(path, &options, &checked, error));
+    report(run, &checked, "Checked", "in", path);
+    return EMBC_OK;
+}
+
+static embc_status connect_or_create(struct run *run, bool *created, embc_error *error) {
+    embc_status status = run_connect(run, REACH_MODEL, error);
+    *created = status == EMBC_NOT_FOUND;
+    return *created ? run_connect(run, REACH_NEW_MODEL, error) : status;
+}
+
+static embc_status is_unused(embc_client *client, bool *unused, embc_error *error) {
+    embc_table_info *tables;
+    embc_snapshot_info *snapshots;
+    size_t table_count, snapshot_count;
+    uint64_t step_count;
+    TRY(embc_step_count(client, &step_count, error));
+    TRY(embc_tables(client, &tables, &table_count, error));
+    free(tables);
+    TRY(embc_snapshots(client, &snapshots, &snapshot_count, error));
+    free(snapshots);
+    *unused = !step_count && !table_count && !snapshot_count;
+    return EMBC_OK;
+}
+
+/* After a failure, of a model that this run made. Gives whether it is gone. */
+static bool take_back(struct run *run, bool even_if_used) {
+    embc_error ignored;
+    bool drop = even_if_used;
+    meter_stop(&run->meter);
+    return !run_connect(run, REACH_TO_CLEAN, &ignored) &&
+           (drop || (!is_unused(run->client, &drop, NULL) && drop)) &&
+           !embc_drop_model(run->client, NULL);
+}
+
+static embc_status choose_optimizer(struct run *run, const char *name, embc_table_spec *spec,
+                                    embc_error *error) {
+    char known[160] = "";
+    for (embc_optimizer optimizer = 0; embc_optimizer_name(optimizer); optimizer++) {
+        *spec = embc_default_spec(0, optimizer);
+        if (strcasecmp(embc_optimizer_name(optimizer), name) == 0)
+            return EMBC_OK;
+        size_t length = strlen(known);
+        snprintf(known + length, sizeof known - length, "%s%s", length ? ", " : "",
+                 embc_optimizer_name(optimizer));
+    }
+    return MISUSE(run, error, "--optimizer takes one of %s, not \"%s\"", known, name);
+}
+
+embc_status command_import(struct run *run, embc_error *error) {
+    const char *const *given = run->arguments.given;
+    const char *path = run->arguments.operands[0];
+    if (run->arguments.table_count > 1)
+        return MISUSE(run, error, "import takes --table once at most");
+    embc_table_spec spec;
+    if (given[OPTION_OPTIMIZER])
+        TRY(choose_optimizer(run, given[OPTION_OPTIMIZER], &spec, error));
+    embc_import_options options = {.table = given[OPTION_TABLE],
+                                   .tensor = given[OPTION_TENSOR],
+                                   .spec = given[OPTION_OPTIMIZER] ? &spec : NULL,
+                                   .weights_only = given[OPTION_WEIGHTS_ONLY],
+                                   .progress = run_progress,
+                                   .context = run};
+    bool created;
+    embc_transfer moved;
+    TRY(connect_or_create(run, &created, error));
+    embc_status status = embc_import(run->client, path, &options, &moved, error);
+    if (status && created)
+        take_back(run, false);
+    TRY(status);
+    meter_start(&run->meter, "committing");
+    TRY(embc_commit(run->client, NULL, error));
+    report(run, &moved, "Imported", "from", path);
+    return EMBC_OK;
+}
+
+static embc_status check_backup(const char *folder, const embc_import_options *options,
+                                embc_error *error) {
+    embc_transfer checked;
+    TRY(embc_check_files(folder, options, &checked, error));
+    if (!checked.whole)
+        return FAIL(error, EMBC_INVALID,
+                    "%s lacks some of its model's tables, rows or state, so it is no backup; "
+                    "use embctl import",
+                    folder);
+    return EMBC_OK;
+}
+
+/* The model is dropped only once the whole backup is known to be sound. */
+static embc_status make_way(struct run *run, const char *folder, const embc_import_options *options,
+                            embc_error *error) {
+    bool unused = true;
+    embc_status status = run_connect(run, REACH_MODEL, error);
+    if (!status)
+        status = is_unused(run->client, &unused, error);
+    if (status && status != EMBC_NOT_FOUND)
+        return status;
+    if (!unused && !run->arguments.given[OPTION_REPLACE])
+        return FAIL(error, EMBC_CONFLICT,
+                    "model \"%s\" is in use; name a new one with --model, or add --replace",
+                    run->model);
+    if (!unused)
+        TRY(run_confirm(run, error, "replace model \"%s\", and remove its snapshots", run->model));
+    TRY(check_backup(folder, options, error));
+    if (run->client)
+        TRY(embc_drop_model(run->client, error));
+    return run_connect(run, REACH_NEW_MODEL, error);
+}
+
+static embc_status fill(struct run *run, const char *folder, const embc_import_options *options,
+                        embc_transfer *moved, embc_error *error) {
+    TRY(embc_import(run->client, folder, options, moved, error));
+    meter_start(&run->meter, "committing");
+    if (moved->snapshot[0]) /* a trainer's checkpoint finds its rows by this name */
+        return embc_snapshot(run->client, moved->snapshot, false, NULL, error);
+    return embc_commit(run->client, NULL, error);
+}
+
+embc_status restore_backup(struct run *run, const char *folder, embc_error *error) {
+    embc_import_options options = {.progress = run_progress, .context = run};
+    embc_transfer moved;
+    TRY(make_way(run, folder, &options, error));
+    embc_status status = fill(run, folder, &options, &moved, error);
+    if (!status)
+        report(run, &moved, "Restored", "from", folder);
+    else if (take_back(run, true))
+        error_set(error, status, "%s; the unfinished model was dropped", error->message);
+    else
+        error_set(error, status, "%s; the model may be unfinished, so restore it with --replace",
+                  error->message);
+    return status;
+}

@@ -1,0 +1,125 @@
+/* embctl: its commands, and how it ends. */
+#include "client/embctl/commands.h"
+
+#include <signal.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+enum { EXIT_USAGE = 2, EXIT_NO_DAEMON = 3 };
+
+static const struct command commands[] = {
+    {"status", "", 0, 0, TAKES(OPTION_WATCH) | TAKES(OPTION_INTERVAL) | TAKES(OPTION_COUNT),
+     command_status, "show the daemon's counters, or a model's",
+     "Shows the daemon's counters since it started, or with --model those of a model."},
+    {"advise", "", 0, 0, 0, command_advise, "draw the hit rate at other cache sizes",
+     "Draws the hit rate that recent lookups would get at other values of cache.size."},
+    {"models", "", 0, 0, 0, command_models, "list the models",
+     "Lists the models that you may open."},
+    {"tables", "", 0, 0, 0, command_tables, "list a model's tables",
+     "Lists the model's tables. With --json, it gives all that each was declared with."},
+    {"get", "TABLE KEY...", 2, SIZE_MAX, TAKES(OPTION_STATE), command_get, "print rows",
+     "Prints rows. A key is in decimal, where it may be negative, or in hex after 0x.\n"
+     "A row that does not exist shows its initial value."},
+    {"commit", "", 0, 0, 0, command_commit, "make all steps so far durable",
+     "Makes all steps so far durable. Training goes on."},
+    {"snapshots", "", 0, 0, 0, command_snapshots, "list a model's snapshots",
+     "Lists the model's snapshots, oldest first. Files that they share count in full for each."},
+    {"snapshot", "NAME", 1, 1, TAKES(OPTION_REPLACE), command_snapshot, "take a snapshot",
+     "Makes a commit with a name, which is kept until it is dropped. Training goes on."},
+    {"restore", "SNAPSHOT | --from FOLDER", 0, 1,
+     TAKES(OPTION_FROM) | TAKES(OPTION_REPLACE) | TAKES(OPTION_YES), command_restore,
+     "go back to a snapshot or a backup",
+     "Takes the model back to one of its snapshots, and fails its other connections.\n"
+     "With --from, it makes the model from a backup. If the model is in use, that needs\n"
+     "--replace, which checks the backup and then drops the model with its snapshots."},
+    {"drop", "model|table|snapshot NAME", 2, 2, TAKES(OPTION_YES), command_drop,
+     "remove one for good",
+     "Removes a model with its snapshots, a table with its rows, or a snapshot."},
+    {"verify", "[PATH]", 0, 1, 0, command_verify, "check every checksum",
+     "Checks every checksum of the model's newest commit and of its snapshots.\n"
+     "With a path, it checks that backup or export instead, and needs no daemon."},
+    {"backup", "SNAPSHOT FOLDER", 2, 2, TAKES(OPTION_SHARD_MIB), command_backup,
+     "copy a snapshot out of the store",
+     "Copies a snapshot into a new or empty folder, for restore --from. Training goes on."},
+    {"export", "FOLDER", 1, 1,
+     TAKES(OPTION_SNAPSHOT) | TAKES(OPTION_TABLE) | TAKES(OPTION_SINCE) |
+         TAKES(OPTION_WEIGHTS_ONLY) | TAKES(OPTION_SHARD_MIB),
+     command_export, "write rows as safetensors files",
+     "Writes one consistent cut of the model as safetensors files, into a new or empty folder.\n"
+     "Training goes on. --table may be given several times."},
+    {"import", "PATH", 1, 1,
+     TAKES(OPTION_TABLE) | TAKES(OPTION_WEIGHTS_ONLY) | TAKES(OPTION_TENSOR) |
+         TAKES(OPTION_OPTIMIZER),
+     command_import, "read rows from an export or a torch weight",
+     "Writes the rows of an export's folder, or of one safetensors file, over the model's, and\n"
+     "commits. A plain [N, dim] weight goes into --table as keys 0 to N - 1. All files are\n"
+     "checked first, so a bad one changes nothing."},
+    {0},
+};
+
+/* jansson does not say which of its many allocations failed. */
+static void *allocate_or_exit(size_t bytes) {
+    void *memory = malloc(bytes);
+    if (!memory) {
+        fputs("embctl: out of memory\n", stderr);
+        exit(EXIT_FAILURE);
+    }
+    return memory;
+}
+
+static embc_status perform(struct run *run, int argc, char **argv, embc_error *error) {
+    struct arguments *arguments = &run->arguments;
+    embc_status status = arguments_parse(argc, argv, commands, arguments, error);
+    const char *const *given = arguments->given;
+    run->json = given[OPTION_JSON];
+    run->model = given[OPTION_MODEL] ? given[OPTION_MODEL] : "default";
+    run->meter.enabled = !given[OPTION_QUIET] && (given[OPTION_PROGRESS] || isatty(STDERR_FILENO));
+    run->misused = status == EMBC_INVALID;
+    if (status)
+        return status;
+    if (given[OPTION_HELP])
+        print_help(commands, arguments->command);
+    else if (given[OPTION_VERSION])
+        printf("embctl %s\n", embc_version());
+    else
+        TRY(arguments->command->perform(run, error));
+    if (fflush(stdout) || ferror(stdout))
+        return FAIL(error, EMBC_IO, "cannot write the output: %m");
+    return EMBC_OK;
+}
+
+static int report_failure(const struct run *run, embc_status status, const embc_error *error) {
+    const struct command *command = run->arguments.command;
+    if (run->json)
+        print_json(json_pack("{s{ssso}}", "error", "code",
+                             run->misused ? "usage" : embc_status_name(status), "message",
+                             printable_string(error->message)),
+                   1);
+    fflush(stdout);
+    fputs("embctl: ", stderr);
+    put_text(stderr, error->message);
+    fputc('\n', stderr);
+    if (run->misused) {
+        fprintf(stderr, "See embctl %s%s--help.\n", command ? command->name : "",
+                command ? " " : "");
+        return EXIT_USAGE;
+    }
+    return status == EMBC_DISCONNECTED || status == EMBC_TIMEOUT ? EXIT_NO_DAEMON : EXIT_FAILURE;
+}
+
+int main(int argc, char **argv) {
+    setvbuf(stderr, NULL, _IOLBF, 0);
+    json_set_alloc_funcs(allocate_or_exit, free);
+    terminal_init();
+    catch_signals();
+    struct run run = {0};
+    embc_error error = {0};
+    embc_status status = perform(&run, argc, argv, &error);
+    meter_stop(&run.meter);
+    int exit_status = status ? report_failure(&run, status, &error) : EXIT_SUCCESS;
+    embc_close(run.client);
+    arguments_free(&run.arguments);
+    if (caught_signal()) /* so that a shell's loop stops too */
+        raise(caught_signal());
+    return exit_status;
+}
