@@ -52,7 +52,9 @@ def train(options: argparse.Namespace, client: embcache.Client) -> None:
         # Plain torch needs keys from 0 to N - 1. It starts from the same rows, to be comparable.
         users, movies = places
         start = [table.read(keys)["weight"] for table, keys in zip(tables, distinct, strict=True)]
-        modules = [nn.Embedding(*w.shape, sparse=True, _weight=torch.tensor(w)) for w in start]
+        modules = [
+            nn.Embedding(len(w), options.dim, sparse=True, _weight=torch.tensor(w)) for w in start
+        ]
         model = Factorisation(modules[0], modules[1], float(ratings.mean())).to(options.device)
         optimizer = torch.optim.Adagrad(
             model.parameters(), lr=options.lr, initial_accumulator_value=ACCUMULATOR
@@ -86,7 +88,7 @@ def train(options: argparse.Namespace, client: embcache.Client) -> None:
 
 
 def batches(columns: list[torch.Tensor], size: int) -> list[tuple[torch.Tensor, ...]]:
-    return list(zip(*(column.split(size) for column in columns), strict=True))
+    return list(zip(*(torch.split(column, size) for column in columns), strict=True))
 
 
 def squared_errors(

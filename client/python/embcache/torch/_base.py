@@ -30,7 +30,7 @@ _NO_WEIGHT = (
 
 def eager(function: Function) -> Function:
     """Makes torch.compile() leave a call to the daemon out of its graphs."""
-    return cast(Function, torch.compiler.disable(function))
+    return cast(Function, torch.compiler.disable(function))  # type: ignore[no-untyped-call]
 
 
 class CachedModule(nn.Module):

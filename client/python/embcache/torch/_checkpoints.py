@@ -98,7 +98,7 @@ class Checkpoints:
         ranks, client = self._ranks, self._client
         shards = ranks.gather(ranks.together(self._steps))
         _check_in_step([tables for _, tables in shards])
-        folder = self.directory / self._on_first_rank(self._begin)
+        folder: Path = self.directory / self._on_first_rank(self._begin)
         specs = {name: dataclasses.asdict(table.spec) for name, table in self._tables().items()}
 
         def save_shard() -> None:
@@ -403,7 +403,7 @@ def _pack(value: object) -> torch.Tensor:
 
 def _unpack(packed: torch.Tensor) -> Any:
     # No less safe than torch.distributed.checkpoint's own metadata, which is a pickle too.
-    return torch.load(io.BytesIO(packed.numpy()), map_location="cpu", weights_only=False)
+    return torch.load(io.BytesIO(packed.numpy().data), map_location="cpu", weights_only=False)
 
 
 def _random_state() -> dict[str, torch.Tensor]:

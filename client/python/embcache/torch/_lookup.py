@@ -45,7 +45,7 @@ def fetch(source: Source, features: Sequence[Bags], device: torch.device) -> lis
     lookup = source.plan(features, device)
     trained = {id(proxy): proxy for proxy in lookup.proxies if proxy.requires_grad}
     if trained and torch.is_grad_enabled():
-        outputs = _Rows.apply(lookup, *trained.values())  # type: ignore[no-untyped-call]
+        outputs = _Rows.apply(lookup, *trained.values())
     else:
         outputs = lookup.run(train=False)
     return [
@@ -89,7 +89,7 @@ class _Rows(torch.autograd.Function):
 def _accumulates(node: Any, proxy: Proxy) -> bool:
     """Whether this backward pass is to add to ``proxy.grad``; ``inputs=`` can leave it out."""
     try:
-        return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+        return bool(torch._C._will_engine_execute_node(node))
     except RuntimeError as error:
         raise embcache.InvalidError(
             f'torch.autograd.grad() cannot return the gradient of table "{proxy.table.name}"; '

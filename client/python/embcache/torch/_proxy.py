@@ -46,7 +46,7 @@ class GradientTensor(torch.Tensor):
                 return _OPERATIONS[name](*args, **(kwargs or {}))
         _unsupported(f"{name}()")
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f'<gradient of table "{self.gradient.table.name}">'
 
 

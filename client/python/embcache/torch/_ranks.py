@@ -75,6 +75,7 @@ class Ranks:
             work = dist.all_to_all_single(
                 received, sent, received_sizes, sent_sizes, group=self.group, async_op=True
             )
+        assert work is not None
 
         def wait() -> None:
             with _collective():

@@ -61,7 +61,7 @@ def _split(bags: Bags, shards: int) -> tuple[list[Piece], Integers | None]:
 
 
 class Route:
-    """One batch's keys, on their way. ``asked[r][f]`` goes to rank r; ``served[r][f]`` came from it."""
+    """One batch's keys. ``asked[r][f]`` goes to rank r, and ``served[r][f]`` came from it."""
 
     def __init__(self, ranks: Ranks, features: Sequence[Bags]) -> None:
         self.ranks = ranks

@@ -176,7 +176,7 @@ class _ShardedLookup:
     def _scatter(self, index: int, values: torch.Tensor, pieces: Sequence[torch.Tensor]) -> float:
         """The reverse of _join(). Returns a bound on what it adds to any row's gradient."""
         if self.places[index] is not None:
-            parts = values.split([len(piece) for piece in pieces])
+            parts = values.split_with_sizes([len(piece) for piece in pieces])
             for piece, part in zip(pieces, parts, strict=True):
                 piece.copy_(part)
             return float(torch.linalg.vector_norm(values))
