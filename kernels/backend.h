@@ -82,10 +82,10 @@ struct backend_ops {
     /* The largest magnitude in each table's gradients, or infinity if one is not finite. */
     void (*inspect)(struct backend *, const struct batch *, const struct span *gradients,
                     float *largest);
-    /* Each table's sum of g squared over its rows, before weight decay. */
+    /* Each table's sum of g squared over its rows, before weight decay. This and update() come
+     * after an inspect() of the same gradients, whose copy of them they may use. */
     void (*measure)(struct backend *, const struct batch *, const struct span *gradients,
                     const struct step_rule *rules, double *squared_norms);
-    /* Comes after an inspect() of the same gradients, whose copy of them it may use. */
     void (*update)(struct backend *, const struct batch *, const uint64_t *places,
                    const struct span *gradients, const struct step_rule *rules);
 

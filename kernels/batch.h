@@ -1,5 +1,6 @@
 /* A plan as the kernels see it: the keys of some features, their distinct rows, and the transpose.
- * It says nothing of slots, and never changes once made. All arrays are in host memory. */
+ * It says nothing of slots, and its arrays never change once made. All arrays are in host memory.
+ */
 #ifndef EMBC_BATCH_H
 #define EMBC_BATCH_H
 
@@ -45,6 +46,9 @@ struct batch {
     uint32_t *use_features; /* [key_count], set for tables of several features; else may be NULL */
     float *use_scales;      /* [key_count], set for scaled tables: weight, over length for mean */
 
+    /* Whoever changes the places that go with the batch raises this, so that a device need not be
+     * sent the same ones twice. 0 promises nothing. */
+    uint64_t places_version;
     void *attachment; /* the back end's: see attach() */
 };
 

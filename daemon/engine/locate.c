@@ -67,6 +67,7 @@ struct whereabouts locate_rows(struct engine *engine, struct plan *plan, bool to
     struct whereabouts found = {0};
     if (!touch && plan->located && plan->removals == cache->removals)
         return found;
+    plan->batch.places_version++;
     struct search search = {engine, plan, touch};
     spread(engine->pool, plan->range_count, plan->batch.row_count, locate_range, &search);
     for (uint32_t i = 0; i < plan->batch.table_count; i++)
@@ -142,6 +143,7 @@ embc_status locate_claim(struct engine *engine, struct plan *plan, uint64_t barr
     claiming.pin = owner != NULL;
     if (!claiming.fill)
         return FAIL_NO_MEMORY(error, "the list of missed rows");
+    plan->batch.places_version++;
     for (uint32_t i = 0; i < plan->batch.table_count; i++)
         claim_table(engine, plan, i, &claiming);
     fill_start(engine, claiming.fill, owner);

@@ -20,9 +20,13 @@ else ifneq ($(filter release gpu,$(VARIANT)),)
 CORE_OBJECTS += $(CUDA_HOST_OBJECTS) $(OBJ)/kernels/cuda/kernels.o
 CORE_LIBS += -L$(CUDA_ROOT)/lib64 -lcudart_static -ldl -lrt
 
-$(OBJ)/%.o: %.cu
-	@mkdir -p $(@D)
-	$(NVCC) $(NVCC_FLAGS) $(NVCC_TARGETS) --threads 2 -MMD -MP -c $< -o $@
+# Beside the object stay its PTX and the report of ptxas, for reading and for the tests.
+$(OBJ)/%.o: %.cu kernels/cuda/build.mk
+	@mkdir -p $(@:.o=.kept)
+	$(NVCC) $(NVCC_FLAGS) $(NVCC_TARGETS) --threads 2 --resource-usage --keep \
+		--keep-dir $(@:.o=.kept) -MMD -MP -c $< -o $@ 2>$(@:.o=.ptxas) || \
+		{ cat $(@:.o=.ptxas) >&2; exit 1; }
+	@cat $(@:.o=.kept)/*.ptx >$(@:.o=.ptx) && rm -r $(@:.o=.kept)
 else
 CORE_OBJECTS += $(CUDA_HOST_OBJECTS) $(OBJ)/kernels/cuda/kernels.o
 include tests/emulator/emulator.mk

@@ -44,14 +44,15 @@ cudaError_t load_kernels(void) {
 #ifndef __CUDACC__
     bounds_sabotaged = fault_sabotaged("cuda_bounds");
 #endif
-    return load(sum_chunks<KeyTerms>, sum_chunks<UseTerms>, gather_and_pool, find_largest,
-                square_rows, square_tables, reduce_and_update, initialize_rows, move_rows);
+    return load(sum_chunks<KeyTerms<false>>, sum_chunks<UseTerms<false>>, gather_and_pool<false>,
+                gather_and_pool<true>, find_largest, square_rows, square_tables,
+                reduce_and_update<false>, reduce_and_update<true>, initialize_rows, move_rows);
 }
 
-void launch_lookup(cudaStream_t stream, const device_batch *batch, grid bags,
+void launch_lookup(cudaStream_t stream, const device_batch *batch, bool plain, grid bags,
                    const chunk_level long_bags[CHUNK_LEVELS]) {
-    launch_chunks<KeyTerms>(stream, batch, long_bags);
-    launch_jobs(stream, gather_and_pool, batch, bags);
+    launch_chunks<KeyTerms<false>>(stream, batch, long_bags);
+    launch_jobs(stream, plain ? gather_and_pool<true> : gather_and_pool<false>, batch, bags);
 }
 
 void launch_inspect(cudaStream_t stream, const device_batch *batch, grid values,
@@ -62,16 +63,16 @@ void launch_inspect(cudaStream_t stream, const device_batch *batch, grid values,
 void launch_measure(cudaStream_t stream, const device_batch *batch, grid rows,
                     const chunk_level hot_rows[CHUNK_LEVELS], double *row_squares,
                     uint32_t table_count, double *table_squares) {
-    launch_chunks<UseTerms>(stream, batch, hot_rows);
+    launch_chunks<UseTerms<false>>(stream, batch, hot_rows);
     launch_jobs(stream, square_rows, batch, rows, row_squares);
     launch(stream, square_tables, table_count, TABLE_THREADS, batch->tables, row_squares,
            table_squares);
 }
 
-void launch_update(cudaStream_t stream, const device_batch *batch, grid rows,
+void launch_update(cudaStream_t stream, const device_batch *batch, bool plain, grid rows,
                    const chunk_level hot_rows[CHUNK_LEVELS]) {
-    launch_chunks<UseTerms>(stream, batch, hot_rows);
-    launch_jobs(stream, reduce_and_update, batch, rows);
+    launch_chunks<UseTerms<false>>(stream, batch, hot_rows);
+    launch_jobs(stream, plain ? reduce_and_update<true> : reduce_and_update<false>, batch, rows);
 }
 
 void launch_initialize(cudaStream_t stream, char *rows, grid work, const row_layout *layouts,

@@ -36,6 +36,13 @@ SHARED uint32_t groups_per_block(uint32_t quads) {
     return BLOCK_THREADS >> group_shift(quads);
 }
 
+/* A batch is plain if all its tables are, and its outputs or gradients are aligned to 16 bytes.
+ * Its kernels give the same bits with fewer registers, so more rows are in flight at once. */
+SHARED bool is_plain(const struct row_layout *layout) {
+    return layout->weight.dtype == EMBC_FP32 && layout->states[0].dtype == EMBC_FP32 &&
+           layout->weight.width % 4 == 0 && quads_of(layout->weight.width) <= WARP_LANES;
+}
+
 /* A sum of more than SUM_CHUNK_USES terms (a long bag, a hot row) is a tree, so that no group has
  * long to work: a launch sums chunks of terms into partial sums, a second sums chunks of those into
  * the first of each, and the sum's own group adds what is left.
@@ -119,7 +126,7 @@ enum move_leg { STAGING_TO_PACKED, PACKED_TO_SLOT, SLOT_TO_PACKED, PACKED_TO_STA
 cudaError_t load_kernels(void);
 
 /* Items are a feature's bags. */
-void launch_lookup(cudaStream_t, const struct device_batch *, struct grid bags,
+void launch_lookup(cudaStream_t, const struct device_batch *, bool plain, struct grid bags,
                    const struct chunk_level long_bags[CHUNK_LEVELS]);
 
 /* Raises each table's entry to the bits of its largest gradient. Items are blocks of values. */
@@ -130,7 +137,7 @@ void launch_inspect(cudaStream_t, const struct device_batch *, struct grid value
 void launch_measure(cudaStream_t, const struct device_batch *, struct grid rows,
                     const struct chunk_level hot_rows[CHUNK_LEVELS], double *row_squares,
                     uint32_t table_count, double *table_squares);
-void launch_update(cudaStream_t, const struct device_batch *, struct grid rows,
+void launch_update(cudaStream_t, const struct device_batch *, bool plain, struct grid rows,
                    const struct chunk_level hot_rows[CHUNK_LEVELS]);
 
 /* Items are births, one a group. */

@@ -5,6 +5,7 @@
 #include "kernels/cuda/sums.cuh"
 
 /* The weights of the rows that a feature's keys name. */
+template <bool PLAIN>
 struct KeyTerms {
     const device_batch &batch;
     const device_feature &feature;
@@ -26,11 +27,11 @@ struct KeyTerms {
     }
 
     DEVICE Array array(const Term &term) const {
-        return Array::of_row(term.start, weight);
+        return Array::of_row<PLAIN>(term.start, weight);
     }
 
     DEVICE Quad value(const Term &term, const uint4 &bits) const {
-        Quad quad = widened(weight.dtype, bits);
+        Quad quad = widened(dtype_of<PLAIN>(weight), bits);
         UNROLL
         for (int i = 0; i < 4; i++)
             quad.at[i] *= term.scale;
@@ -52,7 +53,8 @@ struct Bags {
         return nth < length[bag] && !is_long(bag);
     }
 
-    DEVICE void sum_short(const KeyTerms &terms, uint32_t quad, Quad sums[ITEMS_PER_GROUP]) const {
+    template <class Terms>
+    DEVICE void sum_short(const Terms &terms, uint32_t quad, Quad sums[ITEMS_PER_GROUP]) const {
         uint32_t longest = 0;
         uint32_t any_key = 0; /* found in place of none, so that finding needs no branch */
         UNROLL
@@ -79,7 +81,8 @@ struct Bags {
     }
 };
 
-static DEVICE Bags bags_of(const KeyTerms &terms, const Group &group, const job &work) {
+template <class Terms>
+static DEVICE Bags bags_of(const Terms &terms, const Group &group, const job &work) {
     const batch_feature &shape = terms.feature.shape;
     Bags bags = {};
     UNROLL
@@ -96,10 +99,11 @@ static DEVICE Bags bags_of(const KeyTerms &terms, const Group &group, const job 
     return bags;
 }
 
-static __global__ void __launch_bounds__(BLOCK_THREADS, 5)
+template <bool PLAIN>
+static __global__ void __launch_bounds__(BLOCK_THREADS, PLAIN ? 7 : 5)
     gather_and_pool(device_batch batch, const job *jobs, uint32_t job_count) {
     job work = job_of_block(jobs, job_count);
-    KeyTerms terms(batch, work.owner);
+    KeyTerms<PLAIN> terms(batch, work.owner);
     uint32_t dim = terms.weight.width;
     embc_pooling pooling = terms.feature.shape.pooling;
     Group group(quads_of(dim));
@@ -125,7 +129,7 @@ static __global__ void __launch_bounds__(BLOCK_THREADS, 5)
                     sums[b].at[i] /= (float)bags.length[b];
             }
             if (has_item(work, bag))
-                Array::of_floats(terms.feature.values + (size_t)bag * dim, dim)
+                Array::of_floats<PLAIN>(terms.feature.values + (size_t)bag * dim, dim)
                     .store_nearest(quad, sums[b]);
         }
     }

@@ -15,7 +15,8 @@ struct attachment {
     double *row_squares;
     void *results; /* a double or a float for each table */
     uint64_t arrival_fence;
-    bool awaited; /* COMPUTE is behind the plan's arrival */
+    uint64_t places_version; /* of those on the device */
+    bool awaited;            /* COMPUTE is behind the plan's arrival */
 
     struct block *gradients; /* the copy of those in host buffers; may be NULL */
     bool copied;             /* the last operation was an inspect() that made it */
@@ -165,9 +166,25 @@ static void send(struct cuda *cuda, const void *device, const void *host, size_t
     streams_send(cuda->streams, COMPUTE, (void *)device, host, bytes);
 }
 
+static void send_places(struct cuda *cuda, const struct batch *batch, const uint64_t *places) {
+    struct attachment *a = batch->attachment;
+    if (!batch->places_version || batch->places_version != a->places_version)
+        send(cuda, a->device.places, places, batch->row_count * sizeof *places);
+    a->places_version = batch->places_version;
+}
+
 static void send_features(struct cuda *cuda, const struct batch *batch) {
     const struct attachment *a = batch->attachment;
     send(cuda, a->device.features, a->features, batch->feature_count * sizeof *a->features);
+}
+
+static bool is_plain_batch(const struct batch *batch) {
+    const struct attachment *a = batch->attachment;
+    for (uint32_t f = 0; f < batch->feature_count; f++)
+        if ((uintptr_t)a->features[f].values % sizeof(float4) ||
+            !is_plain(&a->tables[batch->features[f].table].layout))
+            return false;
+    return true;
 }
 
 struct levels {
@@ -187,10 +204,10 @@ void cuda_lookup(struct backend *backend, const struct batch *batch, const uint6
     struct cuda *cuda = cuda_begin(backend);
     struct attachment *a = begin(cuda, batch, outputs);
     a->copied = false;
-    send(cuda, a->device.places, places, batch->row_count * sizeof *places);
+    send_places(cuda, batch, places);
     send_features(cuda, batch);
-    launch_lookup(streams_use(cuda->streams, COMPUTE), &a->device, a->grids[GRID_BAGS],
-                  levels_of(a, GRID_LONG_BAGS).of);
+    launch_lookup(streams_use(cuda->streams, COMPUTE), &a->device, is_plain_batch(batch),
+                  a->grids[GRID_BAGS], levels_of(a, GRID_LONG_BAGS).of);
 }
 
 static void carve_gradients(struct carver *carver, const struct batch *batch,
@@ -220,14 +237,6 @@ static bool place_copies(struct cuda *cuda, const struct batch *batch,
     return a->gradients != NULL;
 }
 
-static void inspect_and_copy(struct cuda *cuda, const struct batch *batch) {
-    struct attachment *a = batch->attachment;
-    send_features(cuda, batch);
-    cudaStream_t stream = streams_use(cuda->streams, COMPUTE);
-    MUST(cudaMemsetAsync(a->results, 0, batch->table_count * sizeof(uint32_t), stream));
-    launch_inspect(stream, &a->device, a->grids[GRID_VALUES], a->results);
-}
-
 void cuda_inspect(struct backend *backend, const struct batch *batch, const struct span *gradients,
                   float *largest) {
     if (!batch->table_count)
@@ -235,7 +244,10 @@ void cuda_inspect(struct backend *backend, const struct batch *batch, const stru
     struct cuda *cuda = cuda_begin(backend);
     struct attachment *a = begin(cuda, batch, gradients);
     a->copied = place_copies(cuda, batch, gradients);
-    inspect_and_copy(cuda, batch);
+    send_features(cuda, batch);
+    cudaStream_t stream = streams_use(cuda->streams, COMPUTE);
+    MUST(cudaMemsetAsync(a->results, 0, batch->table_count * sizeof(uint32_t), stream));
+    launch_inspect(stream, &a->device, a->grids[GRID_VALUES], a->results);
     streams_receive(cuda->streams, largest, a->results, batch->table_count * sizeof *largest);
 }
 
@@ -258,9 +270,6 @@ void cuda_measure(struct backend *backend, const struct batch *batch, const stru
         return;
     struct cuda *cuda = cuda_begin(backend);
     struct attachment *a = begin(cuda, batch, gradients);
-    a->copied = place_copies(cuda, batch, gradients);
-    if (a->copied)
-        inspect_and_copy(cuda, batch);
     send_step(cuda, batch, rules);
     launch_measure(streams_use(cuda->streams, COMPUTE), &a->device, a->grids[GRID_ROWS],
                    levels_of(a, GRID_HOT_ROWS).of, a->row_squares, batch->table_count, a->results);
@@ -272,8 +281,8 @@ void cuda_update(struct backend *backend, const struct batch *batch, const uint6
                  const struct span *gradients, const struct step_rule *rules) {
     struct cuda *cuda = cuda_begin(backend);
     struct attachment *a = begin(cuda, batch, gradients);
-    send(cuda, a->device.places, places, batch->row_count * sizeof *places);
+    send_places(cuda, batch, places);
     send_step(cuda, batch, rules);
-    launch_update(streams_use(cuda->streams, COMPUTE), &a->device, a->grids[GRID_ROWS],
-                  levels_of(a, GRID_HOT_ROWS).of);
+    launch_update(streams_use(cuda->streams, COMPUTE), &a->device, is_plain_batch(batch),
+                  a->grids[GRID_ROWS], levels_of(a, GRID_HOT_ROWS).of);
 }

@@ -80,6 +80,12 @@ static DEVICE T sum_of_squares(const Quad &quad) {
     return sum;
 }
 
+/* PLAIN, here and in the kernels, is for the plain batches of launch.h. */
+template <bool PLAIN>
+static DEVICE embc_dtype dtype_of(const row_array &array) {
+    return PLAIN ? EMBC_FP32 : array.dtype;
+}
+
 /* Values in memory. Loading is apart from widening, so that many loads can be in flight at once. */
 struct Array {
     char *start;
@@ -88,12 +94,16 @@ struct Array {
     bool aligned; /* it is whole quads, each on its own boundary */
 
     /* The layout aligns every array that is whole quads. */
+    template <bool PLAIN = false>
     static DEVICE Array of_row(char *row, const row_array &array) {
-        return {row + array.offset, array.width, array.dtype, array.width % 4 == 0};
+        return {row + array.offset, array.width, dtype_of<PLAIN>(array),
+                PLAIN || array.width % 4 == 0};
     }
 
+    template <bool PLAIN = false>
     static DEVICE Array of_floats(float *values, uint32_t width) {
-        return {(char *)values, width, EMBC_FP32, ((uintptr_t)values / 4 | width) % 4 == 0};
+        return {(char *)values, width, EMBC_FP32,
+                PLAIN || ((uintptr_t)values / 4 | width) % 4 == 0};
     }
 
     /* Values past the end are 0. */

@@ -38,6 +38,7 @@ static __global__ void __launch_bounds__(BLOCK_THREADS)
 }
 
 /* The gradients of the uses of a table's rows. */
+template <bool PLAIN>
 struct UseTerms {
     const device_batch &batch;
     const device_table &table;
@@ -57,7 +58,7 @@ struct UseTerms {
     }
 
     DEVICE Array array(const Term &term) const {
-        return Array::of_floats((float *)term.start, dim);
+        return Array::of_floats<PLAIN>((float *)term.start, dim);
     }
 
     DEVICE Quad value(const Term &term, const uint4 &bits) const {
@@ -76,9 +77,9 @@ struct UseTerms {
 };
 
 /* Has a group call `visit(terms, group, row)` for each of its rows. */
-template <class Visit>
+template <bool PLAIN, class Visit>
 static DEVICE void for_each_row(const device_batch &batch, const job &work, Visit visit) {
-    UseTerms terms(batch, work.owner);
+    UseTerms<PLAIN> terms(batch, work.owner);
     Group group(quads_of(terms.dim));
     for (uint32_t nth = 0; nth < ITEMS_PER_GROUP; nth++) {
         uint32_t item = group.item(work, nth, ITEMS_PER_GROUP);
@@ -90,7 +91,7 @@ static DEVICE void for_each_row(const device_batch &batch, const job &work, Visi
 
 static __global__ void __launch_bounds__(BLOCK_THREADS)
     square_rows(device_batch batch, const job *jobs, uint32_t job_count, double *row_squares) {
-    auto square = [&](const UseTerms &terms, const Group &group, uint32_t row) {
+    auto square = [&](const UseTerms<false> &terms, const Group &group, uint32_t row) {
         double sum = 0;
         for (uint32_t quad = group.lane(); quad < quads_of(terms.dim); quad += group.lanes())
             sum += sum_of_squares<double>(terms.gradient(row, quad));
@@ -98,7 +99,7 @@ static __global__ void __launch_bounds__(BLOCK_THREADS)
         if (group.lane() == 0)
             row_squares[row] = sum;
     };
-    for_each_row(batch, job_of_block(jobs, job_count), square);
+    for_each_row<false>(batch, job_of_block(jobs, job_count), square);
 }
 
 constexpr uint32_t TABLE_THREADS = 512;
@@ -125,6 +126,7 @@ static __global__ void __launch_bounds__(TABLE_THREADS)
 /* One lane's part in updating a row, by the recipe in optimizers.h. A row-wise optimizer and
  * max_norm each take a pass over the row before the one that stores. A lane's first quad stays in
  * registers for them, which is all of a row up to 128 wide; further quads are read again. */
+template <bool PLAIN>
 class RowUpdate {
     struct Part {
         Quad gradient;
@@ -132,7 +134,7 @@ class RowUpdate {
         Quad states[EMBC_MAX_STATES];
     };
 
-    const UseTerms &terms;
+    const UseTerms<PLAIN> &terms;
     const Group &group;
     const row_layout &layout;
     const coefficients *c;
@@ -143,16 +145,17 @@ class RowUpdate {
 
     DEVICE Part load(uint32_t quad) const {
         /* The row's loads are in flight while the gradient is summed. */
-        uint4 weight = Array::of_row(slot, layout.weight).load(quad);
+        uint4 weight = Array::of_row<PLAIN>(slot, layout.weight).load(quad);
         uint4 states[EMBC_MAX_STATES] = {};
         UNROLL
         for (uint32_t s = 0; s < EMBC_MAX_STATES; s++)
             if (s < elementwise_states(layout.optimizer))
-                states[s] = Array::of_row(slot, layout.states[s]).load(quad);
-        Part part = {terms.gradient(row, quad), widened(layout.weight.dtype, weight), {}};
+                states[s] = Array::of_row<PLAIN>(slot, layout.states[s]).load(quad);
+        Part part = {
+            terms.gradient(row, quad), widened(dtype_of<PLAIN>(layout.weight), weight), {}};
         UNROLL
         for (uint32_t s = 0; s < EMBC_MAX_STATES; s++)
-            part.states[s] = widened(layout.states[s].dtype, states[s]);
+            part.states[s] = widened(dtype_of<PLAIN>(layout.states[s]), states[s]);
         UNROLL
         for (int i = 0; i < 4; i++)
             part.gradient.at[i] = decayed_gradient(c, part.gradient.at[i], part.weight.at[i]);
@@ -161,8 +164,11 @@ class RowUpdate {
 
     template <class Visit>
     DEVICE void for_each_part(Visit visit) const {
-        for (uint32_t quad = group.lane(); quad < quads_of(terms.dim); quad += group.lanes())
-            visit(quad, quad == group.lane() ? first : load(quad));
+        for (uint32_t quad = group.lane(); quad < quads_of(terms.dim); quad += group.lanes()) {
+            visit(quad, PLAIN || quad == group.lane() ? first : load(quad));
+            if (PLAIN)
+                break;
+        }
     }
 
     DEVICE Part updated(Part part) const {
@@ -200,14 +206,14 @@ class RowUpdate {
 
     DEVICE void store(const row_array &array, uint32_t index, uint32_t quad,
                       const Quad &values) const {
-        Array::of_row(slot, array).store(quad, values, [&](float value, uint32_t at) {
+        Array::of_row<PLAIN>(slot, array).store(quad, values, [&](float value, uint32_t at) {
             uint64_t noise = row_noise(c->noise, terms.batch.row_keys[row]);
             return narrow_stochastic(array.dtype, value, element_noise(noise, index, at));
         });
     }
 
   public:
-    DEVICE RowUpdate(const UseTerms &uses, const Group &of, uint32_t index)
+    DEVICE RowUpdate(const UseTerms<PLAIN> &uses, const Group &of, uint32_t index)
         : terms(uses), group(of), layout(uses.table.layout), c(&uses.table.coefficients),
           row(index), slot(uses.batch.rows + uses.batch.places[index]) {}
 
@@ -233,12 +239,13 @@ class RowUpdate {
     }
 };
 
-static __global__ void __launch_bounds__(BLOCK_THREADS, 4)
+template <bool PLAIN>
+static __global__ void __launch_bounds__(BLOCK_THREADS, PLAIN ? 8 : 4)
     reduce_and_update(device_batch batch, const job *jobs, uint32_t job_count) {
-    for_each_row(batch, job_of_block(jobs, job_count),
-                 [](const UseTerms &terms, const Group &group, uint32_t row) {
-                     RowUpdate(terms, group, row).apply();
-                 });
+    for_each_row<PLAIN>(batch, job_of_block(jobs, job_count),
+                        [](const UseTerms<PLAIN> &terms, const Group &group, uint32_t row) {
+                            RowUpdate<PLAIN>(terms, group, row).apply();
+                        });
 }
 
 #endif

@@ -185,6 +185,44 @@ static void a_row_used_100000_times_and_very_long_bags_match_the_reference(void 
     check_trial();
 }
 
+static void describe_plain_batch(uint32_t misalignment) {
+    memset(&trial, 0, sizeof trial);
+    trial.misalignment = misalignment;
+    static const uint32_t dims[] = {4, 20, 64, 128};
+    for (uint32_t t = 0; t < TRIAL_TABLES; t++) {
+        add_table((embc_table_spec){dims[t % 4], .optimizer = t / 4}, t % 3, t % 5 ? 9 : 150, 3,
+                  t % 5 ? 12 : 2);
+        trial.features[t].weighted = t % 7 == 0;
+        trial.rules[t].hyperparameters.max_norm = t % 3 == 1;
+    }
+    trial_start(&trial, &rig);
+}
+
+static void plain_kernels_match_the_reference_and_the_bits_of_the_general_ones(void **state) {
+    (void)state;
+    describe_plain_batch(0);
+    check_lookup(&trial);
+    check_step(&trial);
+    static struct trial plain;
+    plain = trial;
+
+    /* A measure() uses up the aligned copy of the gradients, so update() reads them as they lie. */
+    describe_plain_batch(1);
+    double norms[TRIAL_TABLES];
+    check_lookup(&trial);
+    ops->inspect(backend, &trial.batch, trial.gradients, trial.largest);
+    ops->measure(backend, &trial.batch, trial.gradients, trial.rules, norms);
+    ops->update(backend, &trial.batch, trial.places, trial.gradients, trial.rules);
+    trial_download(&trial);
+    assert_memory_equal(trial.staging.host, plain.staging.host, plain.staging.bytes);
+    for (uint32_t f = 0; f < trial.feature_count; f++)
+        assert_memory_equal(trial_floats(&trial, trial.outputs[f]),
+                            trial_floats(&plain, plain.outputs[f]),
+                            trial_float_count(&trial, f) * sizeof(float));
+    trial_end(&plain);
+    trial_end(&trial);
+}
+
 static void copy_now(void *to, const void *from, size_t bytes) {
     assert_int_equal(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, NULL), cudaSuccess);
     assert_int_equal(cudaStreamSynchronize(NULL), cudaSuccess);
@@ -331,6 +369,7 @@ int main(int argc, char **argv) {
         TEST(a_transfer_may_be_larger_than_the_scratch_memory),
         TEST(the_last_row_born_in_a_slot_is_the_one_that_stays),
         TEST(a_row_used_100000_times_and_very_long_bags_match_the_reference),
+        TEST(plain_kernels_match_the_reference_and_the_bits_of_the_general_ones),
         TEST(device_buffers_start_zeroed_and_give_the_bits_of_host_buffers),
         TEST(a_fence_wakes_its_caller),
 #ifdef EMBC_EMULATOR

@@ -10,6 +10,9 @@ ROOT = Path(__file__).resolve().parents[2]
 # Names a folder that is built already, and is used as it is.
 PREBUILT = os.environ.get("EMBCACHE_BUILD")
 
+# Set by the GPU bundle, whose test variant has the real CUDA back end in place of the emulated one.
+REAL_GPU = bool(os.environ.get("EMBCACHE_REQUIRE_GPU"))
+
 
 def folder(variant="release"):
     base = Path(PREBUILT).resolve() if PREBUILT else ROOT / "build"
@@ -33,6 +36,12 @@ def built(name, variant="release"):
     return path
 
 
+def toolkit():
+    """The CUDA toolkit's folder, or None."""
+    nvcc = shutil.which(os.environ.get("NVCC", "nvcc"))
+    return nvcc and Path(nvcc).resolve().parents[1]
+
+
 def has_emulator():
     """Whether the test variants have the CUDA back end, which needs the toolkit's headers."""
-    return shutil.which(os.environ.get("NVCC", "nvcc")) is not None
+    return bool(PREBUILT or toolkit())
