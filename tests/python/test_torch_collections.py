@@ -1,6 +1,5 @@
 """The collections, against torch's modules and against TorchRec's."""
 
-import subprocess
 import sys
 
 import pytest
@@ -16,6 +15,7 @@ from embcache.torch import (
     clip_grad_norm_,
     dense_parameters,
 )
+from harness.ranks import run_ranks
 from harness.twins import (
     FLOOR,
     ROWS,
@@ -96,9 +96,13 @@ def test_bad_collections_and_batches_are_named(daemon, client):
             call()
 
 
-def test_torchrec_is_not_imported_unless_its_types_are_used():
-    script = "import sys, embcache.torch; sys.exit('torchrec' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+def look_up_without_torchrec(socket):
+    EmbeddingBagCollection([declare(embcache.connect(socket))])({"rows": keys_for(0)})
+    assert "torchrec" not in sys.modules
+
+
+def test_torchrec_is_not_imported_unless_its_types_are_used(daemon):
+    run_ranks(1, look_up_without_torchrec, daemon.socket)
 
 
 def jagged(torchrec, names, seed, batch=6, weighted=False):

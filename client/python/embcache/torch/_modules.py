@@ -149,8 +149,6 @@ class EmbeddingBag(_OneTable):
         dtype: torch.dtype | None = None,
         **torch_options: Any,
     ) -> None:
-        if mode not in ("sum", "mean", "max"):
-            raise embcache.InvalidError(f'mode must be "sum", "mean" or "max", not {mode!r}')
         super().__init__(
             table,
             process_group,
@@ -159,6 +157,8 @@ class EmbeddingBag(_OneTable):
             dtype=dtype,
             **torch_options,
         )
+        if mode not in ("sum", "mean", "max"):
+            raise embcache.InvalidError(f'mode must be "sum", "mean" or "max", not {mode!r}')
         self.mode = mode
         self.include_last_offset = include_last_offset
 
