@@ -158,7 +158,8 @@ rocksdb::BlockBasedTableOptions table_options(index_cache *cache) {
     table.index_type = rocksdb::BlockBasedTableOptions::kTwoLevelIndexSearch;
     table.index_block_restart_interval = 4;
     table.enable_index_compression = false;
-    table.filter_policy.reset(rocksdb::NewBloomFilterPolicy(10));
+    /* A read looks in a dozen runs, and each false hit costs it a trip to the disk. */
+    table.filter_policy.reset(rocksdb::NewBloomFilterPolicy(16));
     table.partition_filters = true;
     table.metadata_block_size = 16 << 10;
     table.block_cache = cache->blocks;

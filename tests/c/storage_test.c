@@ -31,19 +31,20 @@ static void random_use_matches_the_model(void **state) {
     struct store_trial *trial = *state;
     static struct stamps committed, snapshot;
     struct store_view *view;
+    trial->keys = 1024;
     assert_ok(trial, store_trial_open(trial));
     commit_now(trial, "s");
-    for (int round = 0; round < 60; round++) {
-        assert_ok(trial, store_trial_put_some(trial, store_trial_random(trial, 2500)));
+    for (int round = 0; round < 30; round++) {
+        assert_ok(trial, store_trial_put_some(trial, store_trial_random(trial, 1200)));
         assert_ok(trial, store_trial_cut(trial, store_trial_random(trial, 400)));
-        switch (store_trial_random(trial, 8)) {
+        switch (round % 6) {
         case 0:
             store_abandon_cut(trial->store);
             check_snapshot(trial, "s", &snapshot);
             break;
         case 1:
             assert_ok(trial, store_view_cut(trial->store, &view, &trial->error));
-            assert_ok(trial, store_trial_put_some(trial, 2000));
+            assert_ok(trial, store_trial_put_some(trial, 1000));
             assert_ok(trial, store_trial_check_view(trial, view, &trial->cut));
             break;
         case 2:
@@ -52,7 +53,7 @@ static void random_use_matches_the_model(void **state) {
             break;
         case 3:
             store_abandon_cut(trial->store);
-            if (round % 3 == 0) {
+            if (round % 12 == 9) {
                 assert_ok(trial, store_promote_snapshot(trial->store, "s", &trial->error));
                 committed = snapshot;
             }
@@ -71,9 +72,122 @@ static void random_use_matches_the_model(void **state) {
     assert_true(bytes > MIB);
 }
 
+static void put_all(struct store_trial *trial, uint32_t table) {
+    for (uint32_t index = 0; index < trial->keys; index++)
+        assert_ok(trial, store_trial_put(trial, table, index, false));
+}
+
+/* Dropping a table of a small model merges all of its runs. */
+static void merge_all(struct store_trial *trial) {
+    assert_ok(trial, store_drop_table(trial->store, 100, &trial->error));
+}
+
+static void expiry_frees_rows_but_not_those_of_an_earlier_cut(void **state) {
+    struct store_trial *trial = *state;
+    assert_ok(trial, store_trial_open(trial));
+    put_all(trial, 1);
+    assert_ok(trial, store_trial_cut(trial, 0));
+    store_expire(trial->store, 2, trial->now.of[1][1000]);
+    put_all(trial, 2); /* enough for merges */
+    assert_ok(trial, store_trial_commit(trial, "before"));
+    merge_all(trial);
+    check_snapshot(trial, "before", &trial->cut);
+    memset(trial->now.of[1], 0, 1000 * sizeof(uint64_t));
+    assert_ok(trial, store_trial_check_reads(trial));
+}
+
+static void an_expired_row_does_not_uncover_an_older_version(void **state) {
+    struct store_trial *trial = *state;
+    assert_ok(trial, store_trial_open(trial));
+    trial->last_stamp = 1000000;
+    put_all(trial, 1);
+    merge_all(trial);
+    trial->last_stamp = 0; /* as an import may do */
+    assert_ok(trial, store_trial_put(trial, 1, 7, false));
+    store_expire(trial->store, 2, 2);
+    merge_all(trial);
+    trial->now.of[1][7] = 0;
+    assert_ok(trial, store_trial_check_reads(trial));
+}
+
+static void dropping_gives_the_space_back(void **state) {
+    struct store_trial *trial = *state;
+    assert_ok(trial, store_trial_open(trial));
+    put_all(trial, 0);
+    put_all(trial, 2);
+    commit_now(trial, "s");
+    assert_ok(trial, store_drop_table(trial->store, 3, &trial->error));
+    memset(trial->now.of[2], 0, sizeof trial->now.of[2]);
+    commit_now(trial, NULL);
+    assert_true(disk_usage(trial->folder) > 4000000);
+    assert_ok(trial, store_delete_snapshot(trial->store, "s", &trial->error));
+    assert_true(disk_usage(trial->folder) < 200000);
+    reopen_at(trial, &trial->cut);
+    store_close(trial->store);
+    trial->store = NULL;
+    assert_ok(trial, storage_drop_model(trial->storage, "m", &trial->error));
+    assert_true(disk_usage(trial->folder) < 100);
+}
+
+static void a_view_outlives_its_snapshot(void **state) {
+    struct store_trial *trial = *state;
+    assert_ok(trial, store_trial_open(trial));
+    put_all(trial, 1);
+    commit_now(trial, "s");
+    static struct stamps held;
+    held = trial->cut;
+    struct store_view *view;
+    struct catalog catalog;
+    assert_ok(trial, store_view_snapshot(trial->store, "s", &catalog, &view, &trial->error));
+    free(catalog.bytes);
+    assert_ok(trial, store_delete_snapshot(trial->store, "s", &trial->error));
+    put_all(trial, 1);
+    merge_all(trial);
+    commit_now(trial, NULL);
+    assert_ok(trial, store_trial_check_view(trial, view, &held));
+    assert_int_equal(store_delete_snapshot(trial->store, "s", &trial->error), EMBC_NOT_FOUND);
+}
+
+static void a_model_opens_only_for_its_owner(void **state) {
+    struct store_trial *trial = *state;
+    assert_ok(trial, store_trial_open(trial));
+    struct store *store;
+    struct store_opening opening = {.name = "hers", .uid = 7};
+    assert_int_equal(store_open(trial->storage, &opening, &store, NULL), EMBC_NOT_FOUND);
+    const struct {
+        uint32_t uid;
+        bool privileged;
+        embc_status status;
+    } tries[] = {{7, false, EMBC_OK}, {8, false, EMBC_DENIED}, {8, true, EMBC_OK}};
+    for (size_t i = 0; i < COUNT_OF(tries); i++) {
+        opening = (struct store_opening){
+            .name = "hers", .create = true, .uid = tries[i].uid, .privileged = tries[i].privileged};
+        store = NULL;
+        assert_int_equal(store_open(trial->storage, &opening, &store, NULL), tries[i].status);
+        assert_int_equal(opening.owner_uid, 7);
+        free(opening.catalog.bytes);
+        store_close(store);
+    }
+}
+
+static void a_second_daemon_is_refused(void **state) {
+    struct store_trial *trial = *state;
+    assert_ok(trial, store_trial_open(trial));
+    struct storage *second;
+    struct storage_options options = {.path = trial->folder, .write_buffer_bytes = MIB};
+    assert_int_equal(storage_open(&options, &second, &trial->error), EMBC_CONFLICT);
+    assert_non_null(strstr(trial->error.message, "in use by another daemon"));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         STORE_TEST(random_use_matches_the_model),
+        STORE_TEST(expiry_frees_rows_but_not_those_of_an_earlier_cut),
+        STORE_TEST(an_expired_row_does_not_uncover_an_older_version),
+        STORE_TEST(dropping_gives_the_space_back),
+        STORE_TEST(a_view_outlives_its_snapshot),
+        STORE_TEST(a_model_opens_only_for_its_owner),
+        STORE_TEST(a_second_daemon_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

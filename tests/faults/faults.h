@@ -6,6 +6,7 @@
  *   EMBC_FAULT_STALL=KIND:PATH      hold them up instead, printing "fault: stalled KIND"
  *   EMBC_FAULT_KILL=POINT:N         SIGKILL at the Nth visit of a named point
  *   EMBC_FAULT_SABOTAGE=NAME,NAME   leave the named safeguards out
+ *   EMBC_FAULT_POWER=FOLDER         record syncs there, for a simulated power loss (power.c)
  *
  * The first counted failure prints "fault: KIND N" on stderr, and a kill prints "fault: POINT N".
  * A C suite arms itself with the calls below. */

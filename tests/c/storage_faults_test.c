@@ -1,0 +1,161 @@
+/* Storage when operations fail and files are damaged. */
+#include "tests/c/store_trial.h"
+
+#include "protocol/base/util.h"
+#include "tests/faults/faults.h"
+
+#include <dirent.h>
+#include <stdlib.h>
+#include <string.h>
+
+static const char *cause;
+
+/* One operation fails, so a call that it fails must work when repeated. */
+#define RETRIED(call)                                                                              \
+    do {                                                                                           \
+        if ((call) != EMBC_OK) {                                                                   \
+            assert_non_null(strstr(trial->error.message, cause));                                  \
+            assert_ok(trial, call);                                                                \
+        }                                                                                          \
+    } while (0)
+
+static embc_status save(struct store_trial *trial, const char *snapshot) {
+    TRY(store_trial_cut(trial, 3));
+    return store_trial_commit(trial, snapshot);
+}
+
+static embc_status scan(struct store_trial *trial) {
+    struct store_view *view;
+    TRY(store_trial_cut(trial, 0));
+    TRY(store_view_cut(trial->store, &view, &trial->error));
+    return store_trial_check_view(trial, view, &trial->cut);
+}
+
+static void small_run(struct store_trial *trial) {
+    static struct stamps saved;
+    uint64_t bytes;
+    RETRIED(store_trial_open(trial));
+    RETRIED(store_trial_put_some(trial, 12));
+    RETRIED(save(trial, NULL));
+    RETRIED(store_drop_table(trial->store, 100, &trial->error)); /* for its merges */
+    RETRIED(save(trial, "s"));
+    saved = trial->cut;
+    RETRIED(store_trial_check_reads(trial));
+    RETRIED(scan(trial));
+    RETRIED(store_promote_snapshot(trial->store, "s", &trial->error));
+    store_close(trial->store);
+    trial->store = NULL;
+    RETRIED(store_trial_open(trial));
+    assert_true(memcmp(&trial->now, &saved, sizeof saved) == 0);
+    RETRIED(store_trial_check_reads(trial));
+    RETRIED(store_verify(trial->store, &bytes, &trial->error));
+}
+
+/* EMBCACHE_FAULT_STRIDE=1 tries every one. */
+static uint64_t stride_or(uint64_t usual) {
+    const char *stride = getenv("EMBCACHE_FAULT_STRIDE");
+    return stride ? strtoull(stride, NULL, 10) : usual;
+}
+
+static void fail_each(struct store_trial *trial, enum fault_kind kind, uint64_t stride) {
+    cause = kind == FAULT_ALLOC ? "memory" : "Input/output error";
+    trial->keys = 4;
+    uint64_t nth = 1;
+    for (;; nth += stride_or(stride)) {
+        trial->random = 0;
+        faults_fail(kind, nth, 1);
+        small_run(trial);
+        store_trial_close(trial);
+        disk_remove(trial->folder);
+        if (!faults_clear())
+            break;
+    }
+    print_message("the run has fewer than %lu\n", nth);
+    assert_true(nth > 10);
+}
+
+static void a_failed_allocation_is_a_clean_error(void **state) {
+    fail_each(*state, FAULT_ALLOC, 5);
+}
+
+static void a_failed_read_is_a_clean_error(void **state) {
+    fail_each(*state, FAULT_READ, 11);
+}
+
+static void a_failed_write_is_a_clean_error(void **state) {
+    fail_each(*state, FAULT_WRITE, 1);
+}
+
+static void a_failed_sync_is_a_clean_error(void **state) {
+    fail_each(*state, FAULT_SYNC, 2);
+}
+
+static void require_named(struct store_trial *trial, embc_status status, const char *path) {
+    if (status != EMBC_CORRUPT || !strstr(trial->error.message, path))
+        fail_msg("status %d for %s: %s", status, path, trial->error.message);
+}
+
+/* Rows are right or refused, and a check of the store always notices. */
+static void use_damaged(struct store_trial *trial, const char *path) {
+    embc_status status = store_trial_open(trial);
+    if (status == EMBC_OK) {
+        uint64_t bytes;
+        if ((status = store_trial_check_reads(trial)) != EMBC_OK)
+            require_named(trial, status, path);
+        if ((status = scan(trial)) != EMBC_OK)
+            require_named(trial, status, path);
+        status = store_verify(trial->store, &bytes, &trial->error);
+    }
+    require_named(trial, status, path);
+    store_close(trial->store);
+    trial->store = NULL;
+}
+
+static void damage_each_byte(struct store_trial *trial, const char *path) {
+    enum { FOOTER_BYTES = 53 }; /* RocksDB has no checksum for these */
+    struct bytes file;
+    assert_ok(trial, disk_read(path, &file, &trial->error));
+    bool run = strstr(path, ".sst") != NULL;
+    for (size_t back = 1; back <= file.size;) {
+        char *byte = (char *)file.data + file.size - back, bit = (char)(1 << back % 8);
+        *byte ^= bit;
+        assert_ok(trial, disk_write(path, file, &trial->error));
+        use_damaged(trial, path);
+        *byte ^= bit;
+        back += !run ? file.size / 7 : back < FOOTER_BYTES ? 1 : stride_or(157);
+    }
+    assert_ok(trial, disk_write(path, file, &trial->error));
+    free(file.data);
+}
+
+static void a_flipped_bit_never_gives_a_wrong_row(void **state) {
+    struct store_trial *trial = *state;
+    trial->keys = 2;
+    assert_ok(trial, store_trial_open(trial));
+    assert_ok(trial, store_trial_put_some(trial, 30));
+    assert_ok(trial, store_drop_table(trial->store, 100, &trial->error));
+    assert_ok(trial, store_trial_cut(trial, 0));
+    assert_ok(trial, store_trial_put(trial, 1, 0, true));
+    trial->cut = trial->now;
+    assert_ok(trial, store_trial_commit(trial, "s"));
+    store_trial_close(trial);
+    struct listing files;
+    assert_ok(trial, disk_list(store_trial_path(trial, "").text, &files, &trial->error));
+    assert_int_equal(files.count, 5); /* a merged run, one on top, owner, commit and snapshot */
+    for (int i = 0; i < files.count; i++)
+        damage_each_byte(trial, store_trial_path(trial, files.entries[i]->d_name).text);
+    listing_free(&files);
+    assert_ok(trial, store_trial_open(trial));
+    assert_ok(trial, store_trial_check_reads(trial));
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        STORE_TEST(a_failed_allocation_is_a_clean_error),
+        STORE_TEST(a_failed_read_is_a_clean_error),
+        STORE_TEST(a_failed_write_is_a_clean_error),
+        STORE_TEST(a_failed_sync_is_a_clean_error),
+        STORE_TEST(a_flipped_bit_never_gives_a_wrong_row),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
