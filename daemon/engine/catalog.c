@@ -2,85 +2,59 @@
 
 #include "daemon/engine/census.h"
 #include "protocol/base/memory.h"
+#include "protocol/cursor.h"
 #include "protocol/limits.h"
 #include "protocol/validate.h"
 
 #include <stdlib.h>
-#include <string.h>
 
-_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "fields are stored as they lie");
 _Static_assert(sizeof(embc_optimizer) == 4, "enums are stored in 32 bits");
 
 enum { CATALOG_VERSION = 1 };
 
-/* Walks the fields in one order for all three jobs: sizing, writing and reading. */
-struct cursor {
-    char *out;
-    const char *in;
-    size_t size; /* of `in` */
-    size_t at;
-    bool overrun;
-};
-
-static void field(struct cursor *cursor, void *value, size_t size) {
-    if (cursor->in && (cursor->overrun || size > cursor->size - cursor->at)) {
-        cursor->overrun = true;
-        return;
-    }
-    if (cursor->in)
-        memcpy(value, cursor->in + cursor->at, size);
-    else if (cursor->out)
-        memcpy(cursor->out + cursor->at, value, size);
-    cursor->at += size;
-}
-
 static void head_fields(struct cursor *cursor, uint32_t *version, struct model_record *model,
                         uint32_t *table_count) {
-    field(cursor, version, 4);
-    field(cursor, &model->step_count, 8);
-    field(cursor, &model->last_store_id, 4);
-    field(cursor, table_count, 4);
+    cursor_u32(cursor, version);
+    cursor_u64(cursor, &model->step_count);
+    cursor_u32(cursor, &model->last_store_id);
+    cursor_u32(cursor, table_count);
 }
 
 static void table_fields(struct cursor *cursor, struct table_record *table) {
     embc_table_spec *spec = &table->info.spec;
-    uint8_t name_bytes = (uint8_t)strlen(table->info.name);
-    field(cursor, &table->info.id, 4);
-    field(cursor, &table->store_id, 4);
-    field(cursor, &name_bytes, 1);
-    field(cursor, table->info.name, name_bytes);
-    field(cursor, &spec->dim, 4);
-    field(cursor, &spec->optimizer, 4);
-    field(cursor, &spec->dtype, 4);
-    field(cursor, &spec->state_dtype, 4);
-    field(cursor, &spec->init, 4);
-    field(cursor, &spec->init_scale, 8);
-    field(cursor, &spec->seed, 8);
-    field(cursor, &spec->initial_accumulator, 8);
-    field(cursor, &spec->ttl_steps, 8);
-    field(cursor, &table->info.step, 8);
-    field(cursor, &table->info.rows, 8);
-}
-
-static void write_model(struct cursor *cursor, struct model_record model) {
-    uint32_t version = CATALOG_VERSION;
-    head_fields(cursor, &version, &model, &model.table_count);
-    for (uint32_t i = 0; i < model.table_count; i++) {
-        table_fields(cursor, &model.tables[i]);
-        if (model.tables[i].census)
-            field(cursor, model.tables[i].census, CENSUS_RING * sizeof(uint64_t));
-    }
+    cursor_u32(cursor, &table->info.id);
+    cursor_u32(cursor, &table->store_id);
+    cursor_text(cursor, "a table's name", table->info.name, sizeof table->info.name);
+    cursor_u32(cursor, &spec->dim);
+    cursor_bytes(cursor, &spec->optimizer, 4);
+    cursor_bytes(cursor, &spec->dtype, 4);
+    cursor_bytes(cursor, &spec->state_dtype, 4);
+    cursor_bytes(cursor, &spec->init, 4);
+    cursor_f64(cursor, &spec->init_scale);
+    cursor_u64(cursor, &spec->seed);
+    cursor_f64(cursor, &spec->initial_accumulator);
+    cursor_u64(cursor, &spec->ttl_steps);
+    cursor_u64(cursor, &table->info.step);
+    cursor_u64(cursor, &table->info.rows);
 }
 
 embc_status catalog_encode(const struct model_record *model, struct catalog *catalog,
                            embc_error *error) {
-    struct cursor sizing = {0};
-    write_model(&sizing, *model);
-    struct cursor writing = {.out = memory_new(sizing.at, 1)};
-    if (!writing.out)
+    struct byte_buffer out = {0};
+    struct cursor cursor = {.out = &out, .left = SIZE_MAX};
+    struct model_record head = *model;
+    uint32_t version = CATALOG_VERSION;
+    head_fields(&cursor, &version, &head, &head.table_count);
+    for (struct table_record *table = head.tables; head.table_count--; table++) {
+        table_fields(&cursor, table);
+        if (table->census)
+            cursor_bytes(&cursor, table->census, CENSUS_RING * sizeof *table->census);
+    }
+    if (cursor.status != EMBC_OK) {
+        free(out.bytes);
         return FAIL_NO_MEMORY(error, "the list of tables");
-    write_model(&writing, *model);
-    *catalog = (struct catalog){writing.out, writing.at, model->step_count};
+    }
+    *catalog = (struct catalog){out.bytes, out.size, model->step_count};
     return EMBC_OK;
 }
 
@@ -97,10 +71,10 @@ static embc_status read_table(struct cursor *cursor, struct model_record *model,
         table->census = memory_new(CENSUS_RING, sizeof *table->census);
         if (!table->census)
             return FAIL_NO_MEMORY(error, "the list of tables");
-        field(cursor, table->census, CENSUS_RING * sizeof *table->census);
+        cursor_bytes(cursor, table->census, CENSUS_RING * sizeof *table->census);
     }
-    if (cursor->overrun)
-        return damaged(error, "it ends early");
+    if (cursor->status != EMBC_OK)
+        return damaged(error, "a table is cut short, or its name is not valid");
     if (table->info.id <= previous_id || table->info.id == NO_TABLES || !table->store_id ||
         table->store_id > model->last_store_id)
         return damaged(error, "a table's id is out of place");
@@ -115,7 +89,7 @@ embc_status catalog_decode(const void *bytes, size_t size, struct model_record *
     *model = (struct model_record){0};
     if (size == 0)
         return EMBC_OK;
-    struct cursor cursor = {.in = bytes, .size = size};
+    struct cursor cursor = {.in = bytes, .left = size};
     uint32_t version = 0;
     uint32_t table_count = 0;
     head_fields(&cursor, &version, model, &table_count);
@@ -123,14 +97,14 @@ embc_status catalog_decode(const void *bytes, size_t size, struct model_record *
         return FAIL(error, EMBC_VERSION,
                     "the commit's list of tables has version %u, and this daemon reads up to %d",
                     version, CATALOG_VERSION);
-    if (cursor.overrun || version == 0 || table_count > MAX_TABLES)
+    if (cursor.status != EMBC_OK || version == 0 || table_count > MAX_TABLES)
         return damaged(error, "its head is not valid");
     model->tables = memory_new(table_count, sizeof *model->tables);
     if (!model->tables)
         return FAIL_NO_MEMORY(error, "the list of tables");
     while (model->table_count < table_count)
         TRY(read_table(&cursor, model, error));
-    return cursor.at == size ? EMBC_OK : damaged(error, "it has bytes after its end");
+    return cursor.left == 0 ? EMBC_OK : damaged(error, "it has bytes after its end");
 }
 
 void model_record_clear(struct model_record *model) {

@@ -28,10 +28,10 @@ void error_set(embc_error *error, embc_status status, const char *format, ...)
     } while (0)
 
 /* A size as people read it: "412 MiB", "1.5 GiB". Rounds up, so that it is enough as a setting. */
-struct size_text {
+struct size_words {
     char text[24];
 };
-struct size_text size_text(uint64_t bytes);
+struct size_words size_text(uint64_t bytes);
 
 #ifdef __cplusplus
 }
