@@ -149,7 +149,9 @@ static embc_status make_model(const char *draft, const char *path, uint32_t uid,
     TRY(commits_start(draft, error));
     TRY(disk_sync(draft, "sync-new-model", error));
     fault_point("model.drafted");
-    return disk_rename(draft, path, error);
+    TRY(disk_rename(draft, path, error));
+    fault_point("model.renamed");
+    return EMBC_OK;
 }
 
 embc_status directory_admit(struct directory *directory, struct store_opening *opening,

@@ -1,0 +1,199 @@
+"""Kills a daemon again and again, and holds what it then opens to what it had promised."""
+
+import random
+import signal
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import embcache
+from harness.daemon import StartFailed
+from harness.ledger import History, Job
+
+# Each named point, and the latest visit of it at which to kill.
+POINTS = {
+    "writeback.writing": 40,
+    "writeback.written": 40,
+    "writeback.ingested": 40,
+    "merge.reading": 2,
+    "merge.done": 3,
+    "commit.captured": 6,
+    "commit.written": 3,
+    "commit.syncing": 30,
+    "commit.drafted": 3,
+    "commit.renamed": 3,
+    "commit.durable": 3,
+    "snapshot.drafted": 2,
+    "snapshot.renamed": 2,
+    "restore.checked": 1,
+    "restore.promoted": 1,
+    "start.formatted": 1,
+    "open.sweeping": 1,
+    "open.swept": 1,
+    "open.ingesting": 2,
+    "model_opened": 1,
+    "evict_rows": 20,
+    "cut_begun": 6,
+    "cut_sweeping": 6,
+    "cut_rows_put": 6,
+    "commit_unacknowledged": 3,
+    "restore_promoted": 1,
+    "restore_closed": 1,
+}
+# A point can be out of reach, as when there is nothing to sweep.
+MOST_ACTIONS = 40
+
+
+class Promise:
+    """What one commit or snapshot may hold: the last acknowledged, or any begun since."""
+
+    def __init__(self, history):
+        self.keep(history)
+
+    def keep(self, history):
+        self.allowed = [history]
+
+    def allow(self, history):
+        self.allowed.append(history)
+
+    def settle(self, step, check):
+        """Finds which it is. `step` is None for a snapshot that is not there."""
+        matches = [h for h in self.allowed if (h and h.steps) == step]
+        assert matches, f"it is at step {step}, not one of {[h and h.steps for h in self.allowed]}"
+        # After a restore, two histories can be of one length.
+        for history in matches:
+            try:
+                history = history and history.worked_out()
+                if history:
+                    check(history)
+                self.keep(history)
+                return history
+            except AssertionError:
+                if history is None or history.seeds == matches[-1].seeds:
+                    raise
+
+
+class Campaign:
+    def __init__(self, daemon, seed, power=None):
+        self.daemon, self.power = daemon, power
+        self.random = random.Random(seed)
+        self.job = Job()
+        self.now = History(self.job)
+        self.commit = Promise(self.now)
+        self.snapshots = {name: Promise(None) for name in "ab"}
+        self.kills, self.points = Counter(), []
+        self.checks = self.rows_read = 0
+
+    def run(self, kills):
+        while self.kills.total() < kills:
+            self.kills[self.live_and_die()] += 1
+            if self.kills.total() % 100 == 0:
+                print(f"{self.kills.total()} kills", flush=True)
+            # Some kills come with no power loss, so that what they left unsynced meets a later one.
+            if self.power and self.random.random() < 0.8:
+                chance = self.random.choice([0, 0.5])
+                self.power.cut(lambda *_, chance=chance: self.random.random() < chance)
+        self.daemon.start()
+        with self.daemon.connect() as client:
+            self.check(client)
+
+    def choose_end(self):
+        """A named point or None; every point has its turn."""
+        if self.random.random() < 0.35:
+            return None
+        self.points = self.points or self.random.sample(sorted(POINTS), len(POINTS))
+        return self.points.pop()
+
+    def live_and_die(self):
+        point, daemon = self.choose_end(), self.daemon
+        kill = point and f"{point}:{self.random.randint(1, POINTS[point])}"
+        daemon.log_path.write_text("")
+        try:
+            daemon.start(env={"EMBC_FAULT_KILL": kill})
+        except StartFailed as failure:
+            assert failure.returncode == -signal.SIGKILL, failure
+            return point
+        timer = threading.Timer(self.random.uniform(0, 0.3), daemon.process.kill)
+        early = point is None and self.random.random() < 0.15
+        try:
+            if early:
+                timer.start()
+            with embcache.connect(daemon.socket, timeout=120) as client:
+                self.check(client)
+                if point is None and not early:
+                    timer.start()
+                self.work(client, point)
+        except embcache.DisconnectedError:
+            returncode = daemon.wait()
+            assert returncode == -signal.SIGKILL, f"it ended with {returncode}:\n{daemon.log}"
+        else:
+            daemon.kill()
+        finally:
+            timer.cancel()
+        return point if f"fault: {point} " in daemon.log else "a random time"
+
+    def check(self, client):
+        self.now = self.commit.settle(client.step_count, lambda history: history.check(client))
+        steps = {snapshot.name: snapshot.step_count for snapshot in client.snapshots()}
+        for name, promise in self.snapshots.items():
+            thorough = len(promise.allowed) > 1 or self.random.random() < 0.2
+            promise.settle(steps.get(name), lambda h, n=name, t=thorough: t and h.check(client, n))
+        self.checks += 1
+        self.rows_read += client.stats()["rows_read"]
+
+    def work(self, client, point):
+        actions = [self.save, self.save, self.save_while_training, self.snapshot, self.restore]
+        if point and point.startswith(("snapshot", "restore")):
+            actions += [self.snapshot, self.restore] * 2
+        for _ in range(2 if point and point.startswith("open") else MOST_ACTIONS):
+            self.train(client, self.random.randint(1, 8))
+            self.random.choice(actions)(client)
+
+    def train(self, client, steps, sending=lambda history: None):
+        tables = self.job.tables(client)
+        for _ in range(steps):
+            seed = self.random.getrandbits(48)
+            self.now = self.now.then(seed)
+            sending(self.now)
+            assert self.job.train(client, tables, seed) == self.now.steps
+
+    def save(self, client):
+        self.commit.allow(self.now)
+        assert client.commit() == self.now.steps
+        self.commit.keep(self.now)
+
+    def save_while_training(self, client):
+        earliest = self.now.steps
+        self.commit.allow(self.now)
+        with embcache.connect(self.daemon.socket, timeout=120) as other:
+            with ThreadPoolExecutor(1) as thread:
+                saving = thread.submit(other.commit)
+                try:
+                    self.train(client, self.random.randint(2, 8), self.commit.allow)
+                finally:
+                    if saving.exception() is None:
+                        assert saving.result() >= earliest
+                        self.commit.keep(self.now.until(saving.result()))
+            saving.result()
+
+    def snapshot(self, client):
+        name = self.random.choice(sorted(self.snapshots))
+        promise = self.snapshots[name]
+        if promise.allowed[0] and self.random.random() < 0.2:
+            promise.allow(None)
+            client.delete_snapshot(name)
+            promise.keep(None)
+            return
+        promise.allow(self.now)
+        self.commit.allow(self.now)
+        assert client.snapshot(name, replace=True) == self.now.steps
+        promise.keep(self.now)
+        self.commit.keep(self.now)
+
+    def restore(self, client):
+        name = self.random.choice(sorted(self.snapshots))
+        if history := self.snapshots[name].allowed[0]:
+            self.commit.allow(history)
+            assert client.restore(name) == history.steps
+            self.commit.keep(history)
+            self.now = history

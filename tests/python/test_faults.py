@@ -1,0 +1,256 @@
+"""Failing disks and allocations, a full file system, and damaged files."""
+
+import contextlib
+import itertools
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import embcache
+from harness import builds
+from harness.daemon import Daemon, StartFailed, wait_until
+from harness.ledger import History, Job
+
+SMALL = {"cache.size": "1MiB"}
+# `make faults` sets 1, which tries every N.
+STRIDE = int(os.environ.get("EMBCACHE_FAULT_STRIDE", "0"))
+CAUSES = {
+    "alloc": "memory",
+    "read": "Input/output",
+    "write": "Input/output",
+    "sync": "Input/output",
+}
+FAILURES = (embcache.StorageError, embcache.NoMemoryError)
+
+
+class Trainer:
+    def __init__(self, daemon, job):
+        self.daemon, self.history = daemon, History(job)
+        self.client = daemon.connect()
+
+    def step(self):
+        job, seed = self.history.job, self.history.steps
+        assert job.train(self.client, job.tables(self.client), seed) == seed + 1
+        self.history = self.history.then(seed)
+
+    def steps(self, count):
+        for _ in range(count):
+            self.step()
+        return self.history
+
+    def crash_and_check(self, history):
+        self.daemon.kill()
+        self.client, self.history = self.daemon.start().connect(), history
+        assert self.client.step_count == history.steps
+        history.check(self.client)
+
+
+def eventually(call, cause):
+    """Repeats a call for as long as it fails cleanly."""
+
+    def attempt():
+        try:
+            return [call()]
+        except FAILURES as error:
+            assert cause in str(error)
+            return None
+
+    return wait_until(attempt, "the fault to pass")[0]
+
+
+def small_run(daemon, kind, nth):
+    """A start, evictions, commits, a restore and scans. Says whether the fault was reached."""
+    cause, job = CAUSES[kind], Job(rows=48, batch=12, dims=(("adagrad", 4096),))
+    try:
+        daemon.start(env={"EMBC_FAULT_FAIL": f"{kind}:{nth}"})
+    except StartFailed as failure:
+        assert failure.returncode == 1 and cause in failure.log
+        daemon.start()
+    # With no memory for a new connection, the daemon can only close it.
+    with contextlib.suppress(embcache.DisconnectedError, *FAILURES):
+        daemon.connect()
+    trainer = eventually(lambda: Trainer(daemon, job), cause)
+    for _ in range(5):
+        eventually(trainer.step, cause)
+    saved = trainer.history
+    eventually(lambda: trainer.client.snapshot("s", replace=True), cause)
+    for _ in range(2):
+        eventually(trainer.step, cause)
+    eventually(lambda: trainer.history.check(trainer.client), cause)
+    try:
+        trainer.client.restore("s")
+    except FAILURES as error:
+        assert cause in str(error)
+        trainer.client = daemon.connect()
+        trainer.client.restore("s")
+    trainer.history = saved
+    eventually(trainer.step, cause)
+    eventually(trainer.client.commit, cause)
+    trainer.crash_and_check(trainer.history)
+    return f"fault: {kind} {nth}\n" in daemon.log
+
+
+@pytest.mark.parametrize(
+    ("kind", "stride"), [("alloc", 127), ("read", 211), ("write", 13), ("sync", 11)]
+)
+def test_failing_the_nth_operation_gives_a_clean_error_or_the_right_result(kind, stride):
+    builds.built("libembcache.so")
+    for nth in itertools.count(1, STRIDE or stride):
+        with Daemon(SMALL, variant="asan" if STRIDE else "check") as daemon:
+            try:
+                if not small_run(daemon, kind, nth):
+                    break
+            except BaseException as error:
+                error.add_note(f"failing {kind} {nth}:\n{daemon.log[-4000:]}")
+                raise
+    print(f"\n{kind}: the run has fewer than {nth}")
+    assert nth > stride
+
+
+@pytest.mark.parametrize("kind", ["read", "write", "sync"])
+def test_a_failing_disk_loses_no_update_and_the_daemon_carries_on(make_daemon, tmp_path, kind):
+    switch = tmp_path / "failing"
+    daemon = make_daemon(SMALL, variant="check", env={"EMBC_FAULT_WHILE": f"{kind}:{switch}"})
+    trainer = Trainer(daemon, Job())
+    trainer.steps(20)
+    switch.touch()
+    if kind != "sync":
+        with pytest.raises(
+            embcache.StorageError, match=rf"cannot {kind} .*\.sst: Input/output error"
+        ):
+            trainer.steps(100)
+    with pytest.raises(embcache.StorageError, match="Input/output error"):
+        trainer.client.commit()
+    switch.unlink()
+    eventually(trainer.step, "Input/output")
+    trainer.client.commit()
+    trainer.crash_and_check(trainer.history)
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A real file system of 32 MiB, mounted where only its holder's /proc entry reaches it."""
+    script = 'mount -t tmpfs -o size=32m none "$0" && echo mounted && exec cat'
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, tmp_path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        if not holder.stdout.readline():
+            pytest.skip("this machine allows no private mounts")
+        yield Path(f"/proc/{holder.pid}/root{tmp_path}")
+
+
+def fill(disk):
+    with (disk / "filler").open("ab", buffering=0) as filler:
+        with pytest.raises(OSError, match="No space left"):
+            while True:
+                filler.write(bytes(2**20))
+
+
+def train_until_full(trainer, disk):
+    """Compaction may free space meanwhile, so it is taken again and again."""
+    with pytest.raises(embcache.StorageError, match="No space left on device"):
+        for _ in range(200):
+            fill(disk)
+            trainer.step()
+    with pytest.raises(embcache.StorageError, match="No space left on device"):
+        for _ in range(200):
+            fill(disk)
+            trainer.client.commit()
+            trainer.committed = trainer.history
+            trainer.step()
+
+
+def test_a_full_disk_loses_no_update_and_a_later_commit_is_whole(small_disk, make_daemon):
+    daemon = make_daemon(SMALL | {"storage.path": small_disk / "store"})
+    trainer = Trainer(daemon, Job())
+    for _ in range(2):
+        trainer.steps(20)
+        train_until_full(trainer, small_disk)
+        (small_disk / "filler").unlink()
+        eventually(trainer.step, "No space left")
+        trainer.history.check(trainer.client)
+    trainer.client.commit()
+    trainer.crash_and_check(trainer.history)
+    assert "writing rows works again" in daemon.log
+
+
+def test_a_model_opens_on_a_full_disk_so_that_space_can_be_freed(small_disk, make_daemon):
+    daemon = make_daemon(SMALL | {"storage.path": small_disk / "store"})
+    trainer = Trainer(daemon, Job())
+    trainer.steps(20)
+    trainer.client.snapshot("old")
+    trainer.committed = trainer.steps(20)
+    trainer.client.commit()
+    train_until_full(trainer, small_disk)
+    daemon.kill()
+    fill(small_disk)
+    client = daemon.start().connect()
+    trainer.committed.check(client)
+    client.delete_snapshot("old")
+    client.drop_model()
+    assert Trainer(daemon, Job()).steps(1).steps == daemon.connect().commit()
+
+
+def test_a_stop_that_cannot_commit_says_so_and_leaves_the_last_commit(make_daemon, tmp_path):
+    switch = tmp_path / "failing"
+    daemon = make_daemon(SMALL, variant="check", env={"EMBC_FAULT_WHILE": f"write:{switch}"})
+    trainer = Trainer(daemon, Job())
+    committed = trainer.steps(1)
+    trainer.client.commit()
+    trainer.step()
+    switch.touch()
+    assert daemon.stop(expect=None) > 0
+    assert "Input/output error" in daemon.log
+    switch.unlink()
+    committed.check(daemon.start().connect())
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 4
+    path.write_bytes(data)
+
+
+DAMAGE = {
+    "flipped": flip_a_bit,
+    "cut short": lambda path: os.truncate(path, path.stat().st_size // 2),
+    "missing": Path.unlink,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_file_gives_an_error_that_names_it(make_daemon, damage):
+    daemon = make_daemon()
+    history = Trainer(daemon, Job(rows=256)).steps(2)
+    other = Job(rows=8, batch=8)
+    other.train(client := daemon.connect("other"), other.tables(client), 0)
+    daemon.stop()
+    files = [daemon.store / "format", *(daemon.store / "models" / "default").iterdir()]
+    assert {path.suffix or path.name for path in files} == {"format", "owner", "commit", ".sst"}
+    for path in files:
+        whole = path.read_bytes()
+        DAMAGE[damage](path)
+        with pytest.raises((embcache.CorruptError, StartFailed), match=re.escape(str(path))):
+            history.check(daemon.start().connect())
+        if daemon.running:
+            History(other).then(0).check(daemon.connect("other"))
+            daemon.kill()
+        path.write_bytes(whole)
+    history.check(daemon.start().connect())
+
+
+def test_a_snapshot_can_stand_in_for_a_damaged_commit(make_daemon):
+    daemon = make_daemon()
+    trainer = Trainer(daemon, Job(rows=256))
+    saved = trainer.steps(1)
+    trainer.client.snapshot("good")
+    trainer.step()
+    daemon.stop()
+    model = daemon.store / "models" / "default"
+    flip_a_bit(model / "commit")
+    with pytest.raises(embcache.CorruptError):
+        daemon.start().connect()
+    (model / "commit").write_bytes((model / "good.snapshot").read_bytes())
+    saved.check(daemon.connect())

@@ -1,0 +1,140 @@
+"""How rows reach the disk, the store's format, and the space that it takes."""
+
+import re
+import shutil
+import stat
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from harness import forbid, kept_store
+from harness.daemon import StartFailed, wait_until
+from harness.ledger import History, Job
+from harness.training import counting_table, counts, train
+
+SMALL = {"cache.size": "1MiB"}
+
+
+def disk_bytes(folder):
+    total = 0
+    for path in folder.rglob("*"):
+        try:
+            total += path.stat().st_size
+        except FileNotFoundError:
+            pass
+    return total
+
+
+def bytes_through_plain_calls(daemon):
+    """The kernel counts read() and write() and their kin here, and not io_uring."""
+    counters = dict(re.findall(r"(\w+): (\d+)", Path(f"/proc/{daemon.pid}/io").read_text()))
+    return np.array([int(counters["rchar"]), int(counters["wchar"])])
+
+
+def evict_and_read_back(daemon):
+    """Gives the stats, and the bytes that plain calls read and wrote, as shares of the rows'."""
+    client = daemon.connect()
+    table, keys = counting_table(client, dim=256), np.arange(8192)
+    before = bytes_through_plain_calls(daemon)
+    for part in np.split(np.tile(keys, 2), 32):
+        train(client, table, part)
+    assert counts(table, keys) == [2] * len(keys)
+    plain, stats = bytes_through_plain_calls(daemon) - before, client.stats()
+    assert min(stats["rows_read"], stats["rows_written"]) > len(keys)
+    return stats, plain / (1024 * np.array([stats["rows_read"], stats["rows_written"]]))
+
+
+@pytest.mark.skipif(not forbid.has_io_uring(), reason="this machine forbids io_uring")
+def test_evicted_rows_are_written_and_misses_read_through_io_uring(make_daemon):
+    stats, plain = evict_and_read_back(make_daemon(SMALL))
+    assert stats["io_uring"]
+    assert stats["ring_writes"] > 0
+    assert stats["ring_reads"] >= stats["rows_read"] // 32
+    assert (plain < 0.05).all()
+
+
+def test_plain_calls_take_over_where_io_uring_is_forbidden(make_daemon):
+    daemon = make_daemon(SMALL, prefix=forbid.prefix("io_uring"))
+    stats, plain = evict_and_read_back(daemon)
+    assert (stats["io_uring"], stats["ring_reads"], stats["ring_writes"]) == (0, 0, 0)
+    assert (plain >= 1).all()
+    assert "io_uring is not available (Operation not permitted)" in daemon.log
+
+
+def test_the_page_cache_takes_over_where_direct_io_is_refused(make_daemon):
+    daemon = make_daemon(SMALL, prefix=forbid.prefix("direct"))
+    stats, _ = evict_and_read_back(daemon)
+    assert not stats["direct_io"]
+    assert "refuses direct I/O" in daemon.log
+
+
+def contents(folder):
+    return {p: (p.stat().st_mtime_ns, p.is_file() and p.read_bytes()) for p in folder.rglob("*")}
+
+
+def test_a_newer_format_is_refused_untouched(daemon):
+    client = daemon.connect()
+    train(client, counting_table(client), [1])
+    daemon.stop()
+    (daemon.store / "format").write_text("embcache store, format 2\n")
+    (daemon.store / "models" / ".new-leftover").mkdir()
+    before = contents(daemon.store), daemon.store.stat().st_mtime_ns
+    with pytest.raises(StartFailed, match="format 2, which is newer than this build's 1"):
+        daemon.start()
+    assert (contents(daemon.store), daemon.store.stat().st_mtime_ns) == before
+
+
+def test_the_kept_store_of_format_1_opens_with_every_row(make_daemon):
+    daemon = make_daemon(start=False)
+    shutil.copytree(kept_store.FOLDER / "store", daemon.store)
+    kept_store.check(daemon.start().connect(kept_store.MODEL))
+
+
+def test_the_store_is_private_to_the_daemons_user(make_daemon):
+    daemon = make_daemon(prefix=["sh", "-c", 'umask 0 && exec "$@"', "sh"])
+    client = daemon.connect()
+    train(client, counting_table(client), [1])
+    client.snapshot("s")
+    paths = [daemon.store, *daemon.store.rglob("*")]
+    assert {stat.S_IMODE(path.stat().st_mode) for path in paths} == {0o600, 0o700}
+
+
+def test_a_snapshot_costs_its_dirty_rows_and_not_the_table(daemon):
+    client = daemon.connect()
+    table = counting_table(client, dim=256)
+    train(client, table, np.arange(4096))
+    client.snapshot("all")
+    before = disk_bytes(daemon.store)
+    train(client, table, np.arange(10))
+    client.snapshot("more")
+    assert before > 4096 * 1024
+    assert disk_bytes(daemon.store) - before < 32 * 1024
+
+
+def test_disk_use_levels_off_with_ever_new_keys_and_expiry(make_daemon):
+    daemon = make_daemon(SMALL)
+    client = daemon.connect()
+    ttl, rows, steps = 8, 256, 200
+    table, sizes = counting_table(client, dim=256, ttl_steps=ttl), []
+    for step in range(steps):
+        train(client, table, step * rows + np.arange(rows))
+        if step % 20 == 0:
+            client.commit()
+        sizes.append(disk_bytes(daemon.store))
+    # Without expiry this would be 22 times the live rows.
+    assert np.median(sizes[-steps // 4 :]) < 12 * ttl * rows * 1024
+    recent = np.arange((steps - ttl - 1) * rows, steps * rows)
+    assert counts(table, recent) == [0] * rows + [1] * (ttl * rows)
+
+
+def test_rewriting_the_same_rows_does_not_fill_the_disk(make_daemon):
+    daemon = make_daemon(SMALL)
+    client, job = daemon.connect(), Job()
+    history, tables = History(job), job.tables(client)
+    for seed in range(100):
+        job.train(client, tables, seed)
+        history = history.then(seed)
+    assert client.stats()["rows_written"] > 5 * 2 * job.rows
+    wait_until(lambda: disk_bytes(daemon.store) < 3 * 3 * 2**20, "compaction")
+    history.check(client)
