@@ -139,13 +139,18 @@ static embc_status load_snapshot(struct commits *commits, const char *name, bool
     return EMBC_OK;
 }
 
-static embc_status load(struct commits *commits, struct image *newest, embc_error *error) {
+static embc_status load_newest(struct commits *commits, struct image *newest, embc_error *error) {
     TRY(read_image(commits, "", newest, error));
     struct record *record = new_record("", newest);
     if (!record)
         return FAIL_NO_MEMORY(error, "a commit");
     LIST_INSERT_HEAD(&commits->records, record, all);
+    return EMBC_OK;
+}
 
+static embc_status load(struct commits *commits, struct image *newest, embc_error *error) {
+    if (newest)
+        TRY(load_newest(commits, newest, error));
     struct listing listing;
     TRY(disk_list(commits->directory, &listing, error));
     embc_status status = EMBC_OK;
@@ -160,7 +165,7 @@ static embc_status load(struct commits *commits, struct image *newest, embc_erro
     if (status == EMBC_OK)
         status = disk_sync(commits->directory, "sync-open", error);
     /* A damaged snapshot may yet be mended from a copy, and its runs are unknown. */
-    if (status == EMBC_OK)
+    if (status == EMBC_OK && newest)
         runs_sweep(commits->runs, &listing, damaged);
     listing_free(&listing);
     return status;
@@ -179,7 +184,8 @@ embc_status commits_open(const char *directory, struct runs *runs, struct commit
     if (status == EMBC_OK) {
         *out = commits;
     } else {
-        image_free(newest);
+        if (newest)
+            image_free(newest);
         commits_close(commits);
     }
     return status;

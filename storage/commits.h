@@ -11,7 +11,8 @@ struct commits;
 /* Writes the commit of a model with no rows, durably but for its name. */
 embc_status commits_start(const char *directory, embc_error *);
 
-/* Gives the newest commit, holds the runs of it and of the snapshots, and deletes the others. */
+/* Gives the newest commit, holds the runs of it and of the snapshots, and deletes the others.
+ * With `newest` NULL it leaves that commit unread, and deletes nothing. */
 embc_status commits_open(const char *directory, struct runs *, struct commits **,
                          struct image *newest, embc_error *);
 /* Call it after all others have let go of their runs: from here on, files stay. */

@@ -67,6 +67,7 @@ struct store_opening {
     bool create;               /* if it is missing, for `uid` */
     uint32_t uid;              /* of who asks */
     bool privileged;           /* else EMBC_DENIED unless `uid` is the owner */
+    bool salvage;              /* with no rows, only to list and promote its snapshots */
     uint32_t owner_uid;        /* out */
     struct catalog catalog;    /* out: of the newest commit; size 0 if there is none yet */
     int64_t committed_unix_ns; /* out: when that was, or when the model was made */

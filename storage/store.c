@@ -23,7 +23,8 @@ static embc_status load(struct store *store, struct store_opening *opening, embc
     if (!store->runs)
         return FAIL_NO_MEMORY(error, "a model");
     struct image image = {0};
-    TRY(commits_open(path.text, store->runs, &store->commits, &image, error));
+    TRY(commits_open(path.text, store->runs, &store->commits, opening->salvage ? NULL : &image,
+                     error));
     fault_point("open.swept");
     embc_status status =
         database_open(storage->indexes, store->runs, &image, &store->database, error);

@@ -135,6 +135,8 @@ static embc_status admit(struct job *job) {
     if (!connection->model && !(job->kind->flags & JOB_NO_MODEL))
         return FAIL(&job->error, EMBC_INVALID,
                     "this request needs a model, and the connection was opened without one");
+    if (connection->model && !(job->kind->flags & JOB_SALVAGES))
+        TRY(model_check_whole(connection->model, &job->error));
     TRY(validate_request(&job->request, &job->error));
     return job_next(job, job->kind->start);
 }

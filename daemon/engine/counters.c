@@ -84,7 +84,7 @@ void engine_visit_counters(struct engine *engine, const struct counters_visitor 
     visitor->engine(context, &counters);
     const struct model *model;
     TAILQ_FOREACH(model, &engine->models, link) {
-        if (!model->store)
+        if (!model->store || model->damage.status != EMBC_OK)
             continue;
         struct model_counters of_model = model_counters_now(model);
         visitor->model(context, &of_model);

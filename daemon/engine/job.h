@@ -20,6 +20,7 @@ enum job_flag {
     JOB_AFTER_ALL = 2,    /* waits even for those of its connection that have stepped aside */
     JOB_USES_BUFFERS = 4, /* none of its connection's is destroyed while it runs */
     JOB_LONG = 8,         /* its client is told of progress */
+    JOB_SALVAGES = 16,    /* serves a damaged model, too */
 };
 
 struct job_kind {

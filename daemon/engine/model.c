@@ -62,6 +62,12 @@ void model_end_turn(struct model *model) {
     model->engine->moved = true;
 }
 
+embc_status model_check_whole(const struct model *model, embc_error *error) {
+    if (model->damage.status != EMBC_OK)
+        *error = model->damage;
+    return model->damage.status;
+}
+
 /* Where the id is, or would go. */
 static uint32_t position_of(const struct model *model, uint32_t id) {
     uint32_t low = 0;

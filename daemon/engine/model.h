@@ -20,6 +20,9 @@ struct model {
     struct store *store;  /* NULL while it is closed */
     uint32_t store_users; /* calls on other threads, and scans */
     uint32_t owner_uid;
+    /* Unless EMBC_OK, why its newest commit does not open. It is then open with no tables, and only
+     * to be restored or dropped. */
+    embc_error damage;
 
     /* Cuts, drops, restores, opening and closing take turns. */
     struct job *turn;
@@ -58,8 +61,10 @@ bool model_take_turn(struct job *);
 void model_end_turn(struct model *);
 
 static inline bool model_is_committed(const struct model *model) {
-    return model->changes == model->committed_changes;
+    return model->changes == model->committed_changes || model->damage.status != EMBC_OK;
 }
+
+embc_status model_check_whole(const struct model *, embc_error *);
 
 /* NULL if there is none. */
 struct table *model_table(const struct model *, uint32_t id);

@@ -19,7 +19,7 @@ static embc_status close_store(struct job *job) {
     return job->status;
 }
 
-static embc_status open_store(struct job *job) {
+static embc_status open_commit(struct job *job) {
     struct opening *opening = &job->model->opening;
     TRY(store_open(job->engine->storage, &opening->asked, &opening->store, &job->error));
     struct catalog *catalog = &opening->asked.catalog;
@@ -30,6 +30,19 @@ static embc_status open_store(struct job *job) {
         return EMBC_OK;
     store_close(opening->store);
     return FAIL(&job->error, status, "model \"%s\": %s", job->model->name, cause.message);
+}
+
+static embc_status open_store(struct job *job) {
+    struct opening *opening = &job->model->opening;
+    embc_status status = open_commit(job);
+    if (status != EMBC_CORRUPT)
+        return status;
+    model_record_clear(&opening->record);
+    error_set(&opening->damage, status,
+              "%s; model \"%s\" does not open until that is mended, or a snapshot is restored",
+              job->error.message, job->model->name);
+    opening->asked.salvage = true;
+    return store_open(job->engine->storage, &opening->asked, &opening->store, &job->error);
 }
 
 static embc_status add_tables(struct model *model, embc_error *error) {
@@ -54,7 +67,12 @@ static void start_serving(struct model *model) {
     model->committed_changes = model->changes;
     model->last_commit_ns = monotonic_ns();
     model->engine->counters.models++;
-    log_line(LEVEL_INFO, "model \"%s\" is open at step %" PRIu64, model->name, model->step_count);
+    model->damage = opening->damage;
+    if (model->damage.status != EMBC_OK)
+        log_line(LEVEL_ERROR, "%s", model->damage.message);
+    else
+        log_line(LEVEL_INFO, "model \"%s\" is open at step %" PRIu64, model->name,
+                 model->step_count);
     fault_point("model_opened");
 }
 

@@ -11,12 +11,14 @@ struct opening {
     struct store_opening asked;
     struct store *store;
     struct model_record record;
+    embc_error damage;
 };
 
 /* Whether this user may open any model. */
 bool is_privileged(uint32_t uid);
 
-/* Opens it at its newest commit, for the job's connection. On failure it is closed. */
+/* Opens it at its newest commit, for the job's connection. On failure it is closed, but
+ * a damaged commit is no failure: see model->damage. */
 embc_status model_open(struct job *, bool create, job_phase *then);
 
 /* Forgets all that is not committed. Its connections must hold no scan. It cannot fail. */

@@ -117,6 +117,7 @@ static void end_listing(struct job *job) {
     free(job->reply.snapshots.items);
 }
 
-const struct job_kind list_snapshots_request = {start_call, JOB_AFTER_ALL, 0, end_listing};
+const struct job_kind list_snapshots_request = {start_call, JOB_AFTER_ALL | JOB_SALVAGES, 0,
+                                                end_listing};
 const struct job_kind delete_snapshot_request = {start_call, JOB_AFTER_ALL | JOB_LONG, 0, NULL};
 const struct job_kind verify_request = {start_call, JOB_AFTER_ALL | JOB_LONG, 0, NULL};

@@ -82,18 +82,25 @@ static void end_hello(struct job *job) {
     hello->leaving = NULL;
 }
 
+static embc_status open_model(struct job *job) {
+    return model_open(job, job->request.hello.create, join);
+}
+
 static embc_status reach_model(struct job *job) {
     enum { MOST_ATTEMPTS = 8 };
     struct hello *hello = (struct hello *)job;
     struct engine *engine = job->engine;
     TRY(job_wanted(job));
+    /* The damage may have been mended since. */
+    if (job->model->damage.status != EMBC_OK && is_idle(job->model) && model_take_turn(job))
+        return model_close(job, open_model);
     if (job->model->store && !job->model->changing)
         return join(job);
     if (job->model->turn || (hello->leaving && hello->leaving->tended))
         return EMBC_OK;
     end_hello(job);
     if (engine->counters.models + engine->opening_models < MAX_OPEN_MODELS && model_take_turn(job))
-        return model_open(job, job->request.hello.create, join);
+        return open_model(job);
     if (hello->attempts++ == MOST_ATTEMPTS || !(hello->leaving = tend_idle_model(engine)))
         return FAIL(&job->error, EMBC_LIMIT, "%d models are in use, which is the limit",
                     MAX_OPEN_MODELS);
@@ -141,8 +148,9 @@ static void end_listing(struct job *job) {
     free(job->reply.models.items);
 }
 
-const struct job_kind list_models_request = {
-    .start = start_listing, .flags = JOB_NO_MODEL | JOB_AFTER_ALL, .end = end_listing};
+const struct job_kind list_models_request = {.start = start_listing,
+                                             .flags = JOB_NO_MODEL | JOB_AFTER_ALL | JOB_SALVAGES,
+                                             .end = end_listing};
 
 /* ---- RESTORE ---- */
 
@@ -156,6 +164,7 @@ static void make_stale(struct model *model, const struct connection *spared, con
 }
 
 static embc_status restored(struct job *job) {
+    TRY(model_check_whole(job->model, &job->error));
     log_line(LEVEL_INFO, "restored model \"%s\" to snapshot \"%s\"", job->model->name,
              job->request.snapshot.name);
     job->reply.handle = job->model->step_count;
@@ -193,7 +202,7 @@ static void end_restore(struct job *job) {
 }
 
 const struct job_kind restore_request = {
-    .start = start_restore, .flags = JOB_AFTER_ALL | JOB_LONG, .end = end_restore};
+    .start = start_restore, .flags = JOB_AFTER_ALL | JOB_LONG | JOB_SALVAGES, .end = end_restore};
 
 /* ---- DROP_MODEL ---- */
 
@@ -216,4 +225,5 @@ static embc_status start_drop(struct job *job) {
     return model_close(job, drop_files);
 }
 
-const struct job_kind drop_model_request = {.start = start_drop, .flags = JOB_AFTER_ALL | JOB_LONG};
+const struct job_kind drop_model_request = {.start = start_drop,
+                                            .flags = JOB_AFTER_ALL | JOB_LONG | JOB_SALVAGES};
