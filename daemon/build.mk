@@ -2,6 +2,8 @@ CORE_OBJECTS += $(filter-out $(OBJ)/daemon/main.o, \
 	$(call objects,daemon/*.c daemon/*.cc daemon/*/*.c daemon/*/*/*.c daemon/*/*.cc))
 CORE_LIBS += -luv -lsystemd -lmicrohttpd -lxxhash
 
+$(OBJ)/daemon/engine/planner.o $(OBJ)/daemon/engine/dedup.o: FILE_FLAGS += -ftree-vectorize
+
 $(OUT)/libcore.a: $(CORE_OBJECTS)
 	@rm -f $@
 	$(AR) rcsT $@ $^

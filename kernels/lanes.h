@@ -11,6 +11,10 @@
 
 #ifdef __CUDACC__
 #define SHARED static __host__ __device__ __forceinline__
+#elif defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+/* Instrumenting every inlined copy would take minutes to compile. */
+#define SHARED static inline __attribute__((unused))
+#define EMBC_NOT_INLINED
 #else
 #define SHARED static inline __attribute__((always_inline, unused))
 #endif

@@ -15,16 +15,31 @@ struct use_arrays {
 /* The entries that dedup_keys() needs in `table`. */
 uint64_t dedup_table_size(uint32_t key_count);
 
-/* Numbers the distinct keys in order of first use, and returns how many there are. `rows` gets each
- * key's number. `rows` and `distinct` have room for `count`. */
-uint32_t dedup_keys(const uint64_t *keys, uint32_t count, uint64_t seed, uint32_t *table,
-                    uint32_t *rows, uint64_t *distinct);
+struct dedup {
+    uint32_t count;
+    const uint64_t *source; /* [count]: may change at any time, or be `keys` */
+    uint64_t *keys;         /* [count]: gets the keys as they were read */
+    uint32_t *rows;         /* [count]: gets each key's number */
+    uint64_t *distinct;     /* [count]: gets each number's key */
+    uint32_t *table;
+    uint64_t seed;
+};
 
-/* For the uses from `begin` to `end`, which `rows` numbers from 0: sets starts[r] to where row r's
- * uses begin in that range, sorts them there from `in` to `out` in a stable order, and adds
- * `first_row` to `rows`. Returns the most uses that one row has. */
-uint32_t dedup_transpose(uint32_t *rows, uint32_t begin, uint32_t end, uint32_t first_row,
-                         uint32_t row_count, uint32_t *starts, struct use_arrays in,
-                         struct use_arrays out);
+/* Numbers the distinct keys in order of first use, and returns how many there are. */
+uint32_t dedup_keys(const struct dedup *);
+
+struct transpose {
+    uint32_t count;
+    uint32_t row_count;
+    uint32_t first_use;    /* the part's, in the batch */
+    uint32_t first_row;    /* likewise */
+    uint32_t *rows;        /* [count]: from dedup_keys(); first_row is added to each */
+    uint32_t *starts;      /* [row_count]: gets where each row's uses begin in `out` */
+    struct use_arrays in;  /* [count] */
+    struct use_arrays out; /* the batch's */
+};
+
+/* Sorts the part's uses by row, in a stable order. Returns the most uses that one row has. */
+uint32_t dedup_transpose(const struct transpose *);
 
 #endif

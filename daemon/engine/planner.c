@@ -3,7 +3,9 @@
  *   split      a large table's keys are sorted by hash into parts; a small table is one part
  *   dedup      each part finds its distinct keys
  *   transpose  each part, now that it knows its first row, lists its rows' uses
- *   join       the keys of a split table learn their rows */
+ *   join       the keys of a split table learn their rows
+ * Memory traffic sets the pace, so a table that is one feature and one part is direct: its keys are
+ * copied as dedup reads them, and its uses are described just before they are transposed. */
 #include "daemon/engine/plan.h"
 
 #include "daemon/engine/dedup.h"
@@ -16,9 +18,14 @@
 
 enum {
     PIECE_KEYS = 32768,
-    PART_KEYS = 32768, /* the most in an unsplit table; parts of a split one average half or less */
+    PART_KEYS = 32768, /* parts of a split table average half of this or less */
+    /* A larger table is left whole too, up to WHOLE_KEYS, if this many like it would fit in the
+     * plan: threads then have enough to share. */
+    WHOLE_TABLES = 8,
+    WHOLE_KEYS = 4 * PART_KEYS,
     MAX_PART_BITS = 10,
     RANGE_ROWS = 2048,
+    SPLIT_AHEAD = 16,
 };
 
 struct piece {
@@ -64,8 +71,9 @@ struct build {
     struct key_arrays sorted; /* for split tables */
     uint64_t *distinct;
 
-    struct block hash_tables; /* one for each thread */
-    uint64_t hash_table_size;
+    /* Each thread's: a hash table, and later the bags and scales of a direct table. */
+    struct block workspaces;
+    uint64_t workspace_size;
 };
 
 /* ---- Memory: each layout runs twice, from 0 to size a block and then from its start ---- */
@@ -164,6 +172,10 @@ static embc_status create_plan(struct build *build, struct account *account, uin
     return status;
 }
 
+static bool is_direct(const struct plan *plan, uint32_t table) {
+    return plan->batch.tables[table].feature_count == 1 && !plan->tables[table].part_bits;
+}
+
 static void describe_tables(struct build *build) {
     struct plan *plan = build->plan;
     struct batch *batch = &plan->batch;
@@ -193,7 +205,8 @@ static void describe_tables(struct build *build) {
         struct plan_table *table = &plan->tables[i];
         table->first_key = keys;
         keys += table->key_count;
-        if (table->key_count > PART_KEYS)
+        if (table->key_count >
+            max_u64(PART_KEYS, min_u64(WHOLE_KEYS, batch->key_count / WHOLE_TABLES)))
             table->part_bits = (uint32_t)min_u64(
                 MAX_PART_BITS, log2_up(divide_up(table->key_count, PART_KEYS)) + 1);
         table->first_part = build->part_count;
@@ -361,27 +374,32 @@ static struct use_arrays uses_for(const struct build *build, uint32_t table,
     return uses;
 }
 
-static void describe_uses(const struct build *build, const struct piece *piece) {
-    const struct batch *batch = &build->plan->batch;
-    const struct batch_feature *feature = &batch->features[piece->feature];
-    struct use_arrays uses = uses_for(build, feature->table, build->given.uses);
+/* `uses` is for the feature's keys from its first. */
+static void describe_uses(const struct batch *batch, uint32_t index, size_t begin, size_t end,
+                          struct use_arrays uses) {
+    const struct batch_feature *feature = &batch->features[index];
     const uint32_t *offsets = batch->offsets + feature->first_offset;
-    uint32_t first = feature->first_key;
-    uint32_t begin = piece->begin;
-    uint32_t end = piece->end;
-    if (feature->pooling != EMBC_NONE)
-        list_bags(offsets, feature->bag_count, begin, end, uses.bags + first);
-    for (uint32_t i = begin; feature->pooling == EMBC_NONE && i < end; i++)
-        uses.bags[first + i] = i;
-    for (uint32_t i = begin; uses.features && i < end; i++)
-        uses.features[first + i] = piece->feature;
-    for (uint32_t i = begin; uses.scales && i < end; i++) {
-        float scale = feature->weighted ? batch->key_weights[first + i] : 1;
-        uint32_t bag = uses.bags[first + i];
-        uses.scales[first + i] = feature->pooling == EMBC_MEAN
-                                     ? scale / (float)(offsets[bag + 1] - offsets[bag])
-                                     : scale;
+    if (feature->pooling == EMBC_NONE) {
+        for (size_t i = begin; i < end; i++)
+            uses.bags[i] = i;
+    } else {
+        list_bags(offsets, feature->bag_count, begin, end, uses.bags);
     }
+    for (size_t i = begin; uses.features && i < end; i++)
+        uses.features[i] = index;
+    for (size_t i = begin; uses.scales && i < end; i++) {
+        float scale = feature->weighted ? batch->key_weights[feature->first_key + i] : 1;
+        uint32_t bag = uses.bags[i];
+        uses.scales[i] = feature->pooling == EMBC_MEAN
+                             ? scale / (float)(offsets[bag + 1] - offsets[bag])
+                             : scale;
+    }
+}
+
+static struct use_arrays uses_from(struct use_arrays uses, uint32_t first) {
+    return (struct use_arrays){uses.bags ? uses.bags + first : NULL,
+                               uses.features ? uses.features + first : NULL,
+                               uses.scales ? uses.scales + first : NULL};
 }
 
 /* Not seeded: it decides the order of rows, and so the order of measure's sum. */
@@ -394,17 +412,22 @@ static void copy_pass(void *context, uint32_t index, uint32_t thread) {
     struct build *build = context;
     struct piece *piece = &build->pieces[index];
     const struct plan_source *source = &build->sources[piece->feature];
-    uint32_t first = build->plan->batch.features[piece->feature].first_key + piece->begin;
+    const struct batch_feature *feature = &build->plan->batch.features[piece->feature];
+    uint32_t first = feature->first_key + piece->begin;
     uint32_t count = piece->end - piece->begin;
     uint64_t *keys = build->plan->keys + first;
-    memcpy(keys, source->keys + piece->begin, count * sizeof *keys);
     if (source->weights) {
         float *weights = build->plan->batch.key_weights + first;
         memcpy(weights, source->weights + piece->begin, count * sizeof *weights);
         piece->largest_weight = largest_magnitude(weights, count);
     }
-    if (build->given.uses.bags)
-        describe_uses(build, piece);
+    if (is_direct(build->plan, feature->table))
+        return;
+    memcpy(keys, source->keys + piece->begin, count * sizeof *keys);
+    struct use_arrays uses = uses_for(build, feature->table, build->given.uses);
+    if (uses.bags)
+        describe_uses(&build->plan->batch, piece->feature, piece->begin, piece->end,
+                      uses_from(uses, feature->first_key));
     if (piece->cursors) {
         uint32_t bits = table_of_piece(build, piece)->part_bits;
         uint32_t *counts = memset(piece->cursors, 0, sizeof *counts << bits);
@@ -432,9 +455,12 @@ static void split_pass(void *context, uint32_t index, uint32_t thread) {
     for (uint32_t i = feature->first_key + piece->begin, end = feature->first_key + piece->end;
          i < end; i++) {
         uint32_t at = from.rows[i] = cursors[part_of(from.keys[i], bits)]++;
+        __builtin_prefetch(&to.keys[at] + SPLIT_AHEAD, 1);
         to.keys[at] = from.keys[i];
-        if (to.uses.bags)
+        if (to.uses.bags) {
+            __builtin_prefetch(&to.uses.bags[at] + SPLIT_AHEAD, 1);
             to.uses.bags[at] = from.uses.bags[i];
+        }
         if (to.uses.features)
             to.uses.features[at] = from.uses.features[i];
         if (to.uses.scales)
@@ -446,28 +472,50 @@ static const struct key_arrays *arrays_of(const struct build *build, const struc
     return build->plan->tables[part->table].part_bits ? &build->sorted : &build->given;
 }
 
+static uint32_t *workspace_of(const struct build *build, uint32_t thread) {
+    return (uint32_t *)build->workspaces.bytes + thread * build->workspace_size;
+}
+
 static void dedup_pass(void *context, uint32_t index, uint32_t thread) {
     struct build *build = context;
     struct part *part = &build->parts[index];
     const struct key_arrays *arrays = arrays_of(build, part);
-    part->row_count =
-        dedup_keys(arrays->keys + part->begin, part->end - part->begin, build->planner->seed,
-                   (uint32_t *)build->hash_tables.bytes + thread * build->hash_table_size,
-                   arrays->rows + part->begin, build->distinct + part->begin);
+    uint64_t *keys = arrays->keys + part->begin;
+    uint32_t feature = build->plan->batch.tables[part->table].first_feature;
+    part->row_count = dedup_keys(&(struct dedup){
+        .count = part->end - part->begin,
+        .source = is_direct(build->plan, part->table) ? build->sources[feature].keys : keys,
+        .keys = keys,
+        .rows = arrays->rows + part->begin,
+        .distinct = build->distinct + part->begin,
+        .table = workspace_of(build, thread),
+        .seed = build->planner->seed,
+    });
 }
 
 static void transpose_pass(void *context, uint32_t index, uint32_t thread) {
-    (void)thread;
     struct build *build = context;
     struct part *part = &build->parts[index];
     const struct batch *batch = &build->plan->batch;
     const struct key_arrays *arrays = arrays_of(build, part);
     struct use_arrays out = {batch->use_bags, batch->use_features, batch->use_scales};
+    struct transpose job = {.count = part->end - part->begin,
+                            .row_count = part->row_count,
+                            .first_use = part->begin,
+                            .first_row = part->first_row,
+                            .rows = arrays->rows + part->begin,
+                            .starts = build->plan->uses + part->first_row,
+                            .in = uses_from(arrays->uses, part->begin),
+                            .out = uses_for(build, part->table, out)};
     memcpy(batch->row_keys + part->first_row, build->distinct + part->begin,
            part->row_count * sizeof *batch->row_keys);
-    part->most_uses = dedup_transpose(arrays->rows, part->begin, part->end, part->first_row,
-                                      part->row_count, build->plan->uses + part->first_row,
-                                      arrays->uses, uses_for(build, part->table, out));
+    if (out.bags && is_direct(build->plan, part->table)) {
+        uint32_t *bags = workspace_of(build, thread);
+        job.in = (struct use_arrays){bags,
+                                     .scales = job.out.scales ? (float *)(bags + job.count) : NULL};
+        describe_uses(batch, batch->tables[part->table].first_feature, 0, job.count, job.in);
+    }
+    part->most_uses = dedup_transpose(&job);
 }
 
 static void join_pass(void *context, uint32_t index, uint32_t thread) {
@@ -491,9 +539,9 @@ static embc_status run_passes(struct build *build, embc_error *error) {
 
     cut_pieces(build);
     spread(pool, build->piece_count, keys, copy_pass, build);
-    build->hash_table_size = dedup_table_size(place_parts(build));
-    TRY(block_take(plan->account, pool_threads(pool) * build->hash_table_size * sizeof(uint32_t),
-                   build->flags & PLAN_OPTIONAL, &build->hash_tables, error));
+    build->workspace_size = dedup_table_size(place_parts(build));
+    TRY(block_take(plan->account, pool_threads(pool) * build->workspace_size * sizeof(uint32_t),
+                   build->flags & PLAN_OPTIONAL, &build->workspaces, error));
     if (build->split)
         spread(pool, build->piece_count, keys, split_pass, build);
     spread(pool, build->part_count, keys, dedup_pass, build);
@@ -514,7 +562,7 @@ embc_status plan_make(struct planner *planner, struct account *account,
     TRY(create_plan(&build, account, count, error));
     describe_tables(&build);
     embc_status status = run_passes(&build, error);
-    block_give(account, &build.hash_tables);
+    block_give(account, &build.workspaces);
     block_give(account, &build.scratch);
     if (status == EMBC_OK)
         *made = build.plan;

@@ -11,6 +11,13 @@
 /* Whether common dims of fp32 get code of their own. It changes speed alone. */
 #define SPECIALISED (LANES > 4)
 
+/* Whether this is that code. Without inlining, the same paths are taken wherever they are right. */
+#ifdef EMBC_NOT_INLINED
+#define IS_FIXED(dim) ((dim) % LANES == 0)
+#else
+#define IS_FIXED(dim) __builtin_constant_p(dim)
+#endif
+
 enum { LINE_BYTES = 64, MAX_BLOCK_VECTORS = 8, MAX_PREFETCH_BYTES = 2048 };
 
 SHARED uint32_t lesser(uint32_t a, uint32_t b) {

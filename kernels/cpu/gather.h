@@ -5,7 +5,7 @@
 
 #include "kernels/cpu/arrays.h"
 
-enum { GATHER_BYTES_IN_FLIGHT = 8192 };
+enum { GATHER_BYTES_IN_FLIGHT = 8192, OUTPUTS_AHEAD = 4 };
 
 /* Constants where the code is specialised. */
 struct gather_shape {
@@ -66,7 +66,7 @@ SHARED void pool_columns(const struct gather *g, struct bag bag, uint32_t column
 SHARED void pool_bag(const struct gather *g, struct bag bag) {
     uint32_t dim = g->shape.dim;
     uint32_t column = 0;
-    if (__builtin_constant_p(dim) && dim <= MAX_BLOCK_VECTORS * LANES) {
+    if (IS_FIXED(dim) && dim <= MAX_BLOCK_VECTORS * LANES) {
         pool_columns(g, bag, 0, dim / LANES, LANES);
         return;
     }
@@ -103,6 +103,7 @@ SHARED void gather_shaped(const struct bag_range *range, struct gather_shape sha
     struct bag bag = {.end_key = first_key,
                       .output = range->output + (size_t)range->begin * shape.dim};
     for (uint32_t b = range->begin, end = range->end; b < end; b++, bag.output += shape.dim) {
+        prefetch_bytes(bag.output + OUTPUTS_AHEAD * shape.dim, shape.dim * sizeof(float), true);
         bag.first_key = bag.end_key;
         bag.end_key = offsets ? offsets[b + 1] : b + 1;
         uint32_t length = bag.end_key - bag.first_key;

@@ -76,7 +76,7 @@ SHARED void sum_columns(const struct uses *uses, bool plain, uint32_t dim, uint3
 SHARED void sum_row(const struct uses *uses, bool plain, uint32_t dim, uint32_t first, uint32_t end,
                     lanes *g) {
     uint32_t column = 0;
-    if (__builtin_constant_p(dim) && dim <= MAX_BLOCK_VECTORS * LANES) {
+    if (IS_FIXED(dim) && dim <= MAX_BLOCK_VECTORS * LANES) {
         sum_columns(uses, plain, dim, first, end, 0, dim / LANES, LANES, g);
         return;
     }

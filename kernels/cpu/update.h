@@ -5,7 +5,7 @@
 
 #include "kernels/cpu/gradients.h"
 
-enum { UPDATE_BYTES_IN_FLIGHT = 4096 };
+enum { UPDATE_BYTES_IN_FLIGHT = 2048, TOUCH_ROWS = 8 };
 
 /* Constants where the code is specialised. */
 struct row_shape {
@@ -75,6 +75,17 @@ SHARED void update_row(const struct row_shape *shape, const struct coefficients 
                               max_norm_factor(c, squared_norm(g, shape->dim)), g, noise);
 }
 
+/* Where pages are small, as under many hypervisors, each row costs a walk of the page tables.
+ * Walks overlap only if they are started close together, and a row's update is too long for that.
+ */
+SHARED void touch_pages(const char *memory, const uint64_t *places, uint32_t begin, uint32_t end,
+                        uint32_t row_bytes) {
+    for (uint32_t row = begin; row < end; row++) {
+        __builtin_prefetch(memory + places[row], 0, 2);
+        __builtin_prefetch(memory + places[row] + row_bytes - 1, 0, 2);
+    }
+}
+
 SHARED void update_shaped(const struct row_range *range, const struct row_shape *shape, lanes *g) {
     /* Copies, which the compiler can keep in registers across the stores to rows. */
     const struct coefficients c = range->coefficients;
@@ -91,8 +102,11 @@ SHARED void update_shaped(const struct row_range *range, const struct row_shape 
     for (uint32_t row = range->begin; row < lesser(range->begin + ahead, end); row++)
         prefetch_bytes(memory + places[row], shape->bytes, shape->aligned);
     for (uint32_t row = range->begin; row < end; row++) {
+        if ((row - range->begin) % TOUCH_ROWS == 0)
+            touch_pages(memory, places, row + TOUCH_ROWS + ahead,
+                        lesser(row + 2 * TOUCH_ROWS + ahead, end), shape->bytes);
         prefetch_bytes(memory + places[lesser(row + ahead, end - 1)], shape->bytes, shape->aligned);
-        if (__builtin_constant_p(shape->dim) && uses.plain)
+        if (IS_FIXED(shape->dim) && uses.plain)
             sum_row(&uses, true, shape->dim, row_uses[row], row_uses[row + 1], g);
         else
             sum_any_row(&passed_uses, shape->dim, row_uses[row], row_uses[row + 1], g);

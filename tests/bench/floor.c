@@ -6,7 +6,7 @@
 
 #include <string.h>
 
-enum { LINE_BYTES = 64, TASK_ROWS = 1024 };
+enum { LINE_BYTES = 64, TASK_ROWS = 1024, TOUCH_ROWS = 8 };
 
 typedef uint32_t words __attribute__((vector_size(32)));
 
@@ -52,6 +52,13 @@ static inline __attribute__((always_inline)) void visit(const struct floor *f, u
     size_t end = min_u64((task + (size_t)1) * TASK_ROWS, f->count);
     words seen = {0};
     for (size_t i = (size_t)task * TASK_ROWS; i < end; i++) {
+        /* As the update kernel does, so that walks of the page tables overlap. */
+        size_t touched = i + ahead + TOUCH_ROWS;
+        for (size_t n = touched; i % TOUCH_ROWS == 0 && n < min_u64(touched + TOUCH_ROWS, end);
+             n++) {
+            __builtin_prefetch(memory + rows[n] * stride, 0, 2);
+            __builtin_prefetch(memory + rows[n] * stride + bytes - 1, 0, 2);
+        }
         const char *later = memory + rows[min_u64(i + ahead, end - 1)] * stride;
         char *row = memory + rows[i] * stride;
         for (size_t at = 0; at < bytes; at += LINE_BYTES) {
