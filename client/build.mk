@@ -21,4 +21,6 @@ $(OUT)/include/embcache.h: client/embcache.h protocol/base/types.h
 $(OUT)/embctl: $(call objects,client/embctl/*.c) $(LIBRARY_OBJECTS)
 	$(CC) $(ALL_LDFLAGS) $^ -ljansson -o $@
 
+$(OUT)/tests/client_test: $(filter-out $(SHARED_OBJECTS),$(LIBRARY_OBJECTS)) | $(OUT)/embcached
+
 all: $(OUT)/embctl $(OUT)/libembcache.so $(OUT)/libembcache.a $(OUT)/include/embcache.h

@@ -1,11 +1,11 @@
 /* As much JSON as safetensors headers and manifests need, since the library links libc alone.
  *
- *     for (json_enter(&json, '{'); json_more(&json, '}');)
- *         if (strcmp(json_key(&json), "rows") == 0)
- *             rows = json_count(&json);
+ *     for (parser_enter(&parser, '{'); parser_more(&parser, '}');)
+ *         if (strcmp(parser_key(&parser), "rows") == 0)
+ *             rows = parser_count(&parser);
  *         else
- *             json_skip(&json);
- *     TRY(json_finish(&json, error));
+ *             parser_skip(&parser);
+ *     TRY(parser_finish(&parser, error));
  *
  * The first fault sticks: later calls give "" or 0, and loops end. */
 #ifndef EMBC_JSON_H
@@ -16,7 +16,7 @@
 #include <stddef.h>
 #include <stdio.h>
 
-struct json {
+struct parser {
     char *start;
     char *at;
     char *end;
@@ -25,22 +25,22 @@ struct json {
 };
 
 /* Strings are decoded in place, so `text` changes and must outlast them. */
-struct json json_open(char *text, size_t size);
+struct parser parser_open(char *text, size_t size);
 
-void json_enter(struct json *json, char bracket);
-bool json_more(struct json *json, char closing_bracket);
-const char *json_key(struct json *json);
-const char *json_string(struct json *json);
-uint64_t json_count(struct json *json);
-bool json_boolean(struct json *json);
+void parser_enter(struct parser *parser, char bracket);
+bool parser_more(struct parser *parser, char closing_bracket);
+const char *parser_key(struct parser *parser);
+const char *parser_string(struct parser *parser);
+uint64_t parser_count(struct parser *parser);
+bool parser_boolean(struct parser *parser);
 
 /* Takes a null if one comes next. */
-bool json_null(struct json *json);
-void json_skip(struct json *json);
+bool parser_null(struct parser *parser);
+void parser_skip(struct parser *parser);
 
 /* EMBC_CORRUPT unless all was well, and nothing follows. */
-embc_status json_finish(struct json *json, embc_error *error);
+embc_status parser_finish(struct parser *parser, embc_error *error);
 
-void json_print_string(FILE *out, const char *text);
+void print_json_string(FILE *out, const char *text);
 
 #endif

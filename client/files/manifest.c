@@ -26,24 +26,25 @@ embc_status manifest_add(struct manifest *manifest, const struct manifest_entry 
     return EMBC_OK;
 }
 
-static embc_status parse_entry(struct json *json, struct manifest *manifest, embc_error *error) {
+static embc_status parse_entry(struct parser *parser, struct manifest *manifest,
+                               embc_error *error) {
     struct manifest_entry entry = {0};
     const char *file = "", *checksum = "";
-    for (json_enter(json, '{'); json_more(json, '}');) {
-        const char *key = json_key(json);
+    for (parser_enter(parser, '{'); parser_more(parser, '}');) {
+        const char *key = parser_key(parser);
         if (strcmp(key, "file") == 0)
-            file = json_string(json);
+            file = parser_string(parser);
         else if (strcmp(key, "table") == 0)
-            entry.table = json_string(json);
+            entry.table = parser_string(parser);
         else if (strcmp(key, "rows") == 0)
-            entry.rows = json_count(json);
+            entry.rows = parser_count(parser);
         else if (strcmp(key, "checksum") == 0)
-            checksum = json_string(json);
+            checksum = parser_string(parser);
         else
-            json_skip(json);
+            parser_skip(parser);
     }
-    if (json->expected)
-        return json_finish(json, error);
+    if (parser->expected)
+        return parser_finish(parser, error);
     char *end;
     entry.checksum = strtoull(checksum, &end, 16);
     if (!*file || strchr(file, '/') || strlen(file) >= sizeof entry.file || !entry.table ||
@@ -57,33 +58,33 @@ static embc_status parse_entry(struct json *json, struct manifest *manifest, emb
 
 embc_status manifest_parse(char *text, size_t size, struct manifest *manifest, embc_error *error) {
     manifest->text = text;
-    struct json json = json_open(text, size);
+    struct parser parser = parser_open(text, size);
     uint64_t format = 0, shard_count = UINT64_MAX;
-    for (json_enter(&json, '{'); json_more(&json, '}');) {
-        const char *key = json_key(&json);
+    for (parser_enter(&parser, '{'); parser_more(&parser, '}');) {
+        const char *key = parser_key(&parser);
         if (strcmp(key, "embcache_format") == 0) {
-            if ((format = json_count(&json)) > EXPORT_FORMAT)
+            if ((format = parser_count(&parser)) > EXPORT_FORMAT)
                 return FAIL(error, EMBC_VERSION,
                             "it is of export format %" PRIu64 ", and this release reads %d", format,
                             EXPORT_FORMAT);
         } else if (strcmp(key, "step_count") == 0) {
-            manifest->step_count = json_count(&json);
+            manifest->step_count = parser_count(&parser);
         } else if (strcmp(key, "whole") == 0) {
-            manifest->whole = json_boolean(&json);
+            manifest->whole = parser_boolean(&parser);
         } else if (strcmp(key, "snapshot") == 0) {
-            const char *name = json_null(&json) ? "" : json_string(&json);
+            const char *name = parser_null(&parser) ? "" : parser_string(&parser);
             if (*name)
                 TRY(name_copy("snapshot", name, manifest->snapshot, error));
         } else if (strcmp(key, "shard_count") == 0) {
-            shard_count = json_count(&json);
+            shard_count = parser_count(&parser);
         } else if (strcmp(key, "shards") == 0) {
-            for (json_enter(&json, '['); json_more(&json, ']');)
-                TRY(parse_entry(&json, manifest, error));
+            for (parser_enter(&parser, '['); parser_more(&parser, ']');)
+                TRY(parse_entry(&parser, manifest, error));
         } else {
-            json_skip(&json);
+            parser_skip(&parser);
         }
     }
-    TRY(json_finish(&json, error));
+    TRY(parser_finish(&parser, error));
     if (!format)
         return FAIL(error, EMBC_INVALID, "it is not the manifest of an embcache export");
     if (shard_count != manifest->count)
@@ -126,7 +127,7 @@ static void print(FILE *out, const struct manifest *manifest) {
     fprintf(out, "{\n  \"embcache_format\": %d,\n  \"step_count\": %" PRIu64 ",\n  \"snapshot\": ",
             EXPORT_FORMAT, manifest->step_count);
     if (manifest->snapshot[0])
-        json_print_string(out, manifest->snapshot);
+        print_json_string(out, manifest->snapshot);
     else
         fputs("null", out);
     fprintf(out, ",\n  \"whole\": %s,\n  \"shard_count\": %zu,\n  \"shards\": [",
@@ -134,7 +135,7 @@ static void print(FILE *out, const struct manifest *manifest) {
     for (size_t i = 0; i < manifest->count; i++) {
         const struct manifest_entry *entry = &manifest->entries[i];
         fprintf(out, "%s\n    {\"file\": \"%s\", \"table\": ", i ? "," : "", entry->file);
-        json_print_string(out, entry->table);
+        print_json_string(out, entry->table);
         fprintf(out, ", \"rows\": %" PRIu64 ", \"checksum\": \"%016" PRIx64 "\"}", entry->rows,
                 entry->checksum);
     }

@@ -42,25 +42,25 @@ static uint64_t saturated_product(uint64_t a, uint64_t b) {
 }
 
 /* Offsets that are missing, or not a pair, leave `begin` above `end`. */
-static struct tensor parse_tensor(struct json *json, const char *name) {
+static struct tensor parse_tensor(struct parser *parser, const char *name) {
     struct tensor tensor = {.name = name, .dtype = "", .rows = 1, .width = 1, .begin = 1};
-    for (json_enter(json, '{'); json_more(json, '}');) {
-        const char *key = json_key(json);
+    for (parser_enter(parser, '{'); parser_more(parser, '}');) {
+        const char *key = parser_key(parser);
         if (strcmp(key, "dtype") == 0) {
-            tensor.dtype = json_string(json);
+            tensor.dtype = parser_string(parser);
         } else if (strcmp(key, "shape") == 0) {
-            for (json_enter(json, '['); json_more(json, ']');) {
+            for (parser_enter(parser, '['); parser_more(parser, ']');) {
                 uint64_t *size = tensor.rank++ ? &tensor.width : &tensor.rows;
-                *size = saturated_product(*size, json_count(json));
+                *size = saturated_product(*size, parser_count(parser));
             }
         } else if (strcmp(key, "data_offsets") == 0) {
             size_t count = 0;
-            for (json_enter(json, '['); json_more(json, ']');)
-                *(count++ ? &tensor.end : &tensor.begin) = json_count(json);
+            for (parser_enter(parser, '['); parser_more(parser, ']');)
+                *(count++ ? &tensor.end : &tensor.begin) = parser_count(parser);
             if (count != 2)
                 tensor.begin = 1, tensor.end = 0;
         } else {
-            json_skip(json);
+            parser_skip(parser);
         }
     }
     return tensor;
@@ -77,24 +77,24 @@ static bool grow(void *items_address, size_t count, size_t item_bytes) {
 }
 
 static embc_status parse_header(struct safetensors *file, size_t size, embc_error *error) {
-    struct json json = json_open(file->header, size);
-    for (json_enter(&json, '{'); json_more(&json, '}');) {
-        const char *name = json_key(&json);
+    struct parser parser = parser_open(file->header, size);
+    for (parser_enter(&parser, '{'); parser_more(&parser, '}');) {
+        const char *name = parser_key(&parser);
         if (strcmp(name, "__metadata__") != 0) {
             if (!grow(&file->tensors, file->tensor_count, sizeof *file->tensors))
                 return FAIL_NO_MEMORY(error, "its header");
-            file->tensors[file->tensor_count++] = parse_tensor(&json, name);
-        } else if (!json_null(&json)) {
-            for (json_enter(&json, '{'); json_more(&json, '}');) {
+            file->tensors[file->tensor_count++] = parse_tensor(&parser, name);
+        } else if (!parser_null(&parser)) {
+            for (parser_enter(&parser, '{'); parser_more(&parser, '}');) {
                 if (!grow(&file->metadata, file->metadata_count, sizeof *file->metadata))
                     return FAIL_NO_MEMORY(error, "its header");
                 struct metadatum *metadatum = &file->metadata[file->metadata_count++];
-                metadatum->key = json_key(&json);
-                metadatum->value = json_string(&json);
+                metadatum->key = parser_key(&parser);
+                metadatum->value = parser_string(&parser);
             }
         }
     }
-    return json_finish(&json, error);
+    return parser_finish(&parser, error);
 }
 
 static int by_name(const void *left, const void *right) {

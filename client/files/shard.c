@@ -44,7 +44,7 @@ static void print_real(FILE *out, const char *key, double value) {
 static void print_metadata(FILE *out, const struct shard *shard) {
     const embc_table_spec *spec = &shard->table.spec;
     fprintf(out, "\"__metadata__\":{\"" FORMAT_KEY "\":\"%d\",\"table\":", EXPORT_FORMAT);
-    json_print_string(out, shard->table.name);
+    print_json_string(out, shard->table.name);
     fprintf(out, ",\"dim\":\"%u\",\"optimizer\":\"%s\",\"dtype\":\"%s\",\"state_dtype\":\"%s\"",
             spec->dim, embc_optimizer_name(spec->optimizer), embc_dtype_name(spec->dtype),
             embc_dtype_name(spec->state_dtype));
