@@ -39,7 +39,7 @@ test-torch: test-packages
 test-programs: test-packages
 	@$(MAKE) all build/demo
 	@$(MAKE) VARIANT=check build/check/embcached
-	@$(MAKE) VARIANT=asan build/asan/embcached suites
+	@$(MAKE) VARIANT=asan build/asan/embcached build/asan/embctl suites
 
 test-c:
 	@MAKEFLAGS= $(MAKE) -j$$(nproc) --keep-going --output-sync VARIANT=asan run-suites

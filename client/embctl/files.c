@@ -151,11 +151,13 @@ static embc_status make_way(struct run *run, const char *folder, const embc_impo
     embc_status status = run_connect(run, REACH_MODEL, error);
     if (!status)
         status = is_unused(run->client, &unused, error);
-    if (status && status != EMBC_NOT_FOUND)
+    if (status == EMBC_CORRUPT && run->client) /* a damaged model can still be dropped */
+        unused = false;
+    else if (status && status != EMBC_NOT_FOUND)
         return status;
     if (!unused && !run->arguments.given[OPTION_REPLACE])
         return FAIL(error, EMBC_CONFLICT,
-                    "model \"%s\" is in use; name a new one with --model, or add --replace",
+                    "model \"%s\" exists; name a new one with --model, or add --replace",
                     run->model);
     if (!unused)
         TRY(run_confirm(run, error, "replace model \"%s\", and remove its snapshots", run->model));

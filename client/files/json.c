@@ -10,7 +10,7 @@ struct parser parser_open(char *text, size_t size) {
 }
 
 static void fail(struct parser *parser, const char *expected) {
-    if (!json->expected)
+    if (!parser->expected)
         parser->expected = expected;
 }
 
@@ -55,7 +55,7 @@ bool parser_more(struct parser *parser, char closing_bracket) {
         return false;
     if (!first && !take(parser, ","))
         fail(parser, "a comma or a closing bracket");
-    return !json->expected;
+    return !parser->expected;
 }
 
 static uint32_t code_unit(struct parser *parser) {
@@ -94,7 +94,7 @@ const char *parser_string(struct parser *parser) {
     if (!take(parser, "\""))
         fail(parser, "a string");
     char *text = parser->at, *out = text;
-    while (!json->expected && !take_here(parser, "\"")) {
+    while (!parser->expected && !take_here(parser, "\"")) {
         if (here(parser) < ' ')
             fail(parser, "a closing quote");
         else if (take_here(parser, "\\u"))

@@ -59,7 +59,7 @@ def test_the_bindings_have_the_layouts_of_the_header(tmp_path):
             for field, _ in kind._fields_:
                 expected[f"offsetof({struct}, {field})"] = getattr(kind, field).offset
     assert len(expected) > 80
-    checks = "".join(f"static_assert({what} == {value}, \"\");\n" for what, value in expected.items())
+    checks = "".join(f'static_assert({what} == {value}, "");\n' for what, value in expected.items())
     header = builds.built("include/embcache.h")
     for compiler, language in (("cc", "c"), ("c++", "c++")):
         command = [compiler, "-x", language, *"-fsyntax-only -Wall -Wextra -Werror -".split()]
@@ -133,7 +133,10 @@ def test_a_bad_argument_is_an_error_that_names_it_and_changes_nothing(daemon, cl
     batch = client.lookup([unpooled(table, [1])])
     good, before = [(batch, ones(batch))], everything(client)
     for call, message in [
-        (lambda: client.lookup([Feature(table, [1.5], [0, 1])]), "feature 0: keys must be integers"),
+        (
+            lambda: client.lookup([Feature(table, [1.5], [0, 1])]),
+            "feature 0: keys must be integers",
+        ),
         (lambda: client.lookup([Feature(table, [2**64], [0, 1])]), "keys must be an integer"),
         (lambda: client.lookup([Feature(table, [[1]], [0, 1])]), "one dimension"),
         (lambda: client.lookup([Feature(table, [1])]), "needs offsets"),

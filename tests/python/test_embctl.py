@@ -76,7 +76,9 @@ def test_the_help_the_man_page_and_the_docs_have_every_command_and_option():
     assert len(commands) == 14 and {"--watch", "--since", "--json"} < options
     assert embctl("help", commands[0]).stdout == helps[0]
     man = ["man", "--warnings", "-l", builds.ROOT / "configs/man/embctl.1"]
-    page = subprocess.run(man, capture_output=True, text=True, env={**os.environ, "MANWIDTH": "999"})
+    page = subprocess.run(
+        man, capture_output=True, text=True, env={**os.environ, "MANWIDTH": "999"}
+    )
     assert page.stderr == ""
     for text in (page.stdout, (builds.ROOT / "docs/embctl.md").read_text()):
         assert [word for word in [*commands, *options] if word not in text] == []
@@ -88,7 +90,7 @@ def test_wrong_usage_exits_with_2_and_names_the_cause():
         "": "a command is needed",
         "stats": 'no command "stats"',
         "status --wach": "no option --wach",
-        "status -jx": "no option -jx",
+        "status -qx": "no option -qx",
         "status --socket": "--socket needs a value",
         "status extra": 'no use for "extra"',
         "status --since 1": "does not take --since",
@@ -277,6 +279,19 @@ def test_only_a_sound_and_whole_backup_replaces_a_model(daemon, client, tmp_path
     assert everything(daemon.connect()) == then
 
 
+def test_a_damaged_model_can_be_replaced_by_its_backup(daemon, client, tmp_path):
+    train(client, counting_table(client), range(100))
+    then = everything(client)
+    embctl("export", tmp_path)
+    daemon.stop()
+    for path in daemon.store.rglob("*.sst"):
+        path.unlink()
+    daemon.start()
+    assert answer("tables", status=1)["error"]["code"] == "corrupt"
+    embctl("restore", "--replace", "--yes", "--from", tmp_path)
+    assert everything(daemon.connect()) == then
+
+
 def test_export_and_import_take_their_options_and_an_import_is_durable(daemon, client, tmp_path):
     for name in "abc":
         table = client.table(name, dim=2, optimizer="adam")
@@ -301,7 +316,9 @@ def test_export_and_import_take_their_options_and_an_import_is_durable(daemon, c
 
 def test_progress_shows_on_a_terminal_or_on_request(client, tmp_path):
     push_out(client)
-    assert re.search(r"\rexporting 100%\|[█#]+\| 4,096 rows", on_a_terminal("export", tmp_path / "a"))
+    assert re.search(
+        r"\rexporting 100%\|[█#]+\| 4,096 rows", on_a_terminal("export", tmp_path / "a")
+    )
     assert embctl("export", tmp_path / "b").stderr == ""
     assert on_a_terminal("export", tmp_path / "c", "--quiet") == ""
     log = embctl("import", tmp_path / "a", "--progress").stderr

@@ -179,7 +179,9 @@ def test_plain_torch_weights_import_as_keys_from_0(client, tmp_path):
         assert client.import_(path, table=str(number), optimizer="adam").rows == len(weight)
         table = client.open_table(str(number))
         assert len(table) == len(weight)
-        assert table.read(range(len(weight)))["weight"].tobytes() == weight.float().numpy().tobytes()
+        assert (
+            table.read(range(len(weight)))["weight"].tobytes() == weight.float().numpy().tobytes()
+        )
     for zipped in (True, False):
         torch.save(weights[1], path, _use_new_zipfile_serialization=zipped)
         with pytest.raises(embcache.InvalidError, match=r"torch.save\(\).*save_file"):
@@ -278,7 +280,9 @@ def test_a_damaged_export_changes_nothing_wherever_the_damage_is(daemon, client,
     client.export(tmp_path / "later", shard_bytes=120)
     work, copy = tmp_path / "work", daemon.connect("copy")
     listing = work / "manifest.json"
-    last = work / [s["file"] for s in manifest(tmp_path / "good")["shards"] if s["table"] == "t"][-1]
+    last = (
+        work / [s["file"] for s in manifest(tmp_path / "good")["shards"] if s["table"] == "t"][-1]
+    )
 
     def refused(message):
         with pytest.raises(embcache.Error, match=message):
@@ -365,6 +369,8 @@ def test_memory_does_not_grow_with_the_rows_and_progress_reaches_them_all(daemon
         assert seen == {"exporting": True, "checking": True, "importing": True}, seen
         print(peak() - before)
     """
-    grown_kib = int(subprocess.check_output([sys.executable, "-c", program, daemon.socket, tmp_path]))
+    grown_kib = int(
+        subprocess.check_output([sys.executable, "-c", program, daemon.socket, tmp_path])
+    )
     assert grown_kib < 40_000  # of 120,000
     assert len(daemon.connect("copy").open_table("counts")) == 30_000

@@ -1,0 +1,80 @@
+"""Export, beside the disk's own sequential rates.
+
+One table of the "cold" workload's rows (dim 64, Adam) is exported with its state from a snapshot,
+with none of it cached, onto the disk that holds the store. The time ends when the files are
+durable. fio reads, and then writes, a file of the same size with direct I/O in 1 MiB blocks over
+io_uring; it gets the best of several depths.
+"""
+
+import json
+import shutil
+import statistics
+import subprocess
+import time
+
+import numpy as np
+
+from bench.report import Report, alternate
+from bench.workload import THREADS
+from harness.daemon import Daemon
+
+DIM = 64
+WRITTEN_AT_ONCE = 50_000
+DEPTHS = (4, 16, 64)
+
+
+def fio_seconds(path, size, mode, depth):
+    options = f"--rw={mode} --iodepth={depth} --size={size} --bs=1m --direct=1 --ioengine=io_uring"
+    command = ["fio", "--name=export", "--output-format=json", "--end_fsync=1", *options.split()]
+    output = subprocess.check_output([*command, f"--filename={path}"], text=True)
+    return size / json.loads(output[output.index("{") :])["jobs"][0][mode]["bw_bytes"]
+
+
+def load(client, rows):
+    table = client.table("rows", dim=DIM, optimizer="adam")
+    values = np.random.default_rng(0).random((WRITTEN_AT_ONCE, DIM), np.float32)
+    for first in range(0, rows, WRITTEN_AT_ONCE):
+        keys = np.arange(first, first + WRITTEN_AT_ONCE) * 2654435761 % rows
+        table.write(keys, weight=values, exp_avg=values, exp_avg_sq=values)
+    client.snapshot("rows")
+    return table
+
+
+def run(report: Report) -> None:
+    rows = 100_000 if report.quick else 1_500_000
+    settings = {"server.threads": THREADS, "cache.device": "cpu", "cache.size": "192MiB"}
+    with Daemon(settings, variant="release") as daemon:
+        load(daemon.start().connect(), rows)
+        client = daemon.restart().connect()
+        folder, peer = daemon.folder / "export", daemon.folder / "fio"
+
+        size = client.export(folder, snapshot="rows").bytes
+        copy, keys = daemon.connect("copy"), np.arange(0, rows, 997)
+        copy.import_(folder, keep=lambda keys: keys % 997 == 0)
+        np.testing.assert_equal(*(c.open_table("rows").read(keys) for c in (client, copy)))
+        copy.drop_model()
+
+        def export(_: int) -> float:
+            shutil.rmtree(folder)
+            start = time.perf_counter()
+            assert client.export(folder, snapshot="rows").rows == rows
+            return time.perf_counter() - start
+
+        fio_seconds(peer, size, "write", 16)
+        depths = DEPTHS[1:2] if report.quick else DEPTHS
+        depth = min(depths, key=lambda depth: fio_seconds(peer, size, "read", depth))
+        contenders = {
+            "export": export,
+            "read": lambda _: fio_seconds(peer, size, "read", depth),
+            "write": lambda _: fio_seconds(peer, size, "write", depth),
+        }
+        times = alternate(contenders, 1 if report.quick else 3)
+
+    rates = {name: size / statistics.median(own) / 1e6 for name, own in times.items()}
+    for mode, target in (("read", 0.5), ("write", None)):
+        report.add(
+            f"export rate ÷ fio's sequential {mode} rate",
+            [theirs / ours for theirs, ours in zip(times[mode], times["export"])],
+            at_least=target,
+            detail=f"{rates['export']:,.0f} MB/s ÷ {rates[mode]:,.0f} MB/s",
+        )
