@@ -23,9 +23,14 @@ using rocksdb::Status;
 
 struct index_cache {
     std::shared_ptr<rocksdb::Cache> blocks;
+    uint64_t budget_bytes = 0;
+    std::mutex lock;
+    uint64_t live_bytes = 0; /* of the indexes and filters of all open databases */
 };
 
 struct database {
+    index_cache *cache;
+    uint64_t index_bytes; /* its part of the cache's live_bytes */
     struct runs *runs;
     std::shared_ptr<embc::FileSystem> files;
     std::unique_ptr<rocksdb::Env> env;
@@ -46,6 +51,7 @@ namespace {
 constexpr size_t STAMP_BYTES = sizeof(uint64_t);
 /* Bounds the index that a merge builds in memory. */
 constexpr uint64_t MERGED_FILE_BYTES = 128 << 20;
+constexpr uint64_t SMALLEST_CACHE_BYTES = 4 << 20;
 const char *const INCOMING = "/incoming.sst";
 
 /* Big-endian, so that bytes sort as numbers do. A value is the stamp and then the row. */
@@ -178,7 +184,7 @@ rocksdb::Options options_for(index_cache *cache, rocksdb::Env *env) {
     options.max_file_opening_threads = 1;
     options.skip_stats_update_on_db_open = true;
     options.table_cache_numshardbits = 2;
-    options.max_manifest_file_size = 1 << 20;
+    options.max_manifest_file_size = 128 << 10; /* each commit has a copy */
     options.writable_file_max_buffer_size = 64 << 10;
     options.write_buffer_size = 64 << 10; /* it stays empty */
     options.compression = rocksdb::kNoCompression;
@@ -254,10 +260,33 @@ embc_status after_reading(database *self, const Status &status, embc_error *erro
     return status.ok() && trail().error.status == EMBC_OK ? EMBC_OK : failure(self, status, error);
 }
 
+/* RocksDB leaves the blocks of deleted files in the cache, which would so fill its whole budget
+ * however small the store. Its size follows what is live instead. */
+void resize_cache(database *self) {
+    constexpr uint64_t OVERHEAD_PER_FILE = 2048;
+    index_cache *cache = self->cache;
+    std::lock_guard<std::mutex> guard(cache->lock);
+    rocksdb::TablePropertiesCollection files;
+    if (self->db && !self->db->GetPropertiesOfAllTables(&files).ok())
+        return;
+    cache->live_bytes -= self->index_bytes;
+    self->index_bytes = 0;
+    for (const auto &file : files)
+        self->index_bytes += file.second->index_size + file.second->filter_size + OVERHEAD_PER_FILE;
+    cache->live_bytes += self->index_bytes;
+    cache->blocks->SetCapacity(
+        std::min(cache->budget_bytes, SMALLEST_CACHE_BYTES + 3 * cache->live_bytes));
+}
+
 } // namespace
 
 index_cache *index_cache_create(uint64_t bytes) {
-    return new index_cache{rocksdb::NewLRUCache(bytes, -1, false, 0.95)};
+    auto *cache = new index_cache;
+    int shard_bits = bytes < SMALLEST_CACHE_BYTES ? 0 : 4;
+    cache->blocks =
+        rocksdb::NewLRUCache(std::min(bytes, SMALLEST_CACHE_BYTES), shard_bits, false, 0.95);
+    cache->budget_bytes = bytes;
+    return cache;
 }
 
 void index_cache_destroy(index_cache *cache) {
@@ -273,12 +302,14 @@ embc_status database_open(index_cache *cache, runs *shelf, const image *from, da
     for (size_t i = 0; i < from->run_count; i++)
         TRY(run_check_size(from->runs[i].run, error));
     auto self = std::make_unique<database>();
+    self->cache = cache;
     self->runs = shelf;
     self->files = std::make_shared<embc::FileSystem>(shelf);
     self->env = rocksdb::NewCompositeEnv(self->files);
     self->options = options_for(cache, self->env.get());
     trail().clear();
     TRY(after_reading(self.get(), load(self.get(), from), error));
+    resize_cache(self.get());
     *out = self.release();
     return EMBC_OK;
 }
@@ -288,6 +319,10 @@ void database_stop(database *self) {
 }
 
 void database_close(database *self) {
+    if (!self)
+        return;
+    self->db.reset();
+    resize_cache(self);
     delete self;
 }
 
@@ -330,6 +365,7 @@ embc_status database_add_run(database *self, const ordered *order, size_t count,
         status = ingest(self);
     embc_status result = checked(self, status, error);
     self->env->DeleteFile(INCOMING).PermitUncheckedError();
+    resize_cache(self);
     *out = result == EMBC_OK ? run_hold(table.get()) : nullptr;
     return result;
 }
@@ -401,6 +437,7 @@ embc_status database_merge(database *self, const merge *job, const floors *limit
     readahead_use(nullptr);
     merge_floors = nullptr;
     readahead_destroy(ahead);
+    resize_cache(self);
     return checked(self, status, error);
 }
 

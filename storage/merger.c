@@ -9,6 +9,7 @@
 struct job {
     struct store *store;
     struct merging *merging;
+    bool forced;
 };
 
 static struct merge next_merge(const struct store *store, enum merge_kind kind) {
@@ -49,7 +50,7 @@ static embc_status run_merge(struct job *job, struct merge merge, const struct f
     struct store *store = job->store;
     const char *path = store->storage->directory.path;
     /* Its output is seldom under half of its input, and filling the disk would stop the writer. */
-    if (disk_room(path) < merge.input_bytes / 2)
+    if (!job->forced && disk_room(path) < merge.input_bytes / 2)
         return FAIL(error, EMBC_IO, "%s has no space left to merge %s", path,
                     size_text(merge.input_bytes).text);
     TRY(database_merge(store->database, &merge, floors, (struct progress){count_bytes, job},
@@ -79,7 +80,7 @@ static void merge_store(struct store *store, enum merge_kind kind) {
     if (floors_copy(&floors, cutting ? &store->cut.image.floors : &store->floors)) {
         storage_announce(storage);
         pthread_mutex_unlock(&storage->lock);
-        run_merge(&(struct job){store, merging}, merge, &floors, &error);
+        run_merge(&(struct job){store, merging, forced}, merge, &floors, &error);
         free(floors.items);
         pthread_mutex_lock(&storage->lock);
     } else {
