@@ -4,6 +4,7 @@ import importlib
 import sys
 
 import numpy as np
+import torch
 
 from harness import builds
 
@@ -18,6 +19,7 @@ def load(name):
 
 
 def run(name, *arguments):
+    torch.set_num_threads(1)  # on a busy machine, its threads spend their time waiting
     load(name).main([str(argument) for argument in arguments])
 
 
