@@ -20,12 +20,14 @@ struct Stream;
 struct Moment {
     std::shared_ptr<Stream> stream;
     uint64_t count = 0;
+    uint64_t newest = 0; /* the serial of the newest work that it comes after */
 };
 
 struct Entry {
     uint64_t serial;
-    Work work;    /* or */
-    Moment after; /* a wait */
+    Work work;          /* or */
+    Moment after;       /* a wait */
+    bool leads = false; /* it waits for newer work than any that its stream has before it */
 };
 
 struct Stream {
@@ -33,6 +35,7 @@ struct Stream {
     std::deque<Entry> entries; /* not done yet */
     uint64_t done = 0;
     uint64_t wanted = 0;
+    uint64_t newest = 0;
 };
 
 struct Event {
@@ -77,7 +80,7 @@ Event &event_of(cudaEvent_t handle) {
 }
 
 Moment end_of(const std::shared_ptr<Stream> &stream) {
-    return {stream, stream->done + stream->entries.size()};
+    return {stream, stream->done + stream->entries.size(), stream->newest};
 }
 
 void want(const Moment &moment) {
@@ -106,7 +109,11 @@ void execute(Lock &lock, const Work &work) {
 }
 
 void run_until(Lock &lock, const Moment &moment) {
-    for (Stream &stream = *moment.stream; stream.done < moment.count; stream.done++) {
+    Stream &stream = *moment.stream;
+    for (uint64_t count = moment.count; count > stream.done; count--)
+        if (const Entry &entry = stream.entries[count - 1 - stream.done]; entry.leads)
+            run_until(lock, Moment(entry.after));
+    for (; stream.done < moment.count; stream.done++) {
         const Entry &entry = stream.entries.front();
         if (entry.work.run)
             execute(lock, entry.work);
@@ -198,6 +205,7 @@ cudaError_t enqueue(cudaStream_t handle, Work work) {
     if (work.kernel && stream->device != current_device())
         return cudaErrorInvalidResourceHandle;
     stream->entries.push_back({++last_serial, std::move(work), {}});
+    stream->newest = last_serial;
     return cudaSuccess;
 }
 
@@ -236,8 +244,11 @@ cudaError_t record_event(cudaEvent_t event, cudaStream_t handle) {
     return cudaSuccess;
 }
 
-void wait_for_event(cudaStream_t stream, cudaEvent_t event) {
-    stream_of(stream)->entries.push_back({++last_serial, {}, event_of(event).moment});
+void wait_for_event(cudaStream_t handle, cudaEvent_t event) {
+    std::shared_ptr<Stream> stream = stream_of(handle);
+    const Moment &after = event_of(event).moment;
+    stream->entries.push_back({++last_serial, {}, after, after.newest > stream->newest});
+    stream->newest = std::max(stream->newest, after.newest);
 }
 
 cudaError_t synchronize_stream(Lock &lock, cudaStream_t stream) {

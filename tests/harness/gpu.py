@@ -33,7 +33,8 @@ def in_trainer(function, *arguments, **env):
 
 
 @functools.cache
-def _driver(ordinal):
+def _driver(client):
+    ordinal = client.device_ordinal()
     driver, device, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_void_p()
     assert driver.cuInit(0) == 0
     assert driver.cuDeviceGet(ctypes.byref(device), ordinal) == 0
@@ -43,7 +44,7 @@ def _driver(ordinal):
 
 
 def _copy(client, to, source, size):
-    driver = _driver(client.device_ordinal())
+    driver = _driver(client)
     if size:
         assert driver.cuMemcpyAsync(*map(ctypes.c_uint64, (to, source, size, 0))) == 0
         assert driver.cuStreamSynchronize(None) == 0

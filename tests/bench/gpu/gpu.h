@@ -1,0 +1,64 @@
+/* The "gpu" benchmark. It is all in C, so that it runs on a machine that has only a driver. */
+#ifndef EMBC_BENCH_GPU_H
+#define EMBC_BENCH_GPU_H
+
+#include "client/embcache.h"
+#include "kernels/backend.h"
+#include "tests/bench/native.h"
+
+enum { TABLES = 10, DIM = 128, ROUNDS = 5 };
+
+struct bench {
+    const char *program; /* embcached */
+    uint32_t shrink;     /* divides the keys of a step, and the rows of a table */
+    uint32_t steps;      /* a multiple of ROUNDS */
+    struct pool *pool;
+    struct backend *backend; /* this process's own */
+};
+
+/* Each table's part of a step. */
+struct workload {
+    const char *name;
+    uint32_t rows;
+    uint32_t keys;
+    double exponent;
+};
+
+/* main.c */
+
+/* keys: [TABLES, workload.keys], the same for the same step. */
+void draw_keys(const struct workload *, uint32_t step, uint64_t *keys);
+/* `target` is "", or such as "<= 2". */
+void report(const char *workload, const char *measure, const double *samples, size_t count,
+            const char *unit, const char *target);
+double median(const double *samples, size_t count);
+/* Waits for the work of this process's back end. */
+void finish(const struct bench *);
+
+/* kernels.c */
+
+/* Bytes read and written a second, by a large copy within the GPU. */
+double time_copies(const struct bench *);
+/* Gives the fewest bytes that the first workload's lookup and update must move. */
+double time_kernels(const struct bench *, const struct workload *, double copy_rate);
+
+/* daemon.c */
+
+struct daemon {
+    pid_t pid;
+    char folder[64];
+    embc_client *client;
+};
+
+struct daemon daemon_start(const char *program, uint64_t cache_bytes, uint64_t host_bytes);
+/* Without a commit. */
+void daemon_end(struct daemon *);
+uint64_t daemon_stat(const struct daemon *, const char *name);
+
+/* steps.c */
+
+void time_cached_steps(const struct bench *, const struct workload *, double floor_seconds);
+void time_tiered_steps(const struct bench *, const struct workload *);
+void time_turns(const struct bench *, const struct workload *);
+
+#endif

@@ -1,0 +1,188 @@
+/* The back end's operations by themselves, beside a plain copy. An operation's time includes the
+ * small copies and launches around its main kernel. */
+#include "tests/bench/gpu/gpu.h"
+
+#include "daemon/engine/plan.h"
+
+#include <cuda_runtime_api.h>
+#include <string.h>
+
+enum { SCATTER = 1000003 }; /* a prime */
+
+struct shape {
+    const char *name;
+    uint32_t dim;
+    uint32_t bag;      /* keys in each, or 0 for no pooling */
+    uint32_t divisor;  /* of the workload's keys */
+    uint32_t hot_keys; /* how many of the first table's are made the same */
+};
+
+struct setup {
+    const struct bench *bench;
+    struct budget budget;
+    struct account account;
+    struct table tables[TABLES];
+    struct plan *plan;
+    struct buffer values;
+    struct span spans[TABLES]; /* the outputs, which then serve as gradients */
+    struct step_rule rules[TABLES];
+    float largest[TABLES];
+};
+
+enum operation { LOOKUP, INSPECT, UPDATE, OPERATIONS };
+
+static void must_cuda(cudaError_t result) {
+    if (result != cudaSuccess) {
+        fprintf(stderr, "%s\n", cudaGetErrorString(result));
+        abort();
+    }
+}
+
+double time_copies(const struct bench *bench) {
+    size_t bytes = GIB / bench->shrink;
+    uint32_t repeats = bench->steps / ROUNDS;
+    void *from, *to;
+    must_cuda(cudaMalloc(&from, bytes));
+    must_cuda(cudaMalloc(&to, bytes));
+    must_cuda(cudaMemsetAsync(from, 0x5a, bytes, NULL));
+    double rates[ROUNDS + 1];
+    for (int round = 0; round <= ROUNDS; round++) {
+        uint64_t start = monotonic_ns();
+        for (uint32_t i = 0; i < repeats; i++)
+            must_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, NULL));
+        must_cuda(cudaStreamSynchronize(NULL));
+        rates[round] = 2e-9 * (double)bytes * repeats / seconds_since(start);
+    }
+    must_cuda(cudaFree(from));
+    must_cuda(cudaFree(to));
+    report("the card", "copy bandwidth, read and written", rates + 1, ROUNDS, "GB/s", "");
+    return 1e9 * median(rates + 1, ROUNDS);
+}
+
+static void make_plan(struct setup *s, const struct workload *workload, const struct shape *shape) {
+    uint64_t *keys = allocated(calloc(TABLES, workload->keys * sizeof *keys));
+    draw_keys(workload, 0, keys);
+    memset(keys, 0, shape->hot_keys / s->bench->shrink * sizeof *keys);
+    uint32_t bags = max_u64(workload->keys / shape->divisor / max_u64(shape->bag, 1), 1);
+    uint32_t bag = min_u64(max_u64(shape->bag, 1), workload->keys);
+    uint32_t *offsets = allocated(calloc(bags + 1, sizeof *offsets));
+    for (uint32_t i = 0; i <= bags; i++)
+        offsets[i] = i * bag;
+    embc_table_spec spec = embc_default_spec(shape->dim, EMBC_ADAM);
+    struct plan_source sources[TABLES];
+    for (uint32_t t = 0; t < TABLES; t++) {
+        s->tables[t] = (struct table){.layout = row_layout_of("t", &spec), .references = 1};
+        s->rules[t] = (struct step_rule){embc_default_hyperparameters(EMBC_ADAM, 1e-6), 1};
+        sources[t] = (struct plan_source){&s->tables[t],
+                                          shape->bag ? EMBC_SUM : EMBC_NONE,
+                                          bags * bag,
+                                          bags,
+                                          keys + t * workload->keys,
+                                          .checked_offsets = shape->bag ? offsets : NULL};
+    }
+    s->budget.limit = 4 * GIB;
+    s->account.budget = &s->budget;
+    MUST(plan_make(&(struct planner){.pool = s->bench->pool}, &s->account, sources, TABLES,
+                   PLAN_TRANSPOSE, &s->plan, &error));
+    free(offsets);
+    free(keys);
+}
+
+/* The rows are strewn over eight times their size, as in a cache that holds more than one batch. */
+static void place_rows(struct setup *s) {
+    struct backend *backend = s->bench->backend;
+    struct batch *batch = &s->plan->batch;
+    const struct row_layout *layout = &s->tables[0].layout;
+    uint64_t slots = 8 * (uint64_t)batch->row_count;
+    slots += slots % SCATTER == 0;
+    MUST(backend->ops->resize(backend, slots * layout->slot_bytes, &error));
+    for (uint64_t row = 0; row < batch->row_count; row++) {
+        s->plan->places[row] = row * SCATTER % slots * layout->slot_bytes;
+        backend->ops->initialize(backend, layout, &(struct row_birth){s->plan->places[row], row},
+                                 1);
+    }
+    batch->places_version = 1;
+    size_t bytes = (size_t)batch->features[0].bag_count * layout->weight.width * sizeof(float);
+    MUST(backend->ops->create_buffer(backend, BUFFER_DEVICE, TABLES * bytes, &s->values, &error));
+    for (uint32_t t = 0; t < TABLES; t++)
+        s->spans[t] = (struct span){&s->values, t * bytes};
+    MUST(backend->ops->attach(backend, batch, &error));
+}
+
+/* Each distinct row and each output or gradient once, and the indices. */
+static double fewest_bytes(const struct setup *s, enum operation operation) {
+    const struct batch *batch = &s->plan->batch;
+    double weight_bytes = (double)s->tables[0].layout.weight.width * sizeof(float);
+    double values = (double)TABLES * batch->features[0].bag_count * weight_bytes;
+    double row_bytes = operation == LOOKUP ? weight_bytes : 2.0 * s->tables[0].layout.row_bytes;
+    if (operation == INSPECT)
+        return values;
+    return values + batch->row_count * (row_bytes + sizeof(uint64_t)) +
+           (double)batch->key_count * sizeof(uint32_t);
+}
+
+static double time_operation(struct setup *s, enum operation operation) {
+    struct backend *backend = s->bench->backend;
+    const struct batch *batch = &s->plan->batch;
+    uint32_t repeats = s->bench->steps / ROUNDS;
+    uint64_t start = monotonic_ns();
+    for (uint32_t i = 0; i < repeats; i++) {
+        if (operation == LOOKUP)
+            backend->ops->lookup(backend, batch, s->plan->places, s->spans);
+        else if (operation == INSPECT)
+            backend->ops->inspect(backend, batch, s->spans, s->largest);
+        else
+            backend->ops->update(backend, batch, s->plan->places, s->spans, s->rules);
+    }
+    finish(s->bench);
+    return seconds_since(start) / repeats;
+}
+
+static double time_shape(const struct bench *bench, const struct workload *workload,
+                         const struct shape *shape, double copy_rate) {
+    static const char *const measures[] = {"lookup's share of copy bandwidth",
+                                           "inspection's share of copy bandwidth",
+                                           "update's share of copy bandwidth"};
+    struct setup *s = allocated(calloc(1, sizeof *s));
+    s->bench = bench;
+    make_plan(s, workload, shape);
+    place_rows(s);
+    for (enum operation operation = LOOKUP; operation < OPERATIONS; operation++) {
+        double shares[ROUNDS + 1];
+        for (int round = 0; round <= ROUNDS; round++)
+            shares[round] =
+                100 * fewest_bytes(s, operation) / time_operation(s, operation) / copy_rate;
+        /* Other shapes would only inspect fewer bytes in the same way. */
+        bool targeted = shape->dim == DIM && !shape->bag && !shape->hot_keys;
+        if (targeted || operation != INSPECT)
+            report(shape->name, measures[operation], shares + 1, ROUNDS, "%",
+                   targeted ? ">= 75" : "");
+    }
+    if (!(s->largest[0] > 0 && s->largest[0] <= 0.011 * max_u64(shape->bag, 1))) {
+        fprintf(stderr, "%s: the largest output is %g\n", shape->name, s->largest[0]);
+        abort();
+    }
+    double bytes = fewest_bytes(s, LOOKUP) + fewest_bytes(s, UPDATE);
+    struct backend *backend = bench->backend;
+    backend->ops->detach(backend, &s->plan->batch);
+    backend->ops->destroy_buffer(backend, &s->values);
+    MUST(backend->ops->resize(backend, 0, &error));
+    plan_free(s->plan);
+    budget_free_idle(&s->budget);
+    free(s);
+    return bytes;
+}
+
+double time_kernels(const struct bench *bench, const struct workload *workload, double copy_rate) {
+    static const struct shape shapes[] = {
+        {"dim 128", DIM, 0, 1, 0},
+        {"dim 16", 16, 0, 1, 0},
+        {"dim 1024", 1024, 0, 8, 0},
+        {"bags of 200 keys", DIM, 200, 1, 0},
+        {"a row used 100,000 times", DIM, 0, 1, 100000},
+    };
+    double bytes = time_shape(bench, workload, &shapes[0], copy_rate);
+    for (size_t i = 1; i < COUNT_OF(shapes); i++)
+        time_shape(bench, workload, &shapes[i], copy_rate);
+    return bytes;
+}
