@@ -381,9 +381,9 @@ embc_status channel_check_interrupt(embc_client *client, embc_error *error) {
 
 embc_status call_send(embc_client *client, struct call *call, struct request *request,
                       embc_error *error) {
-    struct channel *channel = &client->channel;
     TRY(validate_request(request, error));
     TRY(client_lock(client, error));
+    struct channel *channel = &client->channel;
     embc_status status = queue_locked(channel, request, error);
     if (!status) {
         call->id = request->id;
