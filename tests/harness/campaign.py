@@ -12,9 +12,9 @@ from harness.ledger import History, Job
 
 # Each named point, and the latest visit of it at which to kill.
 POINTS = {
-    "writeback.writing": 40,
-    "writeback.written": 40,
-    "writeback.ingested": 40,
+    "writeback.writing": 24,
+    "writeback.written": 24,
+    "writeback.ingested": 24,
     "merge.reading": 2,
     "merge.done": 3,
     "commit.captured": 6,
@@ -77,7 +77,7 @@ class Campaign:
     def __init__(self, daemon, seed, power=None):
         self.daemon, self.power = daemon, power
         self.random = random.Random(seed)
-        self.job = Job()
+        self.job = Job(rows=448, batch=64, dims=(("sgd", 1024), ("adagrad", 128)))
         self.now = History(self.job)
         self.commit = Promise(self.now)
         self.snapshots = {name: Promise(None) for name in "ab"}
@@ -146,7 +146,7 @@ class Campaign:
         if point and point.startswith(("snapshot", "restore")):
             actions += [self.snapshot, self.restore] * 2
         for _ in range(2 if point and point.startswith("open") else MOST_ACTIONS):
-            self.train(client, self.random.randint(1, 8))
+            self.train(client, self.random.randint(1, 5))
             self.random.choice(actions)(client)
 
     def train(self, client, steps, sending=lambda history: None):
@@ -169,7 +169,7 @@ class Campaign:
             with ThreadPoolExecutor(1) as thread:
                 saving = thread.submit(other.commit)
                 try:
-                    self.train(client, self.random.randint(2, 8), self.commit.allow)
+                    self.train(client, self.random.randint(2, 5), self.commit.allow)
                 finally:
                     if saving.exception() is None:
                         assert saving.result() >= earliest

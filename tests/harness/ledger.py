@@ -30,13 +30,16 @@ class Job:
         """The rows of a step, and the gradient of each table."""
         random = np.random.default_rng(seed)
         rows = random.choice(self.rows, self.batch, replace=False)
-        return rows, [random.integers(1, 8, (self.batch, dim)) for _, dim in self.dims]
+        return rows, [
+            random.integers(1, 8, (self.batch, dim), np.uint8).astype(np.float32)
+            for _, dim in self.dims
+        ]
 
     def train(self, client, tables, seed):
         rows, gradients = self.draw(seed)
         keys = rows.astype(np.uint64) * SPREAD
         batch = client.lookup([embcache.Feature(t, keys, None, pooling="none") for t in tables])
-        return client.step([(batch, [g.astype(np.float32) for g in gradients])], lr=1.0)
+        return client.step([(batch, gradients)], lr=1.0)
 
 
 @dataclass(frozen=True)
@@ -62,8 +65,11 @@ class History:
     def worked_out(self):
         job = self.job
         tables = [{name: a.copy() for name, a in table.items()} for table in self.known] or [
-            {"weight": np.zeros((job.rows, dim)), "stamps": np.zeros(job.rows, np.uint64)}
-            | ({"sum": np.zeros((job.rows, dim))} if name == "adagrad" else {})
+            {
+                "weight": np.zeros((job.rows, dim), np.float32),
+                "stamps": np.zeros(job.rows, np.uint64),
+            }
+            | ({"sum": np.zeros((job.rows, dim), np.float32)} if name == "adagrad" else {})
             for name, dim in job.dims
         ]
         for step in range(self.known_steps, self.steps):

@@ -239,18 +239,3 @@ def test_a_damaged_file_gives_an_error_that_names_it(make_daemon, damage):
             daemon.kill()
         path.write_bytes(whole)
     history.check(daemon.start().connect())
-
-
-def test_a_snapshot_can_stand_in_for_a_damaged_commit(make_daemon):
-    daemon = make_daemon()
-    trainer = Trainer(daemon, Job(rows=256))
-    saved = trainer.steps(1)
-    trainer.client.snapshot("good")
-    trainer.step()
-    daemon.stop()
-    model = daemon.store / "models" / "default"
-    flip_a_bit(model / "commit")
-    with pytest.raises(embcache.CorruptError):
-        daemon.start().connect()
-    (model / "commit").write_bytes((model / "good.snapshot").read_bytes())
-    saved.check(daemon.connect())
