@@ -274,7 +274,9 @@ static void measure_coldness(struct cache *cache) {
         if (!class->slot_count)
             continue;
         int32_t ranks[SAMPLES];
-        sample_ranks(cache, class, class->wanted ? RANK_HELD : RANK_FREE, ranks);
+        /* Free slots make a span cheap only if they could take all the rows of one. */
+        bool has_surplus = !class->wanted && class->free_count >= class->span_slots;
+        sample_ranks(cache, class, has_surplus ? RANK_FREE : RANK_HELD, ranks);
         class->coldness = ranks[quantile_for(class)];
     }
 }

@@ -115,6 +115,16 @@ static enum room vacate(struct engine *engine, enum tier tier, const struct tier
     return room;
 }
 
+static void warn_of_small_buffer(const struct engine *engine, const struct sizes *sizes) {
+    uint64_t has = engine->counters.write_buffer_limit_bytes;
+    uint64_t suits =
+        storage_options_for(&sizes->options, sizes->shapes[TIER_DEVICE].bytes).write_buffer_bytes;
+    if (suits > 2 * has)
+        log_line(LEVEL_WARNING,
+                 "storage.write_buffer_size stays at %s until a restart, which makes it %s",
+                 size_text(has).text, size_text(suits).text);
+}
+
 static embc_status empty_pages(struct job *job) {
     struct resize *resize = (struct resize *)job;
     struct engine *engine = job->engine;
@@ -123,6 +133,7 @@ static embc_status empty_pages(struct job *job) {
         if (room != ROOM_MADE)
             return room == ROOM_LATER ? storage_health(engine->storage, &job->error) : EMBC_OK;
     }
+    warn_of_small_buffer(engine, &resize->sizes);
     apply(engine, &resize->sizes);
     return job_finish(job);
 }

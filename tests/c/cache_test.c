@@ -155,6 +155,19 @@ static void pinned_and_loading_rows_stay_and_named_ones_go_last(void **state) {
     assert_int_equal(count_cached(rig, 256, 0, 2048), 2048);
 }
 
+static void a_few_free_slots_do_not_cost_a_hot_class_its_pages(void **state) {
+    struct rig *rig = *state;
+    add_rows(rig, 256, 0, 50, (struct slot){0});
+    for (uint64_t key = 0; key < 50; key++) {
+        struct slot *row = &rig->cache.slots[cache_find(&rig->cache, 256, key)];
+        row->heat = policy_touch(&rig->policy, row->heat, 20);
+    }
+    for (uint64_t first = 0; first < 4000; first += 20)
+        add_rows(rig, 1024, first, 20, (struct slot){0});
+    add_rows(rig, 512, 0, 500, (struct slot){0});
+    assert_int_equal(count_cached(rig, 256, 0, 50), 50);
+}
+
 static void eviction_carries_on_once_victims_have_somewhere_to_go(void **state) {
     struct rig *rig = *state;
     add_rows(rig, 256, 0, 4096, (struct slot){0});
@@ -210,6 +223,7 @@ int main(void) {
         TEST(rows_of_any_sizes_never_overlap_through_evictions_and_resizes),
         TEST(finding_many_agrees_with_finding_each),
         TEST(pinned_and_loading_rows_stay_and_named_ones_go_last),
+        TEST(a_few_free_slots_do_not_cost_a_hot_class_its_pages),
         TEST(eviction_carries_on_once_victims_have_somewhere_to_go),
         TEST(a_dropped_row_keeps_its_slot_until_its_last_pin_goes),
         TEST(what_is_said_to_fit_does),
