@@ -6,10 +6,11 @@
 #include "protocol/base/util.h"
 #include "protocol/base/version.h"
 
+#include <errno.h>
 #include <signal.h>
+#include <sys/signalfd.h>
 #include <sys/stat.h>
-
-static const int handled_signals[] = {SIGTERM, SIGINT, SIGHUP};
+#include <unistd.h>
 
 struct service {
     const struct config_source *source;
@@ -17,7 +18,8 @@ struct service {
     struct config config;       /* in force */
     struct config pending;      /* what the engine is changing to */
     uv_loop_t loop;
-    uv_signal_t signals[COUNT_OF(handled_signals)];
+    int signal_descriptor;
+    uv_poll_t signals;
     uv_timer_t sequel; /* starts what had to wait for a reload */
     struct notifier notifier;
     struct engine *engine;
@@ -33,11 +35,8 @@ struct service {
 
 static void close_handles(struct service *service) {
     uv_close((uv_handle_t *)&service->sequel, NULL);
-    for (size_t i = 0; i < COUNT_OF(handled_signals); i++) {
-        /* Closing brings back the default action, and a late signal would change how we exit. */
-        uv_close((uv_handle_t *)&service->signals[i], NULL);
-        signal(handled_signals[i], SIG_IGN);
-    }
+    uv_close((uv_handle_t *)&service->signals, NULL);
+    close(service->signal_descriptor);
 }
 
 static void on_stopped(void *context, bool committed) {
@@ -131,8 +130,13 @@ static void reload(struct service *service) {
 
 /* ---- Starting ---- */
 
-static void on_signal(uv_signal_t *handle, int number) {
-    struct service *service = handle->data;
+static void on_signal(uv_poll_t *signals, int status, int events) {
+    (void)status, (void)events;
+    struct service *service = signals->data;
+    struct signalfd_siginfo caught;
+    if (read(service->signal_descriptor, &caught, sizeof caught) != sizeof caught)
+        return;
+    uint32_t number = caught.ssi_signo;
     if (service->stopping) {
         log_line(LEVEL_INFO,
                  "still committing; SIGKILL would lose the steps since the last commit");
@@ -143,6 +147,23 @@ static void on_signal(uv_signal_t *handle, int number) {
         notifier_begin_stop(&service->notifier);
         stop(service);
     }
+}
+
+/* They stay blocked to the end, in all threads, so this comes before the first. Closing a uv_signal
+ * would bring back the default action, and a late signal would then change how we exit. */
+static int watch_signals(struct service *service) {
+    sigset_t handled;
+    sigemptyset(&handled);
+    sigaddset(&handled, SIGTERM);
+    sigaddset(&handled, SIGINT);
+    sigaddset(&handled, SIGHUP);
+    pthread_sigmask(SIG_BLOCK, &handled, NULL);
+    service->signal_descriptor = signalfd(-1, &handled, SFD_NONBLOCK | SFD_CLOEXEC);
+    if (service->signal_descriptor < 0)
+        return uv_translate_sys_error(errno);
+    int status = uv_poll_init(&service->loop, &service->signals, service->signal_descriptor);
+    service->signals.data = service;
+    return status ? status : uv_poll_start(&service->signals, UV_READABLE, on_signal);
 }
 
 static void fail_to_start(struct service *service, const embc_error *error) {
@@ -176,17 +197,14 @@ static void start(struct service *service) {
 bool service_run(const struct config_source *source, const struct config *config) {
     struct service service = {.source = source, .first = config, .config = *config};
     int status = uv_loop_init(&service.loop);
+    if (status == 0)
+        status = watch_signals(&service);
     if (status != 0) {
         log_line(LEVEL_ERROR, "cannot make the event loop: %s", uv_strerror(status));
         return false;
     }
     uv_timer_init(&service.loop, &service.sequel);
     service.sequel.data = &service;
-    for (size_t i = 0; i < COUNT_OF(handled_signals); i++) {
-        uv_signal_init(&service.loop, &service.signals[i]);
-        service.signals[i].data = &service;
-        uv_signal_start(&service.signals[i], on_signal, handled_signals[i]);
-    }
     start(&service);
     uv_run(&service.loop, UV_RUN_DEFAULT);
     uv_loop_close(&service.loop);
