@@ -19,6 +19,9 @@ $(OUT)/tests/%.run: $(OUT)/tests/%
 .PHONY: run-suites
 run-suites: $(SUITES:%=%.run)
 
+# Without its bytecode, each process that imports torch would compile it again.
+unexport PYTHONDONTWRITEBYTECODE
+
 SETUP := configs/setup
 PYTEST := .venv/bin/python -m pytest -q --timeout=300 --durations=10 --numprocesses=$(shell nproc) \
 	--maxprocesses=8 --dist=worksteal

@@ -1,6 +1,7 @@
 """Plays a script against a daemon: once beside the reference, and then again for the same bits."""
 
 import contextlib
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ import pytest
 import embcache
 from harness import reference
 from harness.script import CLIENTS
+
+TRAFFIC = ("rows_read", "evictions", "host_hits", "host_evictions", "plans_reused")
 
 
 def scan_all(table, **options):
@@ -25,7 +28,7 @@ class Player:
         self.model = model
         self.clients = []
         self.batches = {}
-        self.rows_read = 0  # by the daemons that have since ended
+        self.counted = Counter()  # by the daemons that have since ended
         self.reconnect()
 
     def reconnect(self):
@@ -39,8 +42,10 @@ class Player:
         self.client = self.clients[request.client]
         return getattr(self, request.kind)(**request.arguments) or {}
 
-    def total_rows_read(self):
-        return self.rows_read + self.client.stats()["rows_read"]
+    def traffic(self):
+        """The model's counts over all of the daemon's starts."""
+        stats = self.client.stats()
+        return self.counted + Counter({name: stats[name] for name in TRAFFIC})
 
     def features(self, features, client=None):
         open_table = (client or self.client).open_table
@@ -123,7 +128,7 @@ class Player:
         return self.counts()
 
     def restart(self, end=None):
-        self.rows_read = self.total_rows_read()
+        self.counted = self.traffic()
         (end or self.daemon.stop)()
         self.daemon.start()
         self.reconnect()

@@ -13,6 +13,7 @@ import pytest
 import embcache
 from harness.player import Player, check, replay
 from harness.script import write_script
+from harness.training import counting_table, train
 
 SEEDS = range(*map(int, os.environ.get("EMBCACHE_MODEL_SEEDS", "0:3").split(":")))
 ROOMY = {"cache.size": "256MiB", "server.threads": 1}
@@ -23,7 +24,7 @@ COMMITS = ("commit", "snapshot", "restore", "restart")
 
 def prefetcher(seed):
     """Prefetches what later requests will look up, what none will, and more than fits."""
-    dice = random.Random(seed)
+    dice = random.Random(f"prefetch {seed}")
 
     def meddle(player, rest):
         names = {table.name for table in player.client.tables()}
@@ -42,8 +43,21 @@ def prefetcher(seed):
     return meddle
 
 
+def crowder(seed):
+    """Has another model take some or all of a 1 MiB cache, which a short script would not fill."""
+    dice = random.Random(f"crowd {seed}")
+
+    def meddle(player, _):
+        if dice.random() < 0.15:
+            with player.daemon.connect("crowd") as client:
+                first, count = dice.randrange(200), dice.choice([32, 56, 64])
+                train(client, counting_table(client, dim=4096), np.arange(first, first + count))
+
+    return meddle
+
+
 def resizer(seed):
-    dice = random.Random(seed)
+    dice = random.Random(f"resize {seed}")
 
     def meddle(player, _):
         if dice.random() < 0.08:
@@ -58,7 +72,7 @@ def resizer(seed):
 
 def committer(seed, restarts=True):
     """Commits and restarts, except where that would move the point that a crash goes back to."""
-    dice = random.Random(seed)
+    dice = random.Random(f"commit {seed}")
 
     def meddle(player, rest):
         ahead = (request.kind for request in rest if request.kind in (*COMMITS, "crash"))
@@ -73,16 +87,20 @@ def committer(seed, restarts=True):
 
 def run_everywhere(make_daemon, seed, length, settings, **options):
     script = write_script(seed, length)
-    answers = check(Player(make_daemon(ROOMY | settings, **options)), script)
-    for config, meddlers in [
-        (TIGHT, []),
-        (TIERED, [prefetcher(seed), committer(seed)]),
-        (TIGHT, [prefetcher(seed + 1), resizer(seed)]),
-    ]:
+    roomy = Player(make_daemon(ROOMY | settings, **options))
+    answers = check(roomy, script)
+
+    def traffic(config, *meddlers):
         player = Player(make_daemon(config | settings, **options))
-        replay(player, script, answers, meddlers)
-        if not meddlers:
-            assert player.total_rows_read() > 500, "rows must really come back from RocksDB"
+        replay(player, script, answers, [meddler(seed) for meddler in meddlers])
+        # Less the rows that restarts alone make it read.
+        return player.traffic() - roomy.traffic()
+
+    tight = traffic(TIGHT, crowder)
+    assert tight["evictions"] >= tight["rows_read"] > 100, "evicted rows must come back from disk"
+    tiered = traffic(TIERED, prefetcher, crowder, committer)
+    assert min(tiered[name] for name in ("host_hits", "host_evictions", "plans_reused")) > 0
+    traffic(TIGHT, prefetcher, crowder, resizer)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -121,7 +139,7 @@ def test_models_that_share_a_small_cache_get_the_bits_that_they_get_alone(make_d
         if seed == seeds[0] and config is TIERED:
             meddlers.append(resizer(seed))
         replay(player, scripts[seed], answers[seed], meddlers)
-        return player.total_rows_read()
+        return player.traffic()["rows_read"]
 
     with ThreadPoolExecutor(len(seeds)) as pool:
         assert sum(pool.map(run, seeds)) > 500
