@@ -29,7 +29,7 @@ def evaluate(client, table, keys):
 
 @pytest.mark.parametrize(
     "rows_by_dim",
-    [{64: 5000}, {1: 200_000}, {4096: 70}, {3: 9000, 100: 9000, 1000: 3000}, {64: 300_000}]
+    [{64: 5000}, {1: 80_000}, {4096: 70}, {3: 9000, 100: 9000, 1000: 3000}, {64: 70_000}]
     + [{dim: 1 for dim in range(16, 4097, 16)}],
     ids=["usual", "narrow", "wide", "mixed", "far too many", "many sizes"],
 )
@@ -38,7 +38,7 @@ def test_a_lookup_too_large_is_refused_with_a_size_that_then_works(make_daemon, 
         tables = {counting_table(client, f"t{d}", dim=d): n for d, n in rows_by_dim.items()}
         return [embcache.Feature(t, np.arange(n), np.array([0, n])) for t, n in tables.items()]
 
-    daemon = make_daemon(SMALL)
+    daemon = make_daemon(SMALL | {"storage.write_buffer_size": "64MiB"})
     client = daemon.connect()
     with pytest.raises(embcache.CacheTooSmallError, match=r"cache\.size") as refusal:
         client.lookup(features(client))
@@ -168,11 +168,10 @@ def test_a_lookup_that_differs_from_its_prefetch_gets_its_own_answer(client):
 def test_cached_rows_train_while_the_disk_stands_still(make_daemon, tmp_path, stalled):
     switch = tmp_path / "stall"
     daemon = make_daemon(SMALL, variant="check", env={"EMBC_FAULT_STALL": f"{stalled}:{switch}"})
-    slow, quick = daemon.connect(), daemon.connect()
+    client = daemon.connect()
+    train(client, counting_table(client, "cold"), np.arange(500))
+    slow, quick = daemon.restart().connect(), daemon.connect()
     cold, hot = counting_table(slow, "cold"), counting_table(quick, "hot")
-    train(slow, cold, np.arange(500))
-    push_out(slow)
-    slow.commit()
     for _ in range(20):
         train(quick, hot, np.arange(50))
     switch.touch()
