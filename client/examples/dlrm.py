@@ -234,6 +234,14 @@ class Job:
             print(text, flush=True)
 
 
+def join_job(backend: str, seconds: float) -> None:
+    timeout = datetime.timedelta(seconds=seconds)
+    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    # torchrun's store outlives a restart, and gloo would find the dead ranks' addresses in it.
+    store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size)
+
+
 @contextlib.contextmanager
 def connection(options: argparse.Namespace) -> Iterator[embcache.Client]:
     """Joins torchrun's job if there is one, and connects to this rank's daemon."""
@@ -243,8 +251,7 @@ def connection(options: argparse.Namespace) -> Iterator[embcache.Client]:
         if on_gpu:
             torch.cuda.set_device(local_rank if options.device == "cuda" else options.device)
         if "RANK" in os.environ and not dist.is_initialized():
-            backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
-            dist.init_process_group(backend, timeout=datetime.timedelta(seconds=options.timeout))
+            join_job("cpu:gloo,cuda:nccl" if on_gpu else "gloo", options.timeout)
             stack.callback(dist.destroy_process_group)
         if options.socket:
             socket = options.socket.format(rank=rank, local_rank=local_rank)

@@ -28,7 +28,7 @@ from harness.examples import assert_runs_match, recorded
 from harness.ranks import FULL, run_ranks
 
 SMALL = {"cache.size": "1MiB", "server.threads": 1}
-# The first 2,500 examples are 16 steps, and already outgrow the caches.
+# The first 2,500 examples are 16 steps, and with Adam outgrow two caches.
 ROWS = 10_000 if FULL else 2_500
 
 
@@ -173,7 +173,8 @@ def test_torchrun_restarts_from_the_last_checkpoint(fleet, job, tmp_path, kind):
         else:
             daemons[1].kill()
             daemons[1].start()
-    assert re.search(r"resuming at step [1-9]", (tmp_path / "log").read_text())
+    log = (tmp_path / "log").read_text()
+    assert re.search(r"resuming at step [1-9]", log) and "connectFullMesh" not in log
     assert_runs_match(job.result("killed", 2), job.result("calm", 2), tolerance=0)
 
 
