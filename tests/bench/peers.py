@@ -33,7 +33,7 @@ class Peer(Protocol):
 class TorchBags:
     """nn.EmbeddingBag(sparse=True) with torch.optim's SparseAdam or Adagrad."""
 
-    def __init__(self, shape: Shape, optimizer: str) -> None:
+    def __init__(self, shape: Shape, optimizer: str, steps_taken: int = 0) -> None:
         self.bags = [
             torch.nn.EmbeddingBag.from_pretrained(
                 torch.full((shape.rows, shape.dim), 0.01), freeze=False, mode="sum", sparse=True
@@ -42,6 +42,9 @@ class TorchBags:
         ]
         kind = {"sparse_adam": torch.optim.SparseAdam, "adagrad": torch.optim.Adagrad}[optimizer]
         self.optimizer = kind([bag.weight for bag in self.bags], lr=LR, eps=EPS)
+        for bag in self.bags if optimizer == "sparse_adam" else []:
+            moments = {name: torch.zeros_like(bag.weight) for name in ("exp_avg", "exp_avg_sq")}
+            self.optimizer.state[bag.weight] = {"step": steps_taken, **moments}
         self.offsets = torch.arange(shape.batch) * shape.bag
         self.gradients = list(torch.from_numpy(shape.gradients()))
 

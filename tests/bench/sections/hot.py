@@ -111,7 +111,9 @@ class Contest:
     def run(self) -> None:
         shape = self.shape
         with cached(shape, "sparse_adam") as ours:
-            self.beside(ours, TorchBags(shape, "sparse_adam"), "torch SparseAdam", SLOW_STEPS, 10)
+            peer = TorchBags(shape, "sparse_adam", ours.tables[0].step)
+            self.beside(ours, peer, "torch SparseAdam", SLOW_STEPS, 10)
+            del peer
             bare, own = self.above_floor(ours, THREADS)
         self.report.ratio(f"{self.label}: ours ÷ floor, Adam", own, bare, at_most=self.target(2))
         self.scaling([bare, own] if THREADS == 2 else None)
