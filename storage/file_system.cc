@@ -228,10 +228,12 @@ IOStatus FileSystem::NewRandomAccessFile(Path path, FileOptions,
                                          std::unique_ptr<rocksdb::FSRandomAccessFile> *result,
                                          Debug) {
     auto [table, text] = find(path);
-    if (text)
+    if (text) {
         *result = std::make_unique<TextReader>(text_at(path));
+        return IOStatus::OK();
+    }
     if (!table)
-        return text ? IOStatus::OK() : IOStatus::PathNotFound(path);
+        return IOStatus::PathNotFound(path);
     struct path real = run_path(table.get());
     file *opened = nullptr;
     int number = file_open(runs_io(runs_), real.text, &opened);
@@ -268,7 +270,9 @@ IOStatus FileSystem::NewDirectory(Path, Options, std::unique_ptr<rocksdb::FSDire
 
 IOStatus FileSystem::FileExists(Path path, Options, Debug) {
     Entry entry = find(path);
-    return entry.table || entry.text ? IOStatus::OK() : IOStatus::NotFound();
+    if (!entry.table && !entry.text)
+        return IOStatus::NotFound();
+    return IOStatus::OK();
 }
 
 IOStatus FileSystem::GetChildren(Path, Options, std::vector<std::string> *names, Debug) {
@@ -281,8 +285,10 @@ IOStatus FileSystem::GetChildren(Path, Options, std::vector<std::string> *names,
 
 IOStatus FileSystem::GetFileSize(Path path, Options, uint64_t *size, Debug) {
     Entry entry = find(path);
+    if (!entry.table && !entry.text)
+        return IOStatus::PathNotFound(path);
     *size = entry.table ? run_facts(entry.table.get()).size : text_at(path).size();
-    return entry.table || entry.text ? IOStatus::OK() : IOStatus::PathNotFound(path);
+    return IOStatus::OK();
 }
 
 IOStatus FileSystem::DeleteFile(Path path, Options, Debug) {
