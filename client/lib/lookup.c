@@ -125,7 +125,7 @@ embc_status embc_lookup_begin(embc_client *client, const embc_feature *features,
         embc_batch_free(batch);
     else
         *begun = batch;
-    return status;
+    return status; /* NOLINT(clang-analyzer-unix.Malloc): ours was the only reference */
 }
 
 embc_status embc_lookup_wait(embc_batch *batch, embc_error *error) {

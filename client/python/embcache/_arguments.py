@@ -17,7 +17,7 @@ UINT64 = np.dtype(np.uint64)
 
 PathLike = str | os.PathLike[str]
 
-_first_byte = ctypes.c_char.from_buffer
+_first_byte: Any = ctypes.c_char.from_buffer
 
 
 def address(array: NDArray[Any]) -> int:
@@ -44,7 +44,7 @@ def integers(value: Any, what: str) -> NDArray[Any]:
     if array.ndim != 1:
         raise InvalidError(f"{what} must have one dimension, not shape {array.shape}")
     if array.dtype.kind in "iu" or not array.size:
-        return np.require(array, UINT64 if array.dtype.kind == "u" else INT64, "CA")
+        return np.require(array, UINT64 if array.dtype.kind == "u" else INT64, ("C", "A"))
     # NumPy makes floats of a list that has both -1 and 2**63.
     if isinstance(value, list | tuple) and all(isinstance(v, int | np.integer) for v in value):
         return np.array([whole(v, what, -(2**63)) % 2**64 for v in value], UINT64)
@@ -61,7 +61,7 @@ def floats(value: Any, shape: tuple[int, ...], what: str) -> NDArray[np.float32]
     if array.dtype.kind not in "fiu":
         raise InvalidError(f"{what} must be real numbers, not {array.dtype}")
     with np.errstate(over="ignore"):  # an infinity is refused later, by name
-        return np.require(array, FLOAT32, "CA")
+        return np.require(array, FLOAT32, ("C", "A"))
 
 
 def whole(value: Any, what: str, low: int = 0, high: int = 2**64 - 1) -> int:
