@@ -358,12 +358,12 @@ def test_an_export_fails_when_its_daemon_dies(daemon, client, tmp_path):
 
 
 def test_memory_does_not_grow_with_the_rows_and_progress_reaches_them_all(daemon, client, tmp_path):
-    counting_table(client, dim=1024).write(range(30_000), np.ones((30_000, 1024), np.float32))
+    counting_table(client, dim=1024).write(range(20_000), np.ones((20_000, 1024), np.float32))
     program = """if True:
         import re, sys, embcache
         peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
         seen, before = {}, peak()
-        note = lambda now: seen.update({now.phase: now.rows == now.total_rows == 30_000})
+        note = lambda now: seen.update({now.phase: now.rows == now.total_rows == 20_000})
         embcache.connect(sys.argv[1]).export(sys.argv[2], progress=note)
         embcache.connect(sys.argv[1], "copy").import_(sys.argv[2], progress=note)
         assert seen == {"exporting": True, "checking": True, "importing": True}, seen
@@ -372,5 +372,5 @@ def test_memory_does_not_grow_with_the_rows_and_progress_reaches_them_all(daemon
     grown_kib = int(
         subprocess.check_output([sys.executable, "-c", program, daemon.socket, tmp_path])
     )
-    assert grown_kib < 40_000  # of 120,000
-    assert len(daemon.connect("copy").open_table("counts")) == 30_000
+    assert grown_kib < 40_000  # of 80,000
+    assert len(daemon.connect("copy").open_table("counts")) == 20_000

@@ -2,8 +2,8 @@
 
 One table of the "cold" workload's rows (dim 64, Adam) is exported with its state from a snapshot,
 with none of it cached, onto the disk that holds the store. The time ends when the files are
-durable. fio reads, and then writes, a file of the same size with direct I/O in 1 MiB blocks over
-io_uring; it gets the best of several depths.
+durable. fio reads a file of the same size with direct I/O in 1 MiB blocks over io_uring, at the
+best of several depths. It also reads and writes at once, as an export must; that rate is one way.
 """
 
 import json
@@ -27,7 +27,8 @@ def fio_seconds(path, size, mode, depth):
     options = f"--rw={mode} --iodepth={depth} --size={size} --bs=1m --direct=1 --ioengine=io_uring"
     command = ["fio", "--name=export", "--output-format=json", "--end_fsync=1", *options.split()]
     output = subprocess.check_output([*command, f"--filename={path}"], text=True)
-    return size / json.loads(output[output.index("{") :])["jobs"][0][mode]["bw_bytes"]
+    job = json.loads(output[output.index("{") :])["jobs"][0]
+    return size / job["read" if mode == "read" else "write"]["bw_bytes"]
 
 
 def load(client, rows):
@@ -37,11 +38,10 @@ def load(client, rows):
         keys = np.arange(first, first + WRITTEN_AT_ONCE) * 2654435761 % rows
         table.write(keys, weight=values, exp_avg=values, exp_avg_sq=values)
     client.snapshot("rows")
-    return table
 
 
 def run(report: Report) -> None:
-    rows = 100_000 if report.quick else 1_500_000
+    rows = 50_000 if report.quick else 400_000
     settings = {"server.threads": THREADS, "cache.device": "cpu", "cache.size": "192MiB"}
     with Daemon(settings, variant="release") as daemon:
         load(daemon.start().connect(), rows)
@@ -66,12 +66,12 @@ def run(report: Report) -> None:
         contenders = {
             "export": export,
             "read": lambda _: fio_seconds(peer, size, "read", depth),
-            "write": lambda _: fio_seconds(peer, size, "write", depth),
+            "read-and-write": lambda _: fio_seconds(peer, size, "readwrite", depth),
         }
         times = alternate(contenders, 1 if report.quick else 3)
 
     rates = {name: size / statistics.median(own) / 1e6 for name, own in times.items()}
-    for mode, target in (("read", 0.5), ("write", None)):
+    for mode, target in (("read", 0.5), ("read-and-write", None)):
         report.add(
             f"export rate ÷ fio's sequential {mode} rate",
             [theirs / ours for theirs, ours in zip(times[mode], times["export"])],
