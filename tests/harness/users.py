@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-SERVICE, ALICE, BOB, TRAINERS = range(61001, 61005)
+SERVICE, OWNER, STRANGER, TRAINERS = range(61001, 61005)
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as other users")
 

@@ -11,7 +11,7 @@ import embcache
 from harness import wire
 from harness.daemon import StartFailed
 from harness.training import counting_table, counts, push_out, train
-from harness.users import ALICE, BOB, SERVICE, TRAINERS, acting_as, give_to, needs_root
+from harness.users import OWNER, SERVICE, STRANGER, TRAINERS, acting_as, give_to, needs_root
 from harness.wire import Status, Type, Wire
 
 
@@ -38,22 +38,22 @@ def mode_of(path):
 def test_by_default_the_socket_admits_the_daemons_group_alone(make_service):
     daemon = make_service()
     assert mode_of(daemon.socket) == 0o660
-    assert connect_as(ALICE, daemon, groups=[SERVICE]).step_count == 0
+    assert connect_as(OWNER, daemon, groups=[SERVICE]).step_count == 0
     with pytest.raises(embcache.Error, match="(?i)permission"):
-        connect_as(BOB, daemon, "bobs")
+        connect_as(STRANGER, daemon, "other")
 
 
 @needs_root
 def test_the_sockets_mode_and_group_are_configurable(make_service):
     daemon = make_service({"server.socket_group": TRAINERS}, groups=[TRAINERS])
-    assert connect_as(ALICE, daemon, groups=[TRAINERS]).step_count == 0
+    assert connect_as(OWNER, daemon, groups=[TRAINERS]).step_count == 0
     with pytest.raises(embcache.Error, match="(?i)permission"):
-        connect_as(BOB, daemon, "bobs", groups=[SERVICE])
+        connect_as(STRANGER, daemon, "other", groups=[SERVICE])
     daemon.restart({"server.socket_mode": "0600"})
     with pytest.raises(embcache.Error, match="(?i)permission"):
-        connect_as(ALICE, daemon, groups=[TRAINERS])
+        connect_as(OWNER, daemon, groups=[TRAINERS])
     daemon.restart({"server.socket_mode": "0666"})
-    assert connect_as(BOB, daemon, "bobs").step_count == 0
+    assert connect_as(STRANGER, daemon, "other").step_count == 0
 
 
 @needs_root
@@ -68,45 +68,45 @@ def test_a_group_that_the_daemon_is_not_in_is_refused_and_leaves_no_socket(make_
 @pytest.mark.parametrize("since", ["open", "a restart", "a crash"])
 def test_a_model_opens_for_its_creator_the_daemons_user_and_root_alone(make_service, since):
     daemon = make_service({"server.socket_mode": "0666"})
-    alice = connect_as(ALICE, daemon, "alices")
-    train(alice, counting_table(alice), [1])
-    alice.commit()
+    owner = connect_as(OWNER, daemon, "owned")
+    train(owner, counting_table(owner), [1])
+    owner.commit()
     if since == "a restart":
         daemon.restart()
     elif since == "a crash":
         daemon.kill()
         daemon.start()
-    for uid in (0, SERVICE, ALICE):
-        with pytest.raises(embcache.DeniedError, match=f"alices.*{ALICE}"):
-            connect_as(BOB, daemon, "alices", groups=[ALICE, SERVICE])
-        assert counts(counting_table(connect_as(uid, daemon, "alices")), [1]) == [1]
+    for uid in (0, SERVICE, OWNER):
+        with pytest.raises(embcache.DeniedError, match=f"owned.*{OWNER}"):
+            connect_as(STRANGER, daemon, "owned", groups=[OWNER, SERVICE])
+        assert counts(counting_table(connect_as(uid, daemon, "owned")), [1]) == [1]
 
 
 @needs_root
 def test_a_denied_connection_can_do_nothing_to_the_model(make_service):
     daemon = make_service({"server.socket_mode": "0666"})
-    alice = connect_as(ALICE, daemon, "alices")
-    train(alice, counting_table(alice), [1])
-    with acting_as(BOB), Wire(daemon.socket, None) as bob:
-        answers = bob.ask((Type.HELLO, wire.hello("alices")), (Type.DROP_MODEL, b""))
-        answers += bob.ask((Type.HELLO, wire.hello("")), (Type.DROP_MODEL, b""))
+    owner = connect_as(OWNER, daemon, "owned")
+    train(owner, counting_table(owner), [1])
+    with acting_as(STRANGER), Wire(daemon.socket, None) as stranger:
+        answers = stranger.ask((Type.HELLO, wire.hello("owned")), (Type.DROP_MODEL, b""))
+        answers += stranger.ask((Type.HELLO, wire.hello("")), (Type.DROP_MODEL, b""))
     expected = [Status.DENIED, Status.PROTOCOL, Status.OK, Status.INVALID]
     assert [answer.status for answer in answers] == expected
-    assert counts(counting_table(alice), [1]) == [1]
+    assert counts(counting_table(owner), [1]) == [1]
 
 
 @needs_root
 def test_users_list_their_own_models_and_a_dropped_name_is_free(make_service):
     daemon = make_service({"server.socket_mode": "0666"})
-    alice, bob = connect_as(ALICE, daemon, "a"), connect_as(BOB, daemon, "b")
+    owner, stranger = connect_as(OWNER, daemon, "a"), connect_as(STRANGER, daemon, "b")
 
     def owners(client):
         return {model.name: model.owner_uid for model in client.models()}
 
-    assert (owners(alice), owners(bob)) == ({"a": ALICE}, {"b": BOB})
-    assert owners(daemon.connect("")) == {"a": ALICE, "b": BOB}
-    alice.drop_model()
-    assert owners(connect_as(BOB, daemon, "a")) == {"a": BOB, "b": BOB}
+    assert (owners(owner), owners(stranger)) == ({"a": OWNER}, {"b": STRANGER})
+    assert owners(daemon.connect("")) == {"a": OWNER, "b": STRANGER}
+    owner.drop_model()
+    assert owners(connect_as(STRANGER, daemon, "a")) == {"a": STRANGER, "b": STRANGER}
 
 
 @pytest.mark.parametrize("made_before", [False, True])

@@ -16,7 +16,7 @@ import embcache
 from harness import builds
 from harness.daemon import PATIENCE_S, StartFailed, wait_until
 from harness.training import counting_table, counts, push_out, train, unpooled
-from harness.users import ALICE, acting_as, needs_root, run_as
+from harness.users import OWNER, acting_as, needs_root, run_as
 
 MIB = 1 << 20
 
@@ -89,8 +89,8 @@ def test_the_packaged_file_and_the_manuals_have_every_key_with_its_default():
 def test_an_ordinary_user_needs_no_file_and_clients_find_the_socket(make_daemon, monkeypatch):
     daemon = make_daemon(start=False)
     home = daemon.folder
-    os.chown(home, ALICE, ALICE)
-    user = {"prefix": run_as(ALICE), "env": {"PATH": os.environ["PATH"]}}
+    os.chown(home, OWNER, OWNER)
+    user = {"prefix": run_as(OWNER), "env": {"PATH": os.environ["PATH"]}}
     assert "HOME is not set" in embcached("--check-config", **user).stderr
     user["env"]["HOME"] = str(home)
     assert checked(**user)["server.socket"] == f'"{home}/.local/state/embcached/embcached.sock"'
@@ -99,12 +99,12 @@ def test_an_ordinary_user_needs_no_file_and_clients_find_the_socket(make_daemon,
     assert settings["server.socket"] == f'"{home}/run/embcached/embcached.sock"'
     assert settings["storage.path"] == f'"{home}/.local/share/embcached"'
 
-    daemon.prefix, daemon.env = run_as(ALICE), user["env"] | {"XDG_DATA_HOME": None}
+    daemon.prefix, daemon.env = run_as(OWNER), user["env"] | {"XDG_DATA_HOME": None}
     daemon.start(dict.fromkeys(daemon.settings), wait=False).wait_for_log("is listening")
     embcache.connect(f"{home}/run/embcached/embcached.sock", "").close()
     monkeypatch.delenv("EMBCACHE_SOCKET")
     monkeypatch.setenv("XDG_RUNTIME_DIR", f"{home}/run")
-    with acting_as(ALICE), embcache.connect() as client:
+    with acting_as(OWNER), embcache.connect() as client:
         client.commit()
     assert (home / ".local/share/embcached/models/default").is_dir()
 
