@@ -334,7 +334,7 @@ def test_an_export_that_cannot_be_written_says_so_and_leaves_nothing(client, tmp
 
 def test_ctrl_c_ends_an_export_that_waits_and_leaves_nothing(make_daemon, tmp_path):
     stall = tmp_path / "stall"
-    daemon = make_daemon(variant="check", env={"EMBC_FAULT_STALL": f"write:{stall}"})
+    daemon = make_daemon(variant="asan", env={"EMBC_FAULT_STALL": f"write:{stall}"})
     push_out(daemon.connect())
     stall.touch()
     try:
