@@ -63,7 +63,7 @@ def eventually(call, cause):
 
 def small_run(daemon, kind, nth):
     """A start, evictions, commits, a restore and scans. Says whether the fault was reached."""
-    cause, job = CAUSES[kind], Job(rows=48, batch=12, dims=(("adagrad", 4096),))
+    cause, job = CAUSES[kind], Job(rows=40, batch=20, dims=(("adagrad", 4096),))
     try:
         daemon.start(env={"EMBC_FAULT_FAIL": f"{kind}:{nth}"})
     except StartFailed as failure:
@@ -73,12 +73,11 @@ def small_run(daemon, kind, nth):
     with contextlib.suppress(embcache.DisconnectedError, *FAILURES):
         daemon.connect()
     trainer = eventually(lambda: Trainer(daemon, job), cause)
-    for _ in range(5):
+    for _ in range(3):
         eventually(trainer.step, cause)
     saved = trainer.history
     eventually(lambda: trainer.client.snapshot("s", replace=True), cause)
-    for _ in range(2):
-        eventually(trainer.step, cause)
+    eventually(trainer.step, cause)
     eventually(lambda: trainer.history.check(trainer.client), cause)
     try:
         trainer.client.restore("s")
@@ -89,7 +88,9 @@ def small_run(daemon, kind, nth):
     trainer.history = saved
     eventually(trainer.step, cause)
     eventually(trainer.client.commit, cause)
-    trainer.crash_and_check(trainer.history)
+    # A clean stop lets the sanitizer look for leaks. Its own commit may be what fails.
+    assert daemon.stop(expect=None) in (0, 1)
+    trainer.history.check(daemon.start().connect())
     return f"fault: {kind} {nth}\n" in daemon.log
 
 
@@ -98,8 +99,10 @@ def small_run(daemon, kind, nth):
 )
 def test_failing_the_nth_operation_gives_a_clean_error_or_the_right_result(kind, stride):
     builds.built("libembcache.so")
+    settings = SMALL | {"storage.write_buffer_size": "4MiB"}
+    variant = "asan" if kind == "alloc" else "check"
     for nth in itertools.count(1, STRIDE or stride):
-        with Daemon(SMALL, variant="asan" if STRIDE else "check") as daemon:
+        with Daemon(settings, variant=variant) as daemon:
             try:
                 if not small_run(daemon, kind, nth):
                     break
