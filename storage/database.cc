@@ -11,6 +11,7 @@
 #include <rocksdb/filter_policy.h>
 #include <rocksdb/listener.h>
 #include <rocksdb/snapshot.h>
+#include <rocksdb/sst_file_reader.h>
 #include <rocksdb/sst_file_writer.h>
 
 #include <cinttypes>
@@ -196,7 +197,28 @@ rocksdb::Options options_for(index_cache *cache, rocksdb::Env *env) {
     return options;
 }
 
+Status read_last_row(database *self) {
+    rocksdb::BlockBasedTableOptions uncached;
+    uncached.no_block_cache = true;
+    rocksdb::Options options;
+    options.env = self->env.get();
+    options.table_factory.reset(rocksdb::NewBlockBasedTableFactory(uncached));
+    rocksdb::SstFileReader reader(options);
+    Status status = reader.Open(INCOMING);
+    if (!status.ok())
+        return status;
+    std::unique_ptr<rocksdb::Iterator> rows(reader.NewIterator(rocksdb::ReadOptions()));
+    rows->SeekToLast();
+    return rows->status();
+}
+
 Status ingest(database *self) {
+    /* RocksDB 7.8 aborts if it cannot read the last row of a file that it ingests. So we read that
+     * first, and it is then given the same bytes. */
+    embc::Replay replay(self->files->run_at(INCOMING).get());
+    Status status = read_last_row(self);
+    if (!status.ok())
+        return status;
     rocksdb::IngestExternalFileOptions options;
     options.move_files = true;
     options.write_global_seqno = false; /* it would change a file that commits share */

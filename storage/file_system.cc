@@ -15,6 +15,30 @@ Trail &trail() {
     return mine;
 }
 
+static thread_local Replay *replay;
+
+Replay::Replay(const run *table) : table_(table) {
+    replay = this;
+}
+
+Replay::~Replay() {
+    replay = nullptr;
+}
+
+void Replay::read(const run *table, file *opened, struct file_read *read) {
+    if (!replay || replay->table_ != table)
+        return readahead_read(opened, read);
+    for (const auto &[offset, bytes] : replay->pieces_) {
+        if (offset <= read->offset && read->offset + read->size <= offset + bytes.size()) {
+            bytes.copy(read->buffer, read->size, read->offset - offset);
+            return;
+        }
+    }
+    file_read(opened, read, 1);
+    if (!read->error)
+        replay->pieces_.emplace_back(read->offset, std::string(read->buffer, read->size));
+}
+
 namespace {
 
 /* Always a plain I/O error: told of a full disk, RocksDB would start a recovery of its own. */
@@ -41,7 +65,7 @@ class RunReader final : public rocksdb::FSRandomAccessFile {
     IOStatus Read(uint64_t offset, size_t size, const IOOptions &, Slice *result, char *scratch,
                   IODebugContext *) const override {
         struct file_read read = {offset, size, scratch, 0};
-        readahead_read(file_, &read);
+        Replay::read(table_.get(), file_, &read);
         *result = Slice(scratch, read.error ? 0 : read.size);
         Trail &mine = trail();
         mine.lone_reads++;

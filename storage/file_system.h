@@ -26,6 +26,19 @@ struct Trail {
 };
 Trail &trail();
 
+/* While this lasts, what the calling thread reads of a run is kept, and is not read again. */
+class Replay {
+  public:
+    explicit Replay(const run *);
+    ~Replay();
+    Replay(const Replay &) = delete;
+    static void read(const run *, file *, struct file_read *);
+
+  private:
+    const run *table_;
+    std::vector<std::pair<uint64_t, std::string>> pieces_; /* each with its offset */
+};
+
 class FileSystem final : public rocksdb::FileSystem {
     using Status = rocksdb::IOStatus;
     using Path = const std::string &;

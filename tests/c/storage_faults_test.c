@@ -122,7 +122,7 @@ static void damage_each_byte(struct store_trial *trial, const char *path) {
         assert_ok(trial, disk_write(path, file, &trial->error));
         use_damaged(trial, path);
         *byte ^= bit;
-        back += !run ? file.size / 7 : back < FOOTER_BYTES ? 1 : stride_or(157);
+        back += !run ? file.size / 7 : back < FOOTER_BYTES ? 1 : stride_or(307);
     }
     assert_ok(trial, disk_write(path, file, &trial->error));
     free(file.data);
@@ -130,12 +130,13 @@ static void damage_each_byte(struct store_trial *trial, const char *path) {
 
 static void a_flipped_bit_never_gives_a_wrong_row(void **state) {
     struct store_trial *trial = *state;
-    trial->keys = 2;
+    trial->keys = 3;
     assert_ok(trial, store_trial_open(trial));
     assert_ok(trial, store_trial_put_some(trial, 30));
     assert_ok(trial, store_drop_table(trial->store, 100, &trial->error));
     assert_ok(trial, store_trial_cut(trial, 0));
-    assert_ok(trial, store_trial_put(trial, 1, 0, true));
+    for (uint32_t index = 0; index < trial->keys; index++) /* a block each */
+        assert_ok(trial, store_trial_put(trial, 1, index, true));
     trial->cut = trial->now;
     assert_ok(trial, store_trial_commit(trial, "s"));
     store_trial_close(trial);
