@@ -13,12 +13,14 @@ import embcache
 from ._proxy import Proxy
 from ._ranks import Integers
 
+_INTEGERS = (torch.int64, torch.int32, torch.uint64)
 
-@dataclass(frozen=True)
+
+@dataclass(slots=True)
 class Bags:
     proxy: Proxy
-    keys: Integers  # our own copy
-    offsets: Integers | None = None  # B + 1 of them; None with mode "none"
+    keys: Integers  # may be the caller's memory: whoever keeps them makes a copy
+    offsets: Integers | None = None  # our own, B + 1 of them; None with mode "none"
     mode: str = "none"
     weights: torch.Tensor | None = None
 
@@ -52,12 +54,12 @@ def running_total(counts: np.typing.NDArray[np.integer | np.bool_]) -> Integers:
 
 
 def integers(tensor: torch.Tensor, what: str) -> Integers:
-    """Copies a tensor of any shape, strides and device into a flat array."""
+    """A tensor of any shape, strides and device as a flat array, copied only if need be."""
     if not isinstance(tensor, torch.Tensor):
         raise embcache.InvalidError(f"{what} must be a tensor, not {type(tensor).__name__}")
-    if tensor.dtype not in (torch.int64, torch.int32, torch.uint64):
+    if tensor.dtype not in _INTEGERS:
         raise embcache.InvalidError(f"{what} must be int32 or int64, not {tensor.dtype}")
-    return tensor.cpu().numpy().astype(np.int64, order="C").reshape(-1)
+    return (tensor if tensor.is_cpu else tensor.cpu()).numpy().astype(np.int64, copy=False).ravel()
 
 
 def check_offsets(offsets: Integers, key_count: int, name: str) -> None:
@@ -66,7 +68,7 @@ def check_offsets(offsets: Integers, key_count: int, name: str) -> None:
         fault = "with include_last_offset, offsets cannot be empty"
     elif offsets[0] != 0:
         fault = f"offsets[0] is {offsets[0]}, and must be 0"
-    elif falls.any():
+    elif np.count_nonzero(falls):
         at = int(falls.argmax())
         fault = f"offsets[{at}] is {offsets[at]}, but that bag ends at {offsets[at + 1]}"
         fault += f" (offsets[{at + 1}])" if at + 2 < len(offsets) else ""
@@ -112,11 +114,12 @@ def read_bags(
     if keys.dim() == 2 and offsets is None:
         bounds = np.arange(keys.shape[0] + 1, dtype=np.int64) * keys.shape[1]
     elif keys.dim() == 1 and offsets is not None:
-        bounds = integers(offsets, "offsets")
+        given = integers(offsets, "offsets")
         if offsets.dim() != 1:
             raise embcache.InvalidError(f'"{name}": offsets must be 1-D, not {offsets.dim()}-D')
-        if not include_last_offset:
-            bounds = np.append(bounds, len(flat))
+        bounds = np.empty(len(given) + (not include_last_offset), np.int64)
+        bounds[len(given) :] = len(flat)
+        bounds[: len(given)] = given
         check_offsets(bounds, len(flat), name)
     else:
         raise embcache.InvalidError(

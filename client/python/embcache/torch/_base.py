@@ -87,7 +87,8 @@ class CachedModule(nn.Module):
         wrapper = DistributedDataParallel._get_active_ddp_module()  # type: ignore[no-untyped-call]
         if wrapper is not None and torch.is_grad_enabled():
             self._check_replicas(wrapper)
-        return [output.to(self.dtype) for output in fetch(self._source, features, self.device)]
+        outputs = fetch(self._source, features, self.device)
+        return outputs if self.dtype == torch.float32 else [out.to(self.dtype) for out in outputs]
 
     def _check_replicas(self, wrapper: DistributedDataParallel) -> None:
         replicas = wrapper.process_group.size()

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import math
 import weakref
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 import embcache
+
+_ALIGNMENT = 16  # floats: a cache line, and enough for the GPU's wide loads
 
 _daemon_gpus: weakref.WeakKeyDictionary[embcache.Client, int | None] = weakref.WeakKeyDictionary()
 
@@ -41,25 +42,60 @@ def wait_for(device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
-@dataclass(frozen=True)
+def aligned(count: int) -> int:
+    return -(-count // _ALIGNMENT) * _ALIGNMENT
+
+
 class Buffer:
     """One float32 array, as the client takes it and as torch does."""
 
-    array: Any
-    tensor: torch.Tensor
+    __slots__ = ("array", "_tensor")
+
+    def __init__(self, array: Any, tensor: torch.Tensor | None = None) -> None:
+        self.array = array
+        self._tensor = tensor  # given on a GPU; on the host, made when it is first needed
 
     @classmethod
-    def empty(cls, client: embcache.Client, shape: tuple[int, ...], near: torch.device) -> Buffer:
-        if math.prod(shape) and shares_gpu(client, near):
-            on_device = client.device_empty(shape)
+    def empty(cls, client: embcache.Client, count: int, near: torch.device) -> Buffer:
+        if count and shares_gpu(client, near):
+            on_device = client.device_empty(count)
             return cls(on_device, _on_gpu(on_device, near))
-        on_host = client.empty(shape)
-        return cls(on_host, torch.from_numpy(on_host))
+        return cls(client.empty(count))
+
+    @classmethod
+    def several(
+        cls, client: embcache.Client, shapes: Sequence[Sequence[int]], near: torch.device
+    ) -> list[Buffer]:
+        """A buffer of each shape, [rows, dim], in one allocation."""
+        starts = [0]
+        for rows, dim in shapes:
+            starts.append(starts[-1] + aligned(rows * dim))
+        flat = cls.empty(client, starts.pop(), near)
+        return [flat.part(start, *shape) for start, shape in zip(starts, shapes, strict=True)]
+
+    @property
+    def on_gpu(self) -> bool:
+        return isinstance(self.array, embcache.DeviceArray)
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        if self._tensor is None:
+            self._tensor = torch.from_numpy(self.array)
+        return self._tensor
 
     def part(self, start: int, rows: int, dim: int) -> Buffer:
         """A [rows, dim] view of a flat buffer."""
         end = start + rows * dim
-        tensor = self.tensor[start:end].view(rows, dim)
-        if isinstance(self.array, np.ndarray):
-            return Buffer(self.array[start:end].reshape(rows, dim), tensor)
-        return Buffer(self.array.view(start, (rows, dim)), tensor)
+        if self.on_gpu:
+            tensor = self.tensor[start:end].view(rows, dim)
+            return Buffer(self.array.view(start, (rows, dim)), tensor)
+        return Buffer(self.array[start:end].reshape(rows, dim))
+
+    def fill(self, values: torch.Tensor) -> None:
+        if values.is_sparse:
+            values = values.to_dense()
+        if values.is_cpu and not self.on_gpu:
+            # Not copy_(): torch's threads spin after it, on the CPUs that the daemon needs next.
+            self.array[...] = values.numpy(force=True)
+        else:
+            self.tensor.copy_(values)

@@ -128,7 +128,8 @@ class _Request:
                     self.arrays[ticket] = [None] * len(ticket.features)
                 for index, values in features.items():
                     self.arrays[ticket][index] = values.array
-                    self.devices.add(values.tensor.device)
+                    if values.on_gpu:
+                        self.devices.add(values.tensor.device)
 
     def _pairs(self) -> list[tuple[embcache.Batch, list[Any]]]:
         for device in self.devices:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch.autograd.function import once_differentiable
 
 import embcache
@@ -48,8 +49,10 @@ def fetch(source: Source, features: Sequence[Bags], device: torch.device) -> lis
         outputs = _Rows.apply(lookup, *trained.values())
     else:
         outputs = lookup.run(train=False)
+    if outputs[0].device != device:
+        outputs = [output.to(device) for output in outputs]
     return [
-        output.to(device) if places is None else bags.pool(output.to(device), places)
+        output if places is None else bags.pool(output, places)
         for bags, output, places in zip(features, outputs, lookup.places, strict=True)
     ]
 
@@ -83,7 +86,9 @@ class _Rows(torch.autograd.Function):
         }
         pairs = zip(gradients, lookup.proxies, strict=True)
         lookup.backward([values if id(proxy) in wanted else None for values, proxy in pairs])
-        return (None, *(torch.zeros_like(proxy) for proxy in ctx.trained))
+        # DistributedDataParallel wants a gradient for every parameter that was used.
+        replicated = dist.is_initialized()
+        return (None, *(torch.zeros_like(proxy) if replicated else None for proxy in ctx.trained))
 
 
 def _accumulates(node: Any, proxy: Proxy) -> bool:
@@ -126,15 +131,16 @@ class _DirectLookup:
         self._device = device
 
     def run(self, train: bool) -> list[torch.Tensor]:
+        if train:
+            self._keep_keys()
         if shares_gpu(self._client, self._device):
-            buffers = [
-                Buffer.empty(self._client, _output_shape(feature), self._device)
-                for feature in self._features
-            ]
+            shapes = [_output_shape(feature) for feature in self._features]
+            buffers = Buffer.several(self._client, shapes, self._device)
             wait_for(self._device)  # kernels may still be reading what these buffers last held
             arrays = [buffer.array for buffer in buffers]
             batch = self._client.lookup(self._features, train=train, outputs=arrays)
-            outputs = [buffer.tensor for buffer in buffers]
+            # To autograd, views of one tensor could not be changed in place.
+            outputs = [buffer.tensor.data for buffer in buffers]
         else:
             batch = self._client.lookup(self._features, train=train)
             outputs = [torch.from_numpy(output) for output in batch.outputs]
@@ -142,12 +148,21 @@ class _DirectLookup:
             self._ticket = Ticket(self._client, self._features, batch)
         return outputs
 
+    def _keep_keys(self) -> None:
+        """The ticket needs a copy of them. One in shared memory saves the library its own."""
+        keys = [np.asarray(feature.keys) for feature in self._features]
+        kept = np.concatenate(keys, out=self._client.empty(sum(map(len, keys)), np.int64))
+        end = 0
+        for feature, own in zip(self._features, keys, strict=True):
+            start, end = end, end + len(own)
+            feature.keys = kept[start:end]
+
     def backward(self, gradients: list[torch.Tensor | None]) -> None:
-        for index, (proxy, values) in enumerate(zip(self.proxies, gradients, strict=True)):
-            if values is None:
-                continue
-            buffer = Buffer.empty(self._client, tuple(values.shape), self._device)
-            buffer.tensor.copy_(values.to_dense())
+        given = {index: values for index, values in enumerate(gradients) if values is not None}
+        buffers = Buffer.several(self._client, [v.shape for v in given.values()], self._device)
+        for (index, values), buffer in zip(given.items(), buffers, strict=True):
+            buffer.fill(values)
+            proxy = self.proxies[index]
             gradient = proxy.accumulator()
             gradient.add(self._ticket, index, buffer)
             gradient.presummed |= self.places[index] is not None

@@ -147,6 +147,14 @@ class Optimizer(torch.optim.Optimizer):
         apply_gradients(steps)
         return loss
 
+    @eager
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for proxy in self._proxies():
+            if set_to_none:
+                proxy.grad = None
+            elif proxy.pending is not None:
+                proxy.pending.zero()
+
     def state_dict(self) -> dict[str, Any]:
         """The hyperparameters and step counts. The rest of the state is in the rows."""
         for proxy in self._proxies():

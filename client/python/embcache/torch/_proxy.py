@@ -136,29 +136,28 @@ class Proxy(nn.Parameter):
     table: embcache.Table
     ranks: Ranks
     witnesses: Any  # a few keys that were last trained; see _marker.py
-    _stand_in: GradientTensor | None
-
-    @property
-    def pending(self) -> Gradient | None:
-        return None if self._stand_in is None else self._stand_in.gradient
+    pending: Gradient | None
+    _stand_in: GradientTensor | None  # for the pending gradient, once it has been asked for
 
     def accumulator(self) -> Gradient:
         """The gradient to add to, which begins here if there is none."""
-        if self._stand_in is None:
-            self._stand_in = self.new_full((1,), math.nan).as_subclass(GradientTensor)
-            self._stand_in.gradient = Gradient(self.table, self.ranks)
-        return self._stand_in.gradient
+        if self.pending is None:
+            self.pending = Gradient(self.table, self.ranks)
+        return self.pending
 
     @property
     def grad(self) -> torch.Tensor | None:
+        if self._stand_in is None and self.pending is not None:
+            self._stand_in = self.new_full((1,), math.nan).as_subclass(GradientTensor)
+            self._stand_in.gradient = self.pending
         return self._stand_in
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
         if value is None:
-            if self._stand_in is not None:
-                self._stand_in.gradient.zero()
-            self._stand_in = None
+            if self.pending is not None:
+                self.pending.zero()
+            self.pending = self._stand_in = None
             _PLAIN_GRAD.__set__(self, None)
         elif value is not self._stand_in:
             if isinstance(value, GradientTensor) or value.any():
@@ -169,10 +168,7 @@ class Proxy(nn.Parameter):
         if device != self.device:
             _PLAIN_GRAD.__set__(self, None)
             self.data = self.data.to(device)
-            if self._stand_in is not None:
-                gradient, self._stand_in = self._stand_in.gradient, None
-                self.accumulator()
-                self._stand_in.gradient = gradient  # type: ignore[attr-defined]
+            self._stand_in = None
 
     def register_hook(self, hook: object) -> NoReturn:
         raise embcache.InvalidError(
@@ -203,7 +199,8 @@ def proxy_for(table: embcache.Table, ranks: Ranks, *, frozen: bool) -> Proxy:
     proxy = _shared.get(key)
     if frozen or proxy is None or not proxy.requires_grad:
         proxy = Proxy(torch.ones(1, dtype=torch.float32, device="cpu"), requires_grad=not frozen)
-        proxy.ranks, proxy.witnesses, proxy._stand_in = ranks, None, None
+        proxy.ranks = ranks
+        proxy.witnesses = proxy.pending = proxy._stand_in = None
         if not frozen:
             _shared[key] = proxy
     elif proxy.pending is not None and proxy.pending.applied:

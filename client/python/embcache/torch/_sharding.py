@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ import torch
 import embcache
 
 from ._bags import Bags
-from ._buffers import Buffer, wait_for
+from ._buffers import Buffer, aligned, wait_for
 from ._gradient import Ticket
 from ._lookup import Lookup
 from ._ranks import Ranks
@@ -24,13 +25,8 @@ from ._routing import Piece, Route
 from ._shards import check_shards, claim_shard
 
 _MOST_PREFETCHED = 64  # as many as the daemon keeps
-_ALIGNMENT = 16  # floats, for the GPU's wide loads
 _ABSENT = -1.0  # in a gradient's header, in place of its bound
 _PREFETCH, _EVALUATE, _TRAIN = range(3)
-
-
-def _aligned(count: int) -> int:
-    return -(-count // _ALIGNMENT) * _ALIGNMENT
 
 
 class _Layout:
@@ -46,10 +42,10 @@ class _Layout:
         end = 0
         for rank in [*range(ranks.rank), *range(ranks.rank + 1, ranks.size), ranks.rank]:
             self.headers[rank] = end
-            end += _aligned(len(dims))
+            end += aligned(len(dims))
             for piece, dim in zip(pieces[rank], dims, strict=True):
                 self.parts[rank].append((end, piece.rows, dim))
-                end += _aligned(piece.rows * dim)
+                end += aligned(piece.rows * dim)
             self.sizes[rank] = 0 if rank == ranks.rank else end - self.headers[rank]
         self.exchanged = self.headers[ranks.rank]
         self.total = end
@@ -74,6 +70,7 @@ class Sharded:
 
     def prefetch(self, features: Sequence[Bags]) -> None:
         self.pass_on_prefetches(features[0].proxy.table.client)
+        features = [replace(bags, keys=bags.keys.copy()) for bags in features]
         route = Route(self.ranks, features)
         self.send_keys(route, features, _PREFETCH)
         self._prefetched.append(route)
@@ -137,7 +134,7 @@ class _ShardedLookup:
     def _serve(self, train: bool) -> tuple[torch.Tensor, embcache.Error | None]:
         """Looks up every rank's pieces. A rank that fails still takes part, to tell the others."""
         try:
-            answers = Buffer.empty(self._client, (self._served.total,), self._device)
+            answers = Buffer.empty(self._client, self._served.total, self._device)
             outputs = [buffer.array for buffer in self._served.buffers(answers)]
             requests = self._route.requests()
             wait_for(answers.tensor.device)
@@ -187,7 +184,7 @@ class _ShardedLookup:
 
     def backward(self, gradients: list[torch.Tensor | None]) -> None:
         ranks, count = self._ranks, len(gradients)
-        arrived = Buffer.empty(self._client, (self._served.total,), self._device)
+        arrived = Buffer.empty(self._client, self._served.total, self._device)
         received = arrived.tensor.to(self._device)
         sent = received.new_empty(self._asked.exchanged)
         bounds = [
