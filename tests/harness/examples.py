@@ -1,21 +1,24 @@
-"""Running the examples, and comparing what they record."""
+"""Running the examples, and comparing what they record.
+
+Under torchrun, this file runs the DLRM once for each list of arguments in its JSON argument.
+"""
 
 import importlib
+import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import torch
 
-from harness import builds
-
-FOLDER = builds.ROOT / "client" / "examples"
+FOLDER = Path(__file__).resolve().parents[2] / "client" / "examples"
 TOLERANCE = 1e-4
 
 
 def load(name):
-    if str(FOLDER.parent) not in sys.path:
-        sys.path.append(str(FOLDER.parent))
-    return importlib.import_module(f"examples.{name}")
+    if str(FOLDER) not in sys.path:
+        sys.path.append(str(FOLDER))
+    return importlib.import_module(name)
 
 
 def run(name, *arguments):
@@ -40,3 +43,10 @@ def assert_runs_match(ours, reference, tolerance=TOLERANCE):
         np.testing.assert_allclose(
             ours[name], values, rtol=0, atol=tolerance, equal_nan=False, err_msg=name
         )
+
+
+if __name__ == "__main__":
+    load("dlrm").join_job("gloo", 120)
+    for arguments in json.loads(sys.argv[1]):
+        run("dlrm", *arguments)
+    torch.distributed.destroy_process_group()

@@ -31,7 +31,9 @@ def test_example_with_the_smallest_cache_follows_plain_torch(
     assert_runs_match(recorded(tmp_path / "ours.npz"), recorded(tmp_path / "plain.npz"))
 
 
-@pytest.mark.parametrize("arguments", [["dlrm", "--rows", 3000], ["movielens", "--batch", 1024, "--lr", 0.1]])
+@pytest.mark.parametrize(
+    "arguments", [["dlrm", "--rows", 3000], ["movielens", "--batch", 1024, "--lr", 0.1]]
+)
 def test_example_learns_from_made_up_data_and_can_be_run_again(daemon, tmp_path, arguments):
     runs = []
     for _ in range(2):

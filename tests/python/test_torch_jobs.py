@@ -6,6 +6,7 @@ every combination under torchrun, and more kills.
 
 import contextlib
 import itertools
+import json
 import os
 import random
 import re
@@ -69,11 +70,12 @@ def free_port():
 
 
 @contextlib.contextmanager
-def torchrun(options, arguments, log, prefix=(), interface="lo"):
+def torchrun(
+    options, arguments, log, prefix=(), interface="lo", script=examples.FOLDER / "dlrm.py"
+):
     """Yields the launcher, and at the end of the block waits for it to succeed."""
     if not any(option.startswith("--master-addr") for option in options):
         options = [*options, "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    script = examples.FOLDER / "dlrm.py"
     command = [*prefix, sys.executable, "-m", "torch.distributed.run", *options, script, *arguments]
     env = os.environ | {"GLOO_SOCKET_IFNAME": interface, "OMP_NUM_THREADS": "1"}
     with log.open("w") as output:
@@ -87,24 +89,30 @@ def torchrun(options, arguments, log, prefix=(), interface="lo"):
         print(log.read_text()[-6000:])
 
 
-COMBINATIONS = list(itertools.product((2, 3, 4), ("adagrad", "adam"), (False, True)))
-SOME = [(2, "adam", True), (3, "adagrad", True), (4, "adam", False)]
+SOME = {2: [("adam", True)], 3: [("adagrad", True)], 4: [("adam", False)]}
+ALL = list(itertools.product(("adagrad", "adam"), (False, True)))
 
 
-@pytest.mark.parametrize(("ranks", "optimizer", "view"), COMBINATIONS if FULL else SOME)
-def test_ranks_match_one_process_on_the_joined_batches(
-    daemon, fleet, job, tmp_path, ranks, optimizer, view
-):
-    examples.run("dlrm", *job("one", "--optimizer", optimizer, "--socket", daemon.socket))
+@pytest.mark.parametrize("ranks", SOME)
+def test_ranks_match_one_process_on_the_joined_batches(daemon, fleet, job, tmp_path, ranks):
     daemons, sockets = fleet(ranks)
-    arguments = job("many", "--optimizer", optimizer, *sockets, *["--bucket-view"] * view)
+    ways = {f"{kind}-{view}": (kind, view) for kind, view in (ALL if FULL else SOME[ranks])}
+    runs = [
+        job(name, "--optimizer", kind, *sockets, *["--bucket-view"] * view)
+        for name, (kind, view) in ways.items()
+    ]
     if FULL:
-        with torchrun([f"--nproc-per-node={ranks}"], arguments, tmp_path / "log"):
+        launch = [f"--nproc-per-node={ranks}"]
+        with torchrun(launch, [json.dumps(runs)], tmp_path / "log", script=examples.__file__):
             pass
-        assert all(d.connect(f"many.{r}").stats()["rows_written"] for r, d in enumerate(daemons))
+        for name, rank in itertools.product(ways, range(ranks)):
+            assert daemons[rank].connect(f"{name}.{rank}").stats()["rows_written"]
     else:
-        run_ranks(ranks, examples.run, "dlrm", *arguments)
-    assert_runs_match(job.result("many", ranks), job.result("one"))
+        run_ranks(ranks, examples.run, "dlrm", *runs[0])
+    for kind in {kind for kind, _ in ways.values()}:
+        examples.run("dlrm", *job(kind, "--optimizer", kind, "--socket", daemon.socket))
+    for name, (kind, _) in ways.items():
+        assert_runs_match(job.result(name, ranks), job.result(kind))
 
 
 def run_until_killed(arguments, killer, victim, step, delay):

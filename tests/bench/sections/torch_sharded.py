@@ -2,7 +2,7 @@
 
 Each rank takes half of every batch and has half the threads, and ours has its own daemon. Both
 sides use row-wise Adagrad and take the same KeyedJaggedTensor. TorchRec runs fused, without bounds
-checks, and sharded by table, which is its fastest plan here. Bytes are those that the ranks' TCP
+checks, and sharded by table, the plan that exchanges least. Bytes are those that the ranks' TCP
 sockets received.
 """
 
