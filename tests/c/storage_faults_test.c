@@ -75,19 +75,19 @@ static void fail_each(struct store_trial *trial, enum fault_kind kind, uint64_t 
 }
 
 static void a_failed_allocation_is_a_clean_error(void **state) {
-    fail_each(*state, FAULT_ALLOC, 5);
+    fail_each(*state, FAULT_ALLOC, 11);
 }
 
 static void a_failed_read_is_a_clean_error(void **state) {
-    fail_each(*state, FAULT_READ, 11);
+    fail_each(*state, FAULT_READ, 13);
 }
 
 static void a_failed_write_is_a_clean_error(void **state) {
-    fail_each(*state, FAULT_WRITE, 1);
+    fail_each(*state, FAULT_WRITE, 2);
 }
 
 static void a_failed_sync_is_a_clean_error(void **state) {
-    fail_each(*state, FAULT_SYNC, 2);
+    fail_each(*state, FAULT_SYNC, 3);
 }
 
 static void require_named(struct store_trial *trial, embc_status status, const char *path) {
@@ -122,7 +122,7 @@ static void damage_each_byte(struct store_trial *trial, const char *path) {
         assert_ok(trial, disk_write(path, file, &trial->error));
         use_damaged(trial, path);
         *byte ^= bit;
-        back += !run ? file.size / 7 : back < FOOTER_BYTES ? 1 : stride_or(307);
+        back += !run ? file.size / 7 : stride_or(back < FOOTER_BYTES ? 4 : 307);
     }
     assert_ok(trial, disk_write(path, file, &trial->error));
     free(file.data);

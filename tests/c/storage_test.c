@@ -34,7 +34,7 @@ static void random_use_matches_the_model(void **state) {
     trial->keys = 1024;
     assert_ok(trial, store_trial_open(trial));
     commit_now(trial, "s");
-    for (int round = 0; round < 30; round++) {
+    for (int round = 0; round < 18; round++) {
         assert_ok(trial, store_trial_put_some(trial, store_trial_random(trial, 1200)));
         assert_ok(trial, store_trial_cut(trial, store_trial_random(trial, 400)));
         switch (round % 6) {

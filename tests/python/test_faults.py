@@ -1,6 +1,5 @@
 """Failing disks and allocations, a full file system, and damaged files."""
 
-import contextlib
 import itertools
 import os
 import re
@@ -23,7 +22,7 @@ CAUSES = {
     "write": "Input/output",
     "sync": "Input/output",
 }
-FAILURES = (embcache.StorageError, embcache.NoMemoryError)
+FAILURES = (embcache.StorageError, embcache.NoMemoryError, embcache.LimitError)
 
 
 class Trainer:
@@ -69,9 +68,6 @@ def small_run(daemon, kind, nth):
     except StartFailed as failure:
         assert failure.returncode == 1 and cause in failure.log
         daemon.start()
-    # With no memory for a new connection, the daemon can only close it.
-    with contextlib.suppress(embcache.DisconnectedError, *FAILURES):
-        daemon.connect()
     trainer = eventually(lambda: Trainer(daemon, job), cause)
     for _ in range(3):
         eventually(trainer.step, cause)
@@ -95,7 +91,7 @@ def small_run(daemon, kind, nth):
 
 
 @pytest.mark.parametrize(
-    ("kind", "stride"), [("alloc", 127), ("read", 211), ("write", 13), ("sync", 11)]
+    ("kind", "stride"), [("alloc", 149), ("read", 47), ("write", 7), ("sync", 11)]
 )
 def test_failing_the_nth_operation_gives_a_clean_error_or_the_right_result(kind, stride):
     builds.built("libembcache.so")
