@@ -56,7 +56,14 @@ SHARED void unit_normals(uint32_t radius_word, uint32_t angle_word, float *first
     *second = rounded_product(radius, angle_word & 1U ? cosine : sine);
 }
 
-/* The weights from INITIAL_BLOCK * block on, finite, before narrow_nearest(). */
+SHARED float finite_product(float a, float b) {
+    float product = rounded_product(a, b);
+    product = product < FP32_MAX ? product : FP32_MAX;
+    return product > -FP32_MAX ? product : -FP32_MAX;
+}
+
+/* The weights from INITIAL_BLOCK * block on, finite, before narrow_nearest(). It has no loop, so
+ * that a loop over blocks can be vectorised. */
 SHARED void initial_weights(const struct row_layout *layout, uint64_t key, uint32_t block,
                             float weights[INITIAL_BLOCK]) {
     if (layout->init == EMBC_ZEROS) {
@@ -71,14 +78,15 @@ SHARED void initial_weights(const struct row_layout *layout, uint64_t key, uint3
         unit_normals(words.v[0], words.v[1], &weights[0], &weights[1]);
         unit_normals(words.v[2], words.v[3], &weights[2], &weights[3]);
     } else {
-        for (int i = 0; i < INITIAL_BLOCK; i++)
-            weights[i] = unit_uniform(words.v[i]);
+        weights[0] = unit_uniform(words.v[0]);
+        weights[1] = unit_uniform(words.v[1]);
+        weights[2] = unit_uniform(words.v[2]);
+        weights[3] = unit_uniform(words.v[3]);
     }
-    for (int i = 0; i < INITIAL_BLOCK; i++) {
-        float scaled = rounded_product(weights[i], layout->init_scale);
-        scaled = scaled < FP32_MAX ? scaled : FP32_MAX;
-        weights[i] = scaled > -FP32_MAX ? scaled : -FP32_MAX;
-    }
+    weights[0] = finite_product(weights[0], layout->init_scale);
+    weights[1] = finite_product(weights[1], layout->init_scale);
+    weights[2] = finite_product(weights[2], layout->init_scale);
+    weights[3] = finite_product(weights[3], layout->init_scale);
 }
 
 /* What every value of every state array starts as, before narrow_nearest(). */

@@ -1,5 +1,5 @@
-/* The inner loops of the CPU back end: one set for each instruction set, all from gather.h and
- * update.h. Each works on a range of one feature or one table, on the calling thread. */
+/* The inner loops of the CPU back end: one set for each instruction set, all from the headers
+ * beside this one. Each works on a range of one feature or one table, on the calling thread. */
 #ifndef EMBC_CPU_ROUTINES_H
 #define EMBC_CPU_ROUTINES_H
 
@@ -34,6 +34,8 @@ struct cpu_routines {
     uint32_t (*largest_bits)(const float *values, size_t count);
     double (*measure)(const struct row_range *);
     void (*update)(const struct row_range *);
+    /* As row_initialize(). */
+    void (*initialize)(const struct row_layout *, uint64_t key, void *row);
 };
 
 extern const struct cpu_routines avx512_routines, avx2_routines, portable_routines;

@@ -18,6 +18,7 @@ class Floor:
     def __init__(self, shape: Shape, handle: int) -> None:
         self.shape = shape
         self.handle = handle
+        self.positions = np.argsort(shape.arrival_order())  # so that rows lie as in the daemon
         self.bytes_in_flight = min(PREFETCH_CHOICES, key=self._trial)
 
     def _trial(self, bytes_in_flight: int) -> float:
@@ -26,7 +27,7 @@ class Floor:
 
     def _distinct_rows(self, keys: Keys) -> Keys:
         """In the order of their first use, as a plan has them."""
-        rows = (keys + np.arange(self.shape.tables)[:, None] * self.shape.rows).ravel()
+        rows = (self.positions[keys] + np.arange(self.shape.tables)[:, None] * self.shape.rows).ravel()
         return rows[np.sort(np.unique(rows, return_index=True)[1])]
 
     def step_seconds(self, keys: Keys) -> float:

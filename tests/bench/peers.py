@@ -63,6 +63,7 @@ class Fbgemm:
     """FBGEMM's CPU table-batched embedding, with row-wise Adagrad and no bounds checks."""
 
     def __init__(self, shape: Shape) -> None:
+        import bench.fbgemm  # noqa: F401, I001
         from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
 
         self.shape = shape

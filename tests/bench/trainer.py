@@ -64,13 +64,11 @@ class Cached:
             self.client.table(str(i), dim=shape.dim, optimizer=optimizer)
             for i in range(shape.tables)
         ]
-        # In key order, so that popular rows lie as scattered as in a peer's array.
-        for table in self.tables:
-            for first in range(0, shape.rows, FILL_KEYS):
-                keys = np.arange(first, min(first + FILL_KEYS, shape.rows))
-                bag = embcache.Feature(table, keys, np.array([0, len(keys)]))
-                batch = self.client.lookup([bag], train=True)
-                self.client.step([(batch, [np.zeros((1, shape.dim), np.float32)])], lr=0.0)
+        zeros = [np.zeros((1, shape.dim), np.float32)] * shape.tables
+        steps = -(-shape.tables * shape.rows // FILL_KEYS)
+        for keys in np.array_split(shape.arrival_order(), steps):
+            bags = [embcache.Feature(t, keys, np.array([0, len(keys)])) for t in self.tables]
+            self.client.step([(self.client.lookup(bags, train=True), zeros)], lr=0.0)
         self.trainer = Trainer(daemon.socket, "default", shape)
 
 

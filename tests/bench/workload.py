@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 Keys = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
+SCATTER = 2654435761
 THREADS = len(os.sched_getaffinity(0))
 
 
@@ -16,7 +17,7 @@ def zipf_keys(random: np.random.Generator, count: int, rows: int, exponent: floa
     """Bounded Zipf over `rows` keys, with the popular ones scattered. Exponent 0 is uniform."""
     power = 1 - exponent
     ranks = (((rows**power - 1) * random.random(count) + 1) ** (1 / power)).astype(np.int64) - 1
-    return ranks * 2654435761 % rows
+    return ranks * SCATTER % rows
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,13 @@ class Shape:
         random = np.random.default_rng(seed)
         keys = zipf_keys(random, steps * self.keys_per_step, self.rows, self.exponent)
         return keys.reshape(steps, self.tables, -1)
+
+    def arrival_order(self) -> Keys:
+        """A table's keys in the order in which a long run first meets them, which is the order in
+        which a cache fills. Each key's first use comes after an exponential wait."""
+        chances = np.abs(np.diff(np.arange(1.0, self.rows + 2) ** (1 - self.exponent)))
+        waits = np.random.default_rng(0).exponential(size=self.rows) / chances
+        return np.argsort(waits) * SCATTER % self.rows
 
     def gradients(self) -> Floats:
         """[tables, batch, dim]"""
