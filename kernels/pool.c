@@ -17,26 +17,30 @@
 /* A request is several rounds in quick succession, and waking a thread costs more than the gaps. */
 enum { SPIN_NS = 150 * 1000 };
 
+/* Each thread starts on its own run of tasks, since neighbours share data, and then helps others.
+ */
 struct worker {
     struct pool *pool;
     pthread_t thread;
     uint32_t index;
+    uint32_t end; /* of its run */
+    /* Tasks of its run not yet taken. Whoever takes one sees `end`, `task` and `context`, which
+     * stay until `unfinished` is 0. */
+    _Atomic uint32_t untaken;
+    char apart[128]; /* from the next one's cache lines */
 };
 
 struct pool {
-    /* Tasks not yet taken. Whoever takes one sees `task`, `context` and `count`, which stay until
-     * `unfinished` is 0. */
-    _Atomic int64_t untaken;
     _Atomic uint32_t unfinished;
     pool_task *task;
     void *context;
-    uint32_t count;
 
     _Atomic uint32_t round; /* workers sleep on it */
     _Atomic uint32_t sleepers;
     atomic_bool caller_sleeps; /* on `unfinished` */
     atomic_bool stopping;
     uint32_t threads;
+    uint32_t started;
     struct worker workers[];
 };
 
@@ -56,16 +60,21 @@ static bool spin_while(_Atomic uint32_t *word, uint32_t value) {
     return true;
 }
 
-static void take_tasks(struct pool *pool, uint32_t thread) {
-    int64_t left = pool->untaken;
+static void take_run(struct pool *pool, struct worker *owner, uint32_t thread) {
+    uint32_t left = owner->untaken;
     while (left > 0) {
-        if (!atomic_compare_exchange_weak(&pool->untaken, &left, left - 1))
+        if (!atomic_compare_exchange_weak(&owner->untaken, &left, left - 1))
             continue;
-        pool->task(pool->context, pool->count - (uint32_t)left, thread);
+        pool->task(pool->context, owner->end - left, thread);
         if (--pool->unfinished == 0 && pool->caller_sleeps)
             futex(&pool->unfinished, FUTEX_WAKE_PRIVATE, 1);
-        left = pool->untaken;
+        left = owner->untaken;
     }
+}
+
+static void take_tasks(struct pool *pool, uint32_t thread) {
+    for (uint32_t i = 0; i < pool->threads; i++)
+        take_run(pool, &pool->workers[(thread + i) % pool->threads], thread);
 }
 
 static void *work(void *argument) {
@@ -111,9 +120,11 @@ embc_status pool_create(uint32_t threads, struct pool **created, embc_error *err
     struct pool *pool = memory_new(1, sizeof *pool + threads * sizeof pool->workers[0]);
     if (!pool)
         return FAIL_NO_MEMORY(error, "the thread pool");
-    for (pool->threads = 1; pool->threads < threads; pool->threads++) {
-        struct worker *worker = &pool->workers[pool->threads];
-        *worker = (struct worker){.pool = pool, .index = pool->threads};
+    pool->threads = threads;
+    for (pool->started = 1; pool->started < threads; pool->started++) {
+        struct worker *worker = &pool->workers[pool->started];
+        worker->pool = pool;
+        worker->index = pool->started;
         int code = pthread_create(&worker->thread, NULL, work, worker);
         if (code != 0) {
             pool_destroy(pool);
@@ -131,7 +142,7 @@ void pool_destroy(struct pool *pool) {
     pool->stopping = true;
     pool->round++;
     futex(&pool->round, FUTEX_WAKE_PRIVATE, INT_MAX);
-    for (uint32_t i = 1; i < pool->threads; i++)
+    for (uint32_t i = 1; i < pool->started; i++)
         pthread_join(pool->workers[i].thread, NULL);
     free(pool);
 }
@@ -148,9 +159,11 @@ void pool_run(struct pool *pool, uint32_t count, pool_task *task, void *context)
     }
     pool->task = task;
     pool->context = context;
-    pool->count = count;
     pool->unfinished = count;
-    pool->untaken = count;
+    for (uint32_t i = 0, begin = 0; i < pool->threads; begin = pool->workers[i++].end) {
+        pool->workers[i].end = (uint32_t)divide_up((uint64_t)(i + 1) * count, pool->threads);
+        pool->workers[i].untaken = pool->workers[i].end - begin;
+    }
     pool->round++;
     if (pool->sleepers)
         futex(&pool->round, FUTEX_WAKE_PRIVATE, count - 1);

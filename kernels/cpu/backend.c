@@ -237,7 +237,8 @@ static void initialize_piece(void *context, struct piece piece) {
     for (uint32_t i = piece.begin; i < piece.end; i++) {
         if (i + 2 < piece.end)
             prefetch_row(call->memory + call->births[i + 2].place, call->layout->row_bytes);
-        call->routines->initialize(call->layout, call->births[i].key, call->memory + call->births[i].place);
+        call->routines->initialize(call->layout, call->births[i].key,
+                                   call->memory + call->births[i].place);
     }
 }
 
@@ -245,7 +246,8 @@ static void initialize(struct backend *backend, const struct row_layout *layout,
                        const struct row_birth *births, uint32_t count) {
     struct cpu *cpu = cpu_of(backend);
     uint64_t cost = (uint64_t)count * (layout->weight.width * INITIAL_VALUE_COST + LINE_COST);
-    struct rows_call call = {cpu->memory, {count, cost}, cpu->routines, .layout = layout, .births = births};
+    struct rows_call call = {
+        cpu->memory, {count, cost}, cpu->routines, .layout = layout, .births = births};
     run_in_pieces(cpu->pool, &(struct operation){1, rows_size, initialize_piece, &call, false});
 }
 

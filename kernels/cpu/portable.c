@@ -2,4 +2,5 @@
 #include "kernels/cpu/gather.h"
 #include "kernels/cpu/update.h"
 
-const struct cpu_routines portable_routines = {gather, largest_bits, measure, update, row_initialize};
+const struct cpu_routines portable_routines = {gather, largest_bits, measure, update,
+                                               row_initialize};

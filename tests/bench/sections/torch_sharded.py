@@ -19,6 +19,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+import bench.fbgemm  # noqa: F401
 import embcache
 from bench.report import Report, alternate
 from bench.trainer import EPS, FILL_KEYS, LR, row_bytes
