@@ -3,17 +3,20 @@
 #include "protocol/base/fault.h"
 #include "protocol/base/memory.h"
 #include "storage/file_system.h"
+#include "storage/index_cache.h"
+#include "storage/slices.h"
 
-#include <rocksdb/cache.h>
 #include <rocksdb/compaction_filter.h>
 #include <rocksdb/convenience.h>
 #include <rocksdb/db.h>
 #include <rocksdb/filter_policy.h>
 #include <rocksdb/listener.h>
+#include <rocksdb/perf_level.h>
 #include <rocksdb/snapshot.h>
 #include <rocksdb/sst_file_reader.h>
 #include <rocksdb/sst_file_writer.h>
 
+#include <algorithm>
 #include <cinttypes>
 #include <cstring>
 #include <endian.h>
@@ -34,6 +37,7 @@ struct database {
     uint64_t index_bytes; /* its part of the cache's live_bytes */
     struct runs *runs;
     std::shared_ptr<embc::FileSystem> files;
+    std::shared_ptr<embc::Fences> fences = std::make_shared<embc::Fences>();
     std::unique_ptr<rocksdb::Env> env;
     rocksdb::Options options;
     std::unique_ptr<rocksdb::DB> db;
@@ -50,8 +54,8 @@ struct database_cursor {
 namespace {
 
 constexpr size_t STAMP_BYTES = sizeof(uint64_t);
-/* Bounds the index that a merge builds in memory. */
-constexpr uint64_t MERGED_FILE_BYTES = 128 << 20;
+/* The first bounds the index that a merge builds in memory. */
+constexpr uint64_t LARGEST_MERGED_BYTES = 128 << 20, SMALLEST_MERGED_BYTES = 256 << 10;
 constexpr uint64_t SMALLEST_CACHE_BYTES = 4 << 20;
 const char *const INCOMING = "/incoming.sst";
 
@@ -161,7 +165,8 @@ rocksdb::BlockBasedTableOptions table_options(index_cache *cache) {
     rocksdb::BlockBasedTableOptions table;
     table.format_version = 5;
     table.checksum = rocksdb::kXXH3;
-    table.block_size = 512; /* so a read brings one row, or a sector of small ones */
+    /* A read costs the disk no more than with one row, and a merge pays by the block. */
+    table.block_size = 1024;
     table.index_type = rocksdb::BlockBasedTableOptions::kTwoLevelIndexSearch;
     table.index_block_restart_interval = 4;
     table.enable_index_compression = false;
@@ -197,7 +202,7 @@ rocksdb::Options options_for(index_cache *cache, rocksdb::Env *env) {
     return options;
 }
 
-Status read_last_row(database *self) {
+Status read_ends(database *self) {
     rocksdb::BlockBasedTableOptions uncached;
     uncached.no_block_cache = true;
     rocksdb::Options options;
@@ -208,15 +213,18 @@ Status read_last_row(database *self) {
     if (!status.ok())
         return status;
     std::unique_ptr<rocksdb::Iterator> rows(reader.NewIterator(rocksdb::ReadOptions()));
-    rows->SeekToLast();
+    rows->SeekToFirst();
+    if (rows->status().ok())
+        rows->SeekToLast();
     return rows->status();
 }
 
 Status ingest(database *self) {
-    /* RocksDB 7.8 aborts if it cannot read the last row of a file that it ingests. So we read that
-     * first, and it is then given the same bytes. */
+    /* RocksDB 7.8 aborts if it cannot read the last row of a file that it ingests, and takes the
+     * file for empty if it cannot read the first. So we read those, and it is then given the same
+     * bytes. */
     embc::Replay replay(self->files->run_at(INCOMING).get());
-    Status status = read_last_row(self);
+    Status status = read_ends(self);
     if (!status.ok())
         return status;
     rocksdb::IngestExternalFileOptions options;
@@ -261,20 +269,34 @@ bool capture_file(database *self, const std::string &name, uint64_t manifest_byt
     return data != nullptr;
 }
 
-std::vector<std::string> inputs_of(database *self, const merge *job, unsigned *sorted_runs) {
-    rocksdb::ColumnFamilyMetaData all;
-    self->db->GetColumnFamilyMetaData(&all);
-    std::vector<std::string> names;
-    const auto &newest_first = all.levels[0].files;
+embc::MergeSlice inputs_of(const embc::Levels &levels, const merge *job) {
+    embc::MergeSlice all = {{}, true};
+    const auto &newest_first = levels[0].files;
     for (unsigned i = 1; i <= job->new_runs; i++)
-        names.push_back(newest_first[newest_first.size() - i].name);
-    *sorted_runs = job->new_runs;
-    for (unsigned level = job->first; level < job->end; level++) {
-        *sorted_runs += !all.levels[level].files.empty();
-        for (const auto &file : all.levels[level].files)
-            names.push_back(file.name);
+        all.files.push_back(newest_first[newest_first.size() - i].name);
+    for (unsigned level = job->first; level < job->end; level++)
+        for (const auto &file : levels[level].files)
+            all.files.push_back(file.name);
+    return all;
+}
+
+Status merge_slices(database *self, const embc::Levels &levels, const merge *job) {
+    uint64_t bytes = 0;
+    for (const auto &level : levels)
+        bytes += level.size;
+    rocksdb::CompactionOptions options;
+    options.compression = rocksdb::kNoCompression;
+    options.output_file_size_limit =
+        std::clamp(bytes / 32, SMALLEST_MERGED_BYTES, LARGEST_MERGED_BYTES);
+    auto slices =
+        job->new_runs ? std::vector{inputs_of(levels, job)} : embc::slices_of(levels, job->first);
+    Status status;
+    for (size_t i = 0; i < slices.size() && status.ok(); i++) {
+        if (slices[i].has_newer_rows || merge_floors->count)
+            status = self->db->CompactFiles(options, slices[i].files, int(job->output));
+        fault_point("merge.sliced");
     }
-    return names;
+    return status;
 }
 
 /* A failed read counts even where RocksDB went on without it. */
@@ -305,8 +327,8 @@ void resize_cache(database *self) {
 index_cache *index_cache_create(uint64_t bytes) {
     auto *cache = new index_cache;
     int shard_bits = bytes < SMALLEST_CACHE_BYTES ? 0 : 4;
-    cache->blocks =
-        rocksdb::NewLRUCache(std::min(bytes, SMALLEST_CACHE_BYTES), shard_bits, false, 0.95);
+    cache->blocks = std::make_shared<embc::IndexCache>(
+        rocksdb::NewLRUCache(std::min(bytes, SMALLEST_CACHE_BYTES), shard_bits, false, 0.95));
     cache->budget_bytes = bytes;
     return cache;
 }
@@ -329,6 +351,7 @@ embc_status database_open(index_cache *cache, runs *shelf, const image *from, da
     self->files = std::make_shared<embc::FileSystem>(shelf);
     self->env = rocksdb::NewCompositeEnv(self->files);
     self->options = options_for(cache, self->env.get());
+    self->options.sst_partitioner_factory = self->fences;
     trail().clear();
     TRY(after_reading(self.get(), load(self.get(), from), error));
     resize_cache(self.get());
@@ -406,6 +429,7 @@ embc_status database_read(database *self, const ordered *order, size_t count, ro
      * one is filled only while indexes are found to be missing from it. */
     rocksdb::ReadOptions options;
     options.fill_cache = trail().lone_reads != 0;
+    rocksdb::SetPerfLevel(rocksdb::kDisable);
     trail().clear();
     self->db->MultiGet(options, self->db->DefaultColumnFamily(), count, slices, values, statuses,
                        true);
@@ -444,18 +468,20 @@ uint64_t database_table_bytes(database *self, uint32_t table) {
 
 embc_status database_merge(database *self, const merge *job, const floors *limits, progress report,
                            embc_error *error) {
-    unsigned sorted_runs;
-    std::vector<std::string> inputs = inputs_of(self, job, &sorted_runs);
+    rocksdb::ColumnFamilyMetaData all;
+    self->db->GetColumnFamilyMetaData(&all);
+    self->fences->follow(all.levels);
+    unsigned sorted_runs = job->new_runs;
+    for (unsigned level = job->first; level < job->end; level++)
+        sorted_runs += !all.levels[level].files.empty();
     struct readahead *ahead = readahead_create(runs_io(self->runs), sorted_runs, report);
     if (!ahead)
         return FAIL_NO_MEMORY(error, "a merge");
-    rocksdb::CompactionOptions options;
-    options.compression = rocksdb::kNoCompression;
-    options.output_file_size_limit = MERGED_FILE_BYTES;
+    rocksdb::SetPerfLevel(rocksdb::kDisable);
     trail().clear();
     merge_floors = limits;
     readahead_use(ahead);
-    Status status = self->db->CompactFiles(options, inputs, int(job->output));
+    Status status = merge_slices(self, all.levels, job);
     readahead_use(nullptr);
     merge_floors = nullptr;
     readahead_destroy(ahead);

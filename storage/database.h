@@ -1,5 +1,5 @@
 /* The adapter to RocksDB. Rows go in only as whole sorted runs, and RocksDB does nothing by itself:
- * every write and merge happens in the thread that asks for it. A call that fails changes nothing.
+ * every write and merge happens in the thread that asks for it. A call that fails changes no row.
  * Any thread may call, but only one at a time may add runs. */
 #ifndef EMBC_STORAGE_DATABASE_H
 #define EMBC_STORAGE_DATABASE_H

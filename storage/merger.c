@@ -1,4 +1,4 @@
-/* The mergers, and the back pressure that keeps the writer from running ahead of them. */
+/* The mergers, and the back pressure that keeps rows from coming faster than they merge. */
 #include "storage/state.h"
 
 #include "protocol/base/fault.h"
@@ -17,32 +17,57 @@ static struct merge next_merge(const struct store *store, enum merge_kind kind) 
     return shape_next_merge(&store->shape, kind, &other->merge, store->merging[kind].forced);
 }
 
-/* The writer is paced by how far each merge has come, so that it slows rather than stops. A merge
- * that fails holds nothing up. */
-bool merger_is_behind(const struct store *store) {
+/* A merge that fails holds nothing up. */
+static bool sets_the_pace(const struct merging *merging) {
+    return merging->merge.output && merging->setback.error.status == EMBC_OK;
+}
+
+/* The bytes that may have come since a merge began, for it to end before the next is due. */
+static uint64_t allowance(const struct store *store, enum merge_kind kind) {
+    const struct merging *merging = &store->merging[kind];
+    if (kind == MERGE_FULL)
+        return merging->merge.input_bytes / 32 + merging->read_bytes / 3;
+    double done = (double)merging->read_bytes / (double)(merging->merge.input_bytes + 1);
+    uint64_t run_bytes = store->storage->options.write_buffer_bytes / 2;
+    return (uint64_t)((0.125 + done) * YOUNG_RUNS * (double)run_bytes);
+}
+
+bool merger_holds_puts(const struct store *store) {
+    for (enum merge_kind kind = 0; kind < MERGE_KINDS; kind++)
+        if (sets_the_pace(&store->merging[kind]) &&
+            store->merging[kind].put_bytes > allowance(store, kind))
+            return true;
+    return false;
+}
+
+bool merger_holds_runs(const struct store *store) {
     const struct merging *young = &store->merging[MERGE_YOUNG], *full = &store->merging[MERGE_FULL];
-    if (full->merge.output && full->setback.error.status == EMBC_OK &&
-        full->added_bytes > full->merge.input_bytes / 32 + full->read_bytes / 5)
+    uint64_t buffer_bytes = store->storage->options.write_buffer_bytes;
+    if (sets_the_pace(full) &&
+        full->added_bytes > 2 * (allowance(store, MERGE_FULL) + buffer_bytes))
         return true;
     if (young->setback.error.status != EMBC_OK)
         return false;
     if (!young->merge.output)
         return store->shape.new_runs >= 2 * YOUNG_RUNS;
     return young->added_runs >
-           YOUNG_RUNS / 4 + YOUNG_RUNS * young->read_bytes / (young->merge.input_bytes + 1);
+           YOUNG_RUNS * 2 / 3 + YOUNG_RUNS * young->read_bytes / (young->merge.input_bytes + 1);
 }
 
 static void count_bytes(void *context, uint64_t bytes) {
     struct job *job = context;
-    struct storage *storage = job->store->storage;
-    job->store->progress++;
+    struct store *store = job->store;
+    struct storage *storage = store->storage;
+    store->progress++;
     fault_point("merge.reading");
     pthread_mutex_lock(&storage->lock);
-    bool was_behind = merger_is_behind(job->store);
+    bool held_puts = merger_holds_puts(store), held_runs = merger_holds_runs(store);
     job->merging->read_bytes += bytes;
-    if (was_behind && !merger_is_behind(job->store))
+    if (held_runs && !merger_holds_runs(store))
         storage_announce(storage);
     pthread_mutex_unlock(&storage->lock);
+    if (held_puts)
+        storage_wake(storage);
 }
 
 static embc_status run_merge(struct job *job, struct merge merge, const struct floors *floors,
@@ -53,11 +78,11 @@ static embc_status run_merge(struct job *job, struct merge merge, const struct f
     if (!job->forced && disk_room(path) < merge.input_bytes / 2)
         return FAIL(error, EMBC_IO, "%s has no space left to merge %s", path,
                     size_text(merge.input_bytes).text);
-    TRY(database_merge(store->database, &merge, floors, (struct progress){count_bytes, job},
-                       error));
+    embc_status status =
+        database_merge(store->database, &merge, floors, (struct progress){count_bytes, job}, error);
     fault_point("merge.done");
     store_update_shape(store);
-    return EMBC_OK;
+    return status;
 }
 
 /* A merge that failed may have read for long, so the pause before the next grows with that. */
@@ -90,6 +115,9 @@ static void merge_store(struct store *store, enum merge_kind kind) {
     merging->forced &= !forced;
     setback_note(&merging->setback, store, "compaction", &error);
     pause_after(&merging->setback, began_ns);
+    pthread_mutex_unlock(&storage->lock);
+    storage_wake(storage);
+    pthread_mutex_lock(&storage->lock);
 }
 
 static struct store *next_store(struct storage *storage, enum merge_kind kind, uint64_t *until_ns) {

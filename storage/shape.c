@@ -31,7 +31,7 @@ static unsigned count_used(const struct shape *shape, unsigned end) {
 
 /* This share sets both the bytes written for each byte put, and the disk that stale rows take. */
 static bool outweighs(uint64_t newer, uint64_t older) {
-    return newer >= older / 10 * 7;
+    return newer >= older / 8 * 7;
 }
 
 /* Where the levels end that a young merge takes along, of those before `limit`. */

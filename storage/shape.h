@@ -7,7 +7,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-enum { LEVELS = 64, LAST_LEVEL = LEVELS - 1, YOUNG_RUNS = 12, WIDEST_MERGE = 48 };
+enum { LEVELS = 64, LAST_LEVEL = LEVELS - 1, YOUNG_RUNS = 16, WIDEST_MERGE = 48 };
 
 enum merge_kind { MERGE_YOUNG, MERGE_FULL, MERGE_KINDS };
 

@@ -34,6 +34,7 @@ struct merging {
     struct merge merge; /* under way, unless its output is 0 */
     bool forced;
     uint64_t read_bytes;
+    uint64_t put_bytes;   /* since it began, and not for a cut */
     uint64_t added_bytes; /* by the writer, since it began */
     unsigned added_runs;
     struct setback setback;
@@ -111,12 +112,14 @@ void *writer_main(void *storage);
 embc_status writer_drain(struct store *, embc_error *);
 
 void *merger_main(void *merger);
-/* Under the lock. Whether new runs must wait for merges to catch up. */
-bool merger_is_behind(const struct store *);
+/* Under the lock. Puts keep step with the progress of merges, row by row, so that they slow and do
+ * not stall. Those for a cut never wait, so the writer has a looser limit of its own. */
+bool merger_holds_puts(const struct store *);
+bool merger_holds_runs(const struct store *);
 /* Under the lock. Merges all runs into one, unless that fails. */
 void merger_merge_all(struct store *);
 
-enum { READERS = 16 };
+enum { READERS = 32 };
 embc_status readers_start(struct storage *, embc_error *);
 void readers_stop(struct readers *);
 

@@ -100,9 +100,10 @@ struct stored_row {
     const void *bytes;
 };
 
-/* Quick. Copies a row into the write-back buffer, or returns false if there is no room: `wake`
- * follows when there may be. A row that was taken is never lost while the store is open, whatever
- * the disk does. `for_cut`: see store_begin_cut(); ignored while no cut is open. */
+/* Quick. Copies a row into the write-back buffer, or returns false if there is no room or merges
+ * are behind: `wake` follows when that may have changed. A row that was taken is never lost while
+ * the store is open, whatever the disk does. `for_cut`: see store_begin_cut(); ignored while no cut
+ * is open. */
 bool store_put(struct store *, const struct stored_row *, bool for_cut);
 
 /* Quick. How many bytes of rows can be put now while leaving ample room for evictions. */

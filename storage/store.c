@@ -90,8 +90,11 @@ bool store_put(struct store *store, const struct stored_row *row, bool for_cut) 
     struct storage *storage = store->storage;
     bool sealed = false;
     pthread_mutex_lock(&storage->lock);
-    bool taken = writeback_put(storage->buffer, &store->backlog, row,
-                               for_cut ? store->cut.number : 0, &sealed);
+    uint64_t cut = for_cut ? store->cut.number : 0;
+    bool taken = (cut || !merger_holds_puts(store)) &&
+                 writeback_put(storage->buffer, &store->backlog, row, cut, &sealed);
+    for (int kind = 0; taken && !cut && kind < MERGE_KINDS; kind++)
+        store->merging[kind].put_bytes += sizeof *row + row->size;
     pthread_mutex_unlock(&storage->lock);
     if (sealed)
         storage_announce(storage);

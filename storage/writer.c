@@ -98,7 +98,7 @@ static struct store *next_store(struct storage *storage, uint64_t *until_ns) {
             continue;
         if (capture_is_due(store) ||
             (!STAILQ_EMPTY(&store->backlog.sealed) && setback_over(&store->writing, until_ns) &&
-             !merger_is_behind(store)))
+             !merger_holds_runs(store)))
             break;
     }
     return store;

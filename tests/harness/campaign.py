@@ -16,6 +16,7 @@ POINTS = {
     "writeback.written": 24,
     "writeback.ingested": 24,
     "merge.reading": 2,
+    "merge.sliced": 3,
     "merge.done": 3,
     "commit.captured": 6,
     "commit.written": 3,
