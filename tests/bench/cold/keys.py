@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+
 from bench.workload import zipf_keys
 
 MIB = 2**20

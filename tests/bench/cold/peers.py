@@ -7,7 +7,6 @@ import struct
 import subprocess
 
 from bench.workload import THREADS
-
 from harness import builds
 
 SHARDS = 8

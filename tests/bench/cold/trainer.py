@@ -8,10 +8,10 @@ import time
 from pathlib import Path
 
 import numpy as np
-from bench.workload import THREADS
 
 import embcache
 from bench.cold.keys import BAG_KEYS, MIB, keys_of
+from bench.workload import THREADS
 from harness import builds, reference
 from harness.daemon import Daemon
 
@@ -45,7 +45,7 @@ class Witness:
 
 
 class Trainer(contextlib.AbstractContextManager):
-    def __init__(self, shape):
+    def __init__(self, shape, index_bytes=512 * MIB):
         self.shape = shape
         self.daemon = Daemon(
             {
@@ -53,7 +53,7 @@ class Trainer(contextlib.AbstractContextManager):
                 "server.request_memory": "128MiB",
                 "cache.device": "cpu",
                 "cache.size": shape.cache_bytes,
-                "storage.index_size": "512MiB",
+                "storage.index_size": index_bytes,
             },
             variant="release",
         )
@@ -109,13 +109,19 @@ class Trainer(contextlib.AbstractContextManager):
         log = self.daemon.reload({"cache.size": cache_bytes})
         assert "reloaded" in log, log
 
+    def step_seconds(self, batches, **options):
+        ends, noted = [time.perf_counter()], 0
+        for end in self.steps(batches, **options):
+            ends.append(end)
+            # Often enough to see each slice of a merge, and seldom enough to cost little.
+            if end - noted > self.shape.table_bytes / 1e10:
+                self.note_peaks()
+                noted = end
+        return np.diff(ends)
+
     def train(self, batches, **options):
         """Gives the seconds that it took."""
-        start = time.perf_counter()
-        for step, _ in enumerate(self.steps(batches, **options)):
-            if step % 4 == 0:
-                self.note_peaks()
-        return time.perf_counter() - start
+        return self.step_seconds(batches, **options).sum()
 
     def check_rows(self):
         rows = self.table.read(self.witness.keys)
@@ -151,6 +157,22 @@ class Trainer(contextlib.AbstractContextManager):
         command = [builds.built("embcached"), "--config", self.daemon.config_path, "--check-config"]
         output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
         return int(re.search(r"total RAM.*\((\d+) bytes\)", output)[1])
+
+    def traffic(self):
+        """The bytes written to the disk, and those evicted, since the daemon started."""
+        return np.array(
+            [self.written_bytes(), self.client.stats()["evictions"] * self.shape.row_bytes]
+        )
+
+    def report_writes(self, report, since=0):
+        written, evicted = self.traffic() - since
+        detail = f"{written / 1e9:.3g} GB ÷ {evicted / 1e9:.3g} GB"
+        report.add("bytes written per byte evicted", written / evicted, at_most=3, detail=detail)
+
+    def report_disk(self, report):
+        peak, live = self.peak_disk_bytes, self.shape.table_bytes
+        detail = f"{peak / 1e9:.3g} GB ÷ {live / 1e9:.3g} GB"
+        report.add("peak disk per live byte", peak / live, at_most=4.5, detail=detail)
 
     def report_memory(self, report, name):
         self.note_peaks()

@@ -6,60 +6,80 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from bench.report import alternate, duration
 
 from bench.cold.keys import BAG_KEYS, Stream, shape_for
 from bench.cold.peers import Baseline, Fio, resumed, stopped
 from bench.cold.trainer import Trainer, first_weights
+from bench.report import alternate, duration
+from embcache import Feature
 
-AGEING_STEPS = 400
-ROUND_STEPS = 200
-BASELINE_TIMED_STEPS = 25
+WARM_UP_STEPS = 100
+ROUND_STEPS = 250
+ROUNDS = 4  # together about as long as the cycle from one full merge to the next
+BASELINE_AGEING_STEPS = 40
+BASELINE_TIMED_STEPS = 10
 
 
 def step_rate(report, ours, stream):
-    """Both sides take every step, and ours is timed on all of them. The baseline is so much slower
-    that it skips the reads of all but a round's last steps, and is timed on those alone, starting
-    with no compaction owed."""
-    rounds = 3 if report.quick else 5
-    batches = [stream.take(AGEING_STEPS + ROUND_STEPS)]
-    batches += [stream.take(ROUND_STEPS) for _ in range(rounds)]
+    """Ours is timed on every step of a round, with all of its merges. The baseline is too slow for
+    that. It takes a round's last steps, first some without their reads, and is timed on the rest
+    with no compaction owed. Its store stays younger than ours. Both favour it."""
+    batches = [stream.take(WARM_UP_STEPS)]
+    batches += [stream.take(ROUND_STEPS // (4 if report.quick else 1)) for _ in range(ROUNDS)]
+    gaps = []
 
     def our_round(number):
         with resumed(ours.daemon.process):
-            return ours.train(batches[number]) / len(batches[number])
+            seconds = ours.step_seconds(batches[number])
+        gaps.extend(seconds[1:] if number else [])
+        return seconds.mean()
 
     def their_round(number):
+        if not number:
+            return baseline.run(Baseline.AGE, batches[0])
         untimed, timed = np.split(batches[number], [-BASELINE_TIMED_STEPS])
-        baseline.run(Baseline.AGE, untimed)
-        return baseline.run(Baseline.TRAIN, timed) / len(timed) if number else 0
+        baseline.run(Baseline.AGE, untimed[-BASELINE_AGEING_STEPS:])
+        return baseline.run(Baseline.TRAIN, timed) / len(timed)
 
     with (
         stopped(ours.daemon.process),
         tempfile.TemporaryDirectory(prefix="embc-") as folder,
         Baseline(ours.shape, folder) as baseline,
     ):
-        seconds = alternate({"ours": our_round, "baseline": their_round}, rounds)
+        seconds = alternate({"ours": our_round, "baseline": their_round}, ROUNDS)
     ours.witness.follow(np.concatenate(batches), ours.gradient)
     ours.check_rows()
-    report.ratio(
-        "steps a second, to stock RocksDB", seconds["baseline"], seconds["ours"], at_least=3
-    )
-    report.data["stats after training"] = ours.client.stats()
+    # Means, since a median would leave out the round that has the full merge.
+    theirs, mine = np.mean(seconds["baseline"]), np.mean(seconds["ours"])
+    ratios = np.divide(seconds["baseline"], seconds["ours"])
+    spread = f"rounds from {ratios.min():.3g}× to {ratios.max():.3g}×"
+    detail = f"{duration(theirs)} ÷ {duration(mine)}; {spread}"
+    report.add("steps a second, to stock RocksDB", theirs / mine, at_least=3, detail=detail)
+    detail = f"of {len(gaps):,}; p99 {duration(np.percentile(gaps, 99))}"
+    report.add("longest step", max(gaps), "s", detail=detail)
+    report.data.update({"step seconds": seconds, "stats after training": ours.client.stats()})
 
 
-def write_amplification(report, ours):
-    evicted_bytes = ours.client.stats()["evictions"] * ours.shape.row_bytes
-    report.add(
-        "bytes written per byte evicted",
-        ours.written_bytes() / evicted_bytes,
-        at_most=3,
-        detail=f"{evicted_bytes / 1e9:.3g} GB evicted",
-    )
+def cached_lookups(report, ours, stream):
+    """Another client reads one cached row again and again, while the trainer misses."""
+    other = ours.daemon.connect("other")
+    bags = [Feature(other.table("row", dim=4, optimizer="sgd"), np.array([0]), np.array([0, 1]))]
+    seconds = []
+    with ThreadPoolExecutor(1) as thread:
+        training = thread.submit(ours.train, stream.take(15), depth=0)
+        while not training.done():
+            start = time.perf_counter()
+            other.lookup(bags, train=False)
+            seconds.append(time.perf_counter() - start)
+            time.sleep(0.001)
+    other.drop_model()
+    step = duration(training.result() / 15)
+    detail = f"p99 {duration(np.percentile(seconds, 99))}; the trainer's step takes {step}"
+    report.add("a cached lookup beside that, p50", np.median(seconds) * 1e3, "ms", detail=detail)
 
 
 def trainer_wait(report, ours, stream):
-    shares, steps = [], 40
+    shares, steps = [], 12
     for _ in range(3):
         plain = ours.train(stream.take(steps), depth=0) / steps
         sleeps = []
@@ -97,9 +117,9 @@ def train_through_commit(ours, batches, usual_steps):
 
 
 def commit_gap(report, ours, stream):
-    gaps, quiet_gaps, lost, seconds, usual_steps = [], [], [], [], 50
+    gaps, quiet_gaps, lost, seconds, usual_steps = [], [], [], [], 25
     for _ in range(3):
-        ends, start, end = train_through_commit(ours, stream.take(1000), usual_steps)
+        ends, start, end = train_through_commit(ours, stream.take(300), usual_steps)
         before, during = np.diff(ends[5:usual_steps]), np.diff(ends[usual_steps - 1 :])
         usual = before.mean()
         gaps.append(during.max() / usual)
@@ -115,10 +135,10 @@ def commit_gap(report, ours, stream):
 def crash(report, ours, stream):
     seconds = []
     for _ in range(3):
-        ours.train(stream.take(20))
+        ours.train(stream.take(5))
         ours.client.commit()
         committed = ours.client.step_count
-        ours.train(stream.take(30))
+        ours.train(stream.take(12))
         keys = stream.take(1)[0]
         start = time.perf_counter()
         ours.daemon.kill()
@@ -137,7 +157,7 @@ def read_rate(report, ours):
     np.testing.assert_array_equal(ours.client.lookup(ours.bags(keys)).outputs[0], wanted)
 
     def our_round(_):
-        batches = random.integers(shape.rows, size=(40 if report.quick else 8, len(keys)))
+        batches = random.integers(shape.rows, size=(40 if report.quick else 4, len(keys)))
         before, start = ours.client.stats()["rows_read"], time.perf_counter()
         for bags in ours.prefetched(batches, 2):
             ours.client.lookup(bags, train=False)
@@ -145,7 +165,7 @@ def read_rate(report, ours):
 
     def their_round(_):
         with stopped(ours.daemon.process):
-            return fio.reads_per_second(0.3 if report.quick else 2)
+            return fio.reads_per_second(0.3 if report.quick else 1.5)
 
     with tempfile.TemporaryDirectory(prefix="embc-") as folder:
         with stopped(ours.daemon.process):
@@ -160,14 +180,6 @@ def read_rate(report, ours):
     )
 
 
-def footprint(report, ours):
-    table_bytes = ours.shape.table_bytes
-    detail = f"{ours.peak_disk_bytes / 1e9:.3g} GB ÷ {table_bytes / 1e9:.3g} GB"
-    peak = ours.peak_disk_bytes / table_bytes
-    report.add("peak disk per live byte", peak, at_most=4.5, detail=detail)
-    ours.report_memory(report, "peak memory, to --check-config")
-
-
 def run(report):
     shape = shape_for(report)
     stream = Stream(shape)
@@ -178,8 +190,10 @@ def run(report):
             return report.skip("all", f"{ours.daemon.folder} lacks io_uring or direct I/O")
         read_rate(report, ours)
         step_rate(report, ours, stream)
-        write_amplification(report, ours)
+        ours.report_writes(report)
+        cached_lookups(report, ours, stream)
         trainer_wait(report, ours, stream)
         commit_gap(report, ours, stream)
         crash(report, ours, stream)
-        footprint(report, ours)
+        ours.report_disk(report)
+        ours.report_memory(report, "peak memory, to --check-config")

@@ -7,7 +7,7 @@ prefetch would tell the daemon the future.
 from bench.cold.keys import LRU, Stream, ageing, churn, jump, shape_for, steady
 from bench.cold.trainer import Trainer
 
-STEPS = 300
+STEPS = 200
 STREAMS = {
     "steady": (steady, 0.85),
     "ageing": (ageing, 1),

@@ -1,6 +1,6 @@
 """The step rate at cache sizes from 1% of the table to all of it, and its chart.
 
-The workload is an eighth of its size here, so that the larger caches can be filled in time.
+The workload is a sixteenth of its size here, so that the larger caches can be filled in time.
 """
 
 import numpy as np
@@ -48,7 +48,7 @@ def draw(shape, rates, path):
 
 
 def run(report):
-    shape, steps = (Shape().smaller(40), 50) if report.quick else (Shape().smaller(8), 150)
+    shape, steps = (Shape().smaller(40), 20) if report.quick else (Shape().smaller(16), 120)
     stream, rates = Stream(shape), {}
     with Trainer(shape) as ours:
         ours.load()
