@@ -1,6 +1,7 @@
 """The collections, against torch's modules and against TorchRec's."""
 
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -64,6 +65,16 @@ def test_features_of_any_width_and_batch_share_one_request_and_match_torch(clien
     assert_close([rows_of(table) for table in tables], [bag.weight.detach() for bag in theirs])
     assert [table.step for table in tables] == [3, 3, 0]
     assert (client.stats()["lookups"], client.step_count) == (3, 3)
+
+
+def test_large_gradients_all_reach_their_tables(client):
+    tables = [declare(client, name, "sgd", init="zeros", dim=256) for name in "abc"]
+    collection, gradients = EmbeddingCollection(tables), torch.randn(3, 256, 512).mT
+    outputs = collection(dict.fromkeys("abc", torch.arange(512)))
+    with mock.patch("torch.get_num_threads", return_value=2):
+        torch.autograd.backward(list(outputs.values()), list(gradients))
+    Optimizer(collection, 1.0).step()
+    assert_close([rows_of(table, 512) for table in tables], list(-gradients), 0)
 
 
 def test_tables_of_one_collection_may_have_an_optimizer_each(client):

@@ -1,12 +1,13 @@
 """The "hot" step through embcache.torch, beside the same step through the C library.
 
-Both use one daemon and the same rows, with Adam. The torch side is a forward, a backward from given
-output gradients, step() and zero_grad(). It starts from ordinary tensors, whereas the C trainer's
+Both use one daemon and the same rows, with Adam. The torch side is a forward, a backward from a loss
+that costs nothing, step() and zero_grad(). It starts from ordinary tensors, whereas the C trainer's
 gradients lie in shared memory already.
 """
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +17,20 @@ from bench.trainer import EPS, LR, Cached, cached, step_seconds
 from bench.workload import HOT, Keys, Shape
 from embcache.torch import EmbeddingBag, EmbeddingBagCollection, Optimizer
 
-STEPS = 16  # in a round
+STEPS = 12  # in a round
+
+
+class Loss(torch.autograd.Function):
+    """Stands for a dense model that takes no time, and gives the outputs fixed gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, gradients: list[torch.Tensor], *outputs: torch.Tensor) -> torch.Tensor:
+        ctx.gradients = gradients
+        return torch.zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, *_: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, *ctx.gradients
 
 
 class TorchTrainer:
@@ -34,7 +48,7 @@ class TorchTrainer:
             outputs = list(self.collection(dict(zip(self.names, features))).values())
         else:
             outputs = [bag(*feature) for bag, feature in zip(self.bags, features)]
-        torch.autograd.backward(outputs, self.gradients)
+        Loss.apply(self.gradients, *outputs).backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
         return outputs
@@ -73,6 +87,6 @@ def run(report: Report) -> None:
             "C": timed(model.trainer.run),
             "bags": timed(TorchTrainer(model, shape, together=False).run),
         }
-        report.data = times = alternate(contenders, 3 if report.quick else 15)
+        report.data = times = alternate(contenders, 3 if report.quick else 11)
     report.ratio("EmbeddingBagCollection ÷ C library", times["collection"], times["C"], at_most=1.2)
     report.ratio("an EmbeddingBag for each table ÷ C library", times["bags"], times["C"])

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import weakref
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -11,6 +14,7 @@ import torch
 import embcache
 
 _ALIGNMENT = 16  # floats: a cache line, and enough for the GPU's wide loads
+_BYTES_FOR_TWO_THREADS = 1 << 20
 
 _daemon_gpus: weakref.WeakKeyDictionary[embcache.Client, int | None] = weakref.WeakKeyDictionary()
 
@@ -90,11 +94,32 @@ class Buffer:
             return Buffer(self.array.view(start, (rows, dim)), tensor)
         return Buffer(self.array[start:end].reshape(rows, dim))
 
-    def fill(self, values: torch.Tensor) -> None:
-        if values.is_sparse:
-            values = values.to_dense()
-        if values.is_cpu and not self.on_gpu:
-            # Not copy_(): torch's threads spin after it, on the CPUs that the daemon needs next.
-            self.array[...] = values.numpy(force=True)
+
+@functools.cache
+def _second_thread(pid: int) -> ThreadPoolExecutor:
+    """One for each process, since a fork leaves it behind."""
+    return ThreadPoolExecutor(1, "embcache-copy")
+
+
+def _copy(pairs: list[tuple[Any, Any]]) -> None:
+    for target, source in pairs:
+        target[...] = source
+
+
+def fill(buffers: Sequence[Buffer], tensors: Sequence[torch.Tensor]) -> None:
+    """On the host it avoids torch's threads, which then spin on CPUs that the daemon needs."""
+    pairs, size = [], 0
+    for buffer, tensor in zip(buffers, tensors, strict=True):
+        values = tensor.to_dense() if tensor.is_sparse else tensor
+        if values.is_cpu and not buffer.on_gpu:
+            pairs.append((buffer.array, values.numpy(force=True)))
+            size += buffer.array.nbytes
         else:
-            self.tensor.copy_(values)
+            buffer.tensor.copy_(values)
+    half = len(pairs) // 2
+    if size < _BYTES_FOR_TWO_THREADS or not half or torch.get_num_threads() == 1:
+        _copy(pairs)
+        return
+    other_half = _second_thread(os.getpid()).submit(_copy, pairs[:half])
+    _copy(pairs[half:])
+    other_half.result()

@@ -31,7 +31,7 @@ class Ticket:
         self, client: embcache.Client, features: list[embcache.Feature], batch: embcache.Batch
     ) -> None:
         self.features = features
-        self.gradients: weakref.WeakValueDictionary[str, Gradient] = weakref.WeakValueDictionary()
+        self.gradients: dict[str, weakref.ref[Gradient]] = {}
         self._client = client
         self._batch: embcache.Batch | None = batch
 
@@ -61,7 +61,7 @@ class Gradient:
     def add(self, ticket: Ticket, feature: int, values: Buffer) -> None:
         self._fold_factor()
         self.norm = None
-        ticket.gradients[self.table.name] = self
+        ticket.gradients[self.table.name] = weakref.ref(self)
         features = self.terms.setdefault(ticket, {})
         if feature in features:
             features[feature].tensor.add_(values.tensor)
@@ -99,7 +99,7 @@ class Gradient:
             # Who asks for one table's norm is about to ask for those looked up with it.
             wanted = {self: None}
             for ticket in self.terms:
-                wanted.update({other: None for other in ticket.gradients.values()})
+                wanted.update({other: None for ref in ticket.gradients.values() if (other := ref())})
             unknown = [gradient for gradient in wanted if gradient.norm is None]
             norms = _Request({gradient: {} for gradient in unknown}).measure()
             if len(unknown) > 1 and not all(map(math.isfinite, norms)):
@@ -164,8 +164,13 @@ class _Request:
 
     def step(self) -> None:
         def send() -> None:
+            shared = self.per_table[self.gradients[0].table]
+            alike = all(options == shared for options in self.per_table.values())
             try:
-                self.client.step(self._pairs(), per_table=self.per_table)
+                if alike:
+                    self.client.step(self._pairs(), **shared)
+                else:
+                    self.client.step(self._pairs(), per_table=self.per_table)
             except embcache.NotFiniteError as error:
                 raise embcache.NotFiniteError(f"{error}; {_SKIPPED}") from None
             for ticket in self.arrays:

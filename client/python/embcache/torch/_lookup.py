@@ -13,7 +13,7 @@ from torch.autograd.function import once_differentiable
 import embcache
 
 from ._bags import Bags
-from ._buffers import Buffer, shares_gpu, wait_for
+from ._buffers import Buffer, fill, shares_gpu, wait_for
 from ._gradient import Ticket
 from ._marker import note_keys
 from ._proxy import Proxy
@@ -160,8 +160,8 @@ class _DirectLookup:
     def backward(self, gradients: list[torch.Tensor | None]) -> None:
         given = {index: values for index, values in enumerate(gradients) if values is not None}
         buffers = Buffer.several(self._client, [v.shape for v in given.values()], self._device)
-        for (index, values), buffer in zip(given.items(), buffers, strict=True):
-            buffer.fill(values)
+        fill(buffers, list(given.values()))
+        for index, buffer in zip(given, buffers, strict=True):
             proxy = self.proxies[index]
             gradient = proxy.accumulator()
             gradient.add(self._ticket, index, buffer)
