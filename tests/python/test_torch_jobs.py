@@ -89,11 +89,11 @@ def torchrun(
         print(log.read_text()[-6000:])
 
 
-SOME = {2: [("adam", True)], 3: [("adagrad", True)], 4: [("adam", False)]}
+SOME = {2: [("adam", True)], 3: [("adagrad", True)]}
 ALL = list(itertools.product(("adagrad", "adam"), (False, True)))
 
 
-@pytest.mark.parametrize("ranks", SOME)
+@pytest.mark.parametrize("ranks", [2, 3, 4] if FULL else SOME)
 def test_ranks_match_one_process_on_the_joined_batches(daemon, fleet, job, tmp_path, ranks):
     daemons, sockets = fleet(ranks)
     ways = {f"{kind}-{view}": (kind, view) for kind, view in (ALL if FULL else SOME[ranks])}
@@ -163,7 +163,8 @@ def children(pid):
     return [int(child) for path in lists for child in path.read_text().split()]
 
 
-@pytest.mark.parametrize("kind", ["daemon", "rank"] if FULL else ["daemon"])
+@pytest.mark.skipif(not FULL, reason="`make test-jobs` runs it")
+@pytest.mark.parametrize("kind", ["daemon", "rank"])
 def test_torchrun_restarts_from_the_last_checkpoint(fleet, job, tmp_path, kind):
     daemons, sockets = fleet(2)
     options = [*sockets, "--epochs", 3]

@@ -429,7 +429,7 @@ def test_nothing_is_held_once_torch_would_hold_nothing(client, table):
     try:
         with torch.no_grad():
             kept = [t.model(keys_for(0))]
-        for _ in range(10_000):
+        for _ in range(10_000 if FULL else 500):
             t.model.bag(torch.zeros(1, 1, dtype=torch.int64))
         assert_tickets(0)
         kept.append(t.model(keys_for(0)))

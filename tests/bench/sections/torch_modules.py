@@ -1,8 +1,8 @@
 """The "hot" step through embcache.torch, beside the same step through the C library.
 
-Both use one daemon and the same rows, with Adam. The torch side is a forward, a backward from a loss
-that costs nothing, step() and zero_grad(). It starts from ordinary tensors, whereas the C trainer's
-gradients lie in shared memory already.
+Both use one daemon and the same rows, with Adam. The torch side is a forward, a backward from a
+loss that costs nothing, step() and zero_grad(). It starts from ordinary tensors, whereas the C
+trainer's gradients lie in shared memory already.
 """
 
 import dataclasses

@@ -99,7 +99,9 @@ class Gradient:
             # Who asks for one table's norm is about to ask for those looked up with it.
             wanted = {self: None}
             for ticket in self.terms:
-                wanted.update({other: None for ref in ticket.gradients.values() if (other := ref())})
+                wanted.update(
+                    {other: None for ref in ticket.gradients.values() if (other := ref())}
+                )
             unknown = [gradient for gradient in wanted if gradient.norm is None]
             norms = _Request({gradient: {} for gradient in unknown}).measure()
             if len(unknown) > 1 and not all(map(math.isfinite, norms)):
