@@ -236,9 +236,10 @@ class Job:
 
 def join_job(backend: str, seconds: float) -> None:
     timeout = datetime.timedelta(seconds=seconds)
-    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))  # type: ignore[attr-defined]
     # torchrun's store outlives a restart, and gloo would find the dead ranks' addresses in it.
-    store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    store = dist.PrefixStore(attempt, store)  # type: ignore[attr-defined]
     dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=size)
 
 
