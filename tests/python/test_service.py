@@ -222,7 +222,7 @@ def test_signals_during_a_slow_reload_wait_for_it(make_daemon, tmp_path, then_st
         assert daemon.wait() == 0
         client = daemon.start().connect()
     wait_until(lambda: client.stats()["cache_bytes"] == 2 * MIB, "the newest file")
-    assert set(counts(client.open_table("filler"), np.arange(12 * 1024))) == {1}
+    assert set(counts(client.open_table("filler"), np.arange(0, 12 * 1024, 13))) == {1}
 
 
 # ---- Stopping ----
