@@ -19,16 +19,33 @@ struct row_shape {
     bool max_norm;
 };
 
+/* Runs the statement with each `column`. Unrolled where the dim is fixed, so that a row stays in
+ * registers. */
+#define FOR_COLUMNS(dim, statement)                                                                \
+    do {                                                                                           \
+        if (IS_FIXED(dim)) {                                                                       \
+            UNROLLED                                                                               \
+            for (uint32_t column = 0; column < (dim); column += LANES)                             \
+                statement;                                                                         \
+        } else {                                                                                   \
+            for (uint32_t column = 0; column < (dim); column += LANES)                             \
+                statement;                                                                         \
+        }                                                                                          \
+    } while (0)
+
+/* Adds the weight decay to `g`, and gives its squares. */
+SHARED lanes decay_columns(const struct row_shape *shape, const struct coefficients *c,
+                           const char *row, uint32_t column, lanes *g) {
+    lanes weight = load_array(row, shape->dtype, column, lesser(shape->dim - column, LANES));
+    lanes decayed = g[column / LANES] = decayed_gradient(c, g[column / LANES], weight);
+    return decayed * decayed;
+}
+
 /* Adds the weight decay to `g`, and advances the row's scalar. */
 SHARED float decay_rowwise(const struct row_shape *shape, const struct coefficients *c, char *row,
                            lanes *g) {
     lanes squares = lanes_of(0);
-    for (uint32_t column = 0; column < shape->dim; column += LANES) {
-        lanes weight = load_array(row, shape->dtype, column, lesser(shape->dim - column, LANES));
-        lanes decayed = decayed_gradient(c, g[column / LANES], weight);
-        g[column / LANES] = decayed;
-        squares += decayed * decayed;
-    }
+    FOR_COLUMNS(shape->dim, squares += decay_columns(shape, c, row, column, g));
     float *scalar = (float *)(row + shape->state_offsets[elementwise_states(shape->optimizer)]);
     return rowwise_factor(shape->optimizer, c, lanes_sum(squares), shape->dim, scalar);
 }
@@ -44,32 +61,35 @@ static void store_within_max_norm(char *row, embc_dtype dtype, uint32_t dim, dou
 }
 
 /* With max_norm, the new weights wait in `g` until their norm is known. */
-SHARED void update_row(const struct row_shape *shape, const struct coefficients *c, char *row,
-                       lanes *g, uint64_t noise) {
+SHARED void update_columns(const struct row_shape *shape, const struct coefficients *c, char *row,
+                           uint32_t column, lanes *g, float factor, uint64_t noise) {
     bool rowwise = is_rowwise(shape->optimizer);
     uint32_t states = elementwise_states(shape->optimizer);
-    float factor = rowwise ? decay_rowwise(shape, c, row, g) : 0;
-    for (uint32_t column = 0; column < shape->dim; column += LANES) {
-        uint32_t count = lesser(shape->dim - column, LANES);
-        char *first = row + shape->state_offsets[0];
-        char *second = row + shape->state_offsets[1];
-        struct element e = {.weight = load_array(row, shape->dtype, column, count)};
-        if (states > 0)
-            e.states[0] = load_array(first, shape->state_dtype, column, count);
-        if (states > 1)
-            e.states[1] = load_array(second, shape->state_dtype, column, count);
-        lanes sum = g[column / LANES];
-        update_element(shape->optimizer, c, rowwise ? sum : decayed_gradient(c, sum, e.weight),
-                       factor, &e);
-        if (shape->max_norm)
-            g[column / LANES] = e.weight;
-        else
-            store_array(row, shape->dtype, column, count, e.weight, noise, 0);
-        if (states > 0)
-            store_array(first, shape->state_dtype, column, count, e.states[0], noise, 1);
-        if (states > 1)
-            store_array(second, shape->state_dtype, column, count, e.states[1], noise, 2);
-    }
+    uint32_t count = lesser(shape->dim - column, LANES);
+    char *first = row + shape->state_offsets[0];
+    char *second = row + shape->state_offsets[1];
+    struct element e = {.weight = load_array(row, shape->dtype, column, count)};
+    if (states > 0)
+        e.states[0] = load_array(first, shape->state_dtype, column, count);
+    if (states > 1)
+        e.states[1] = load_array(second, shape->state_dtype, column, count);
+    lanes sum = g[column / LANES];
+    update_element(shape->optimizer, c, rowwise ? sum : decayed_gradient(c, sum, e.weight), factor,
+                   &e);
+    if (shape->max_norm)
+        g[column / LANES] = e.weight;
+    else
+        store_array(row, shape->dtype, column, count, e.weight, noise, 0);
+    if (states > 0)
+        store_array(first, shape->state_dtype, column, count, e.states[0], noise, 1);
+    if (states > 1)
+        store_array(second, shape->state_dtype, column, count, e.states[1], noise, 2);
+}
+
+SHARED void update_row(const struct row_shape *shape, const struct coefficients *c, char *row,
+                       lanes *g, uint64_t noise) {
+    float factor = is_rowwise(shape->optimizer) ? decay_rowwise(shape, c, row, g) : 0;
+    FOR_COLUMNS(shape->dim, update_columns(shape, c, row, column, g, factor, noise));
     if (shape->max_norm)
         store_within_max_norm(row, shape->dtype, shape->dim,
                               max_norm_factor(c, squared_norm(g, shape->dim)), g, noise);
@@ -106,12 +126,15 @@ SHARED void update_shaped(const struct row_range *range, const struct row_shape 
             touch_pages(memory, places, row + TOUCH_ROWS + ahead,
                         lesser(row + 2 * TOUCH_ROWS + ahead, end), shape->bytes);
         prefetch_bytes(memory + places[lesser(row + ahead, end - 1)], shape->bytes, shape->aligned);
-        if (IS_FIXED(shape->dim) && uses.plain)
-            sum_row(&uses, true, shape->dim, row_uses[row], row_uses[row + 1], g);
-        else
+        uint64_t noise = rounds ? row_noise(c.noise, row_keys[row]) : 0;
+        if (IS_FIXED(shape->dim) && shape->dim <= MAX_BLOCK_VECTORS * LANES && uses.plain) {
+            lanes in_registers[MAX_BLOCK_VECTORS] = {0};
+            sum_row(&uses, true, shape->dim, row_uses[row], row_uses[row + 1], in_registers);
+            update_row(shape, &c, memory + places[row], in_registers, noise);
+        } else {
             sum_any_row(&passed_uses, shape->dim, row_uses[row], row_uses[row + 1], g);
-        update_row(shape, &c, memory + places[row], g,
-                   rounds ? row_noise(c.noise, row_keys[row]) : 0);
+            update_row(shape, &c, memory + places[row], g, noise);
+        }
     }
 }
 

@@ -27,7 +27,9 @@ class Floor:
 
     def _distinct_rows(self, keys: Keys) -> Keys:
         """In the order of their first use, as a plan has them."""
-        rows = (self.positions[keys] + np.arange(self.shape.tables)[:, None] * self.shape.rows).ravel()
+        rows = (
+            self.positions[keys] + np.arange(self.shape.tables)[:, None] * self.shape.rows
+        ).ravel()
         return rows[np.sort(np.unique(rows, return_index=True)[1])]
 
     def step_seconds(self, keys: Keys) -> float:

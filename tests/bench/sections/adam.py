@@ -24,7 +24,7 @@ def largest_difference(client: embcache.Client, adamw_mode: bool) -> float:
     random = np.random.default_rng(0)
     table = client.table(f"adamw_mode={adamw_mode}", dim=DIM, optimizer="adam", init_scale=1.0)
     keys = np.arange(CHECK_ROWS)
-    # DeepSpeed rounds the betas to fp32 before it takes them from 1, so both are given them rounded.
+    # DeepSpeed rounds the betas to fp32 before it takes them from 1, so both get them rounded.
     betas = (float(np.float32(0.9)), float(np.float32(0.999)))
     settings = {"lr": 0.01, "betas": betas, "eps": 1e-4, "weight_decay": 0.1}
     peer = DeepSpeedAdam(table.read(keys)["weight"], adamw_mode=adamw_mode, **settings)
