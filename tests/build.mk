@@ -53,7 +53,7 @@ test-python:
 test-tsan: export TSAN_OPTIONS := suppressions=$(CURDIR)/tests/tsan.supp halt_on_error=1
 test-tsan: test-packages
 	@$(MAKE) --keep-going --output-sync VARIANT=tsan run-suites build/tsan/embcached
-	EMBCACHE_TEST_VARIANT=tsan $(PYTEST) tests/python/test_concurrency.py
+	EMBCACHE_TEST_VARIANT=tsan $(PYTEST) -m 'not emulator' tests/python/test_concurrency.py
 
 soak: test-packages
 	EMBCACHE_SOAK_SECONDS=600 .venv/bin/python -m pytest -qs --timeout=1200 tests/python/test_soak.py

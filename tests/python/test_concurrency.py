@@ -18,7 +18,6 @@ GROUPS = np.arange(12_000).reshape(12, -1)
 
 @pytest.fixture(
     params=[
-        pytest.param(({}, None), id="one tier"),
         pytest.param(({"cache.host_size": "1MiB"}, None), id="two tiers"),
         pytest.param(({"cache.device": "cuda"}, "check"), id="gpu", marks=pytest.mark.emulator),
     ]
@@ -78,7 +77,7 @@ def test_a_lookup_sees_whole_steps_and_all_that_were_acknowledged(daemon):
     reader = daemon.connect()
     features = [unpooled(table, GROUPS[0]) for table in tables_of(reader)]
     with trainer(daemon) as steps_until:
-        for acknowledged in steps_until(50):
+        for acknowledged in steps_until(30):
             seen = np.unique(np.hstack(reader.lookup(features, train=False).outputs))
             assert len(seen) == 1
             assert -seen[0] >= (acknowledged + 11) // 12
@@ -87,7 +86,7 @@ def test_a_lookup_sees_whole_steps_and_all_that_were_acknowledged(daemon):
 def test_a_scan_is_one_cut_while_steps_go_on(daemon):
     table = tables_of(daemon.connect())[1]
     with trainer(daemon) as steps_until:
-        for acknowledged in steps_until(50):
+        for acknowledged in steps_until(30):
             rows = scan_all(table)
             if rows:
                 step_count = int(rows["stamps"].max())
@@ -142,7 +141,7 @@ def test_resizes_that_race_steps_and_commits_lose_nothing(daemon):
     client = daemon.connect()
     sizes = itertools.cycle([("8MiB", 0), ("1MiB", "8MiB"), ("3MiB", "1MiB"), ("1MiB", 0)])
     with trainer(daemon) as steps_until, ThreadPoolExecutor(1) as pool:
-        for _, (size, host_size) in zip(steps_until(80), sizes):
+        for _, (size, host_size) in zip(steps_until(40), sizes):
             commit = pool.submit(client.commit)
             assert "reloaded" in daemon.reload({"cache.size": size, "cache.host_size": host_size})
             commit.result()

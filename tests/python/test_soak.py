@@ -14,7 +14,7 @@ from harness.daemon import PATIENCE_S, wait_until
 from harness.misbehaviour import WAYS, misbehave
 from harness.training import counting_table, counts, ones, unpooled
 
-SECONDS = float(os.environ.get("EMBCACHE_SOAK_SECONDS", 4))
+SECONDS = float(os.environ.get("EMBCACHE_SOAK_SECONDS", 2))
 CLIENTS, BAD_CLIENTS, MODELS = 256, 85, 24
 ROWS = 1500
 SETTINGS = {

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { GENERATED_ROWS = 250000, CELLS = 1 + FIELDS, LINE_BYTES = 4096 };
+enum { GENERATED_ROWS = 40000, CELLS = 1 + FIELDS, LINE_BYTES = 4096 };
 
 /* Keys are any 64 bits, so all fields share a table with no vocabulary and no collisions. An empty
  * cell is a value of its own. */
