@@ -74,6 +74,7 @@ def test_a_log_means_the_same_however_it_was_saved(tmp_path):
     ("column", "cell", "message"),
     [
         (0, "2", 'the label is "2"'),
+        (0, "#N/A", 'the label is "#N/A"'),
         (3, "1.500", 'column 4 is "1.500", which is not an integer'),
         (20, "6.8E+12", 'column 21 is "6.8E+12", which is not a hex id'),
         (39, "ab\tcd", "expected 40 columns"),

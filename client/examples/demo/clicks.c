@@ -140,7 +140,7 @@ static bool read_row(struct click_log *log, uint64_t keys[FIELDS], bool *clicked
     char buffer[LINE_BYTES] = "";
     while (read_line(log, buffer)) {
         char *line = strncmp(buffer, "\xEF\xBB\xBF", 3) == 0 ? buffer + 3 : buffer;
-        if (line[strspn(line, " \t,;\"")] == '\0' || *line == '#')
+        if (line[strspn(line, " \t,;\"")] == '\0' || strncmp(line, "# ", 2) == 0)
             continue;
         if (log->separator == '\0') {
             const char *separator = strpbrk(line, "\t,;|");
