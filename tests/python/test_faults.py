@@ -68,25 +68,43 @@ def small_run(daemon, kind, nth):
     except StartFailed as failure:
         assert failure.returncode == 1 and cause in failure.log
         daemon.start()
-    trainer = eventually(lambda: Trainer(daemon, job), cause)
-    for _ in range(3):
-        eventually(trainer.step, cause)
-    saved = trainer.history
-    eventually(lambda: trainer.client.snapshot("s", replace=True), cause)
-    eventually(trainer.step, cause)
-    eventually(lambda: trainer.history.check(trainer.client), cause)
+    client = None
+
+    def done(call):
+        """With no memory for a frame, the daemon can only close the connection and log why."""
+        nonlocal client
+        try:
+            client = client or eventually(daemon.connect, cause)
+            eventually(call, cause)
+        except embcache.DisconnectedError:
+            assert daemon.running and "warning: out of memory" in daemon.log
+            client = daemon.connect()
+            call()
+
+    def reach(step):
+        while (seed := client.step_count) < step:
+            job.train(client, job.tables(client), seed)
+
+    # The steps after the restore differ from those that it undoes.
+    def branch():
+        if client.step_count == 3:
+            job.train(client, job.tables(client), 99)
+
+    done(lambda: reach(3))
+    done(lambda: client.snapshot("s", replace=True))
+    done(lambda: reach(4))
+    done(lambda: History(job, (0, 1, 2, 3)).check(client))
     try:
-        trainer.client.restore("s")
-    except FAILURES as error:
-        assert cause in str(error)
-        trainer.client = daemon.connect()
-        trainer.client.restore("s")
-    trainer.history = saved
-    eventually(trainer.step, cause)
-    eventually(trainer.client.commit, cause)
+        client.restore("s")
+    except (*FAILURES, embcache.DisconnectedError) as error:
+        assert cause in f"{error} {daemon.log}"
+        client = daemon.connect()
+        client.restore("s")
+    done(branch)
+    done(lambda: client.commit())
     # A clean stop lets the sanitizer look for leaks. Its own commit may be what fails.
     assert daemon.stop(expect=None) in (0, 1)
-    trainer.history.check(daemon.start().connect())
+    History(job, (0, 1, 2, 99)).check(daemon.start().connect())
     return f"fault: {kind} {nth}\n" in daemon.log
 
 
