@@ -168,7 +168,6 @@ rocksdb::BlockBasedTableOptions table_options(index_cache *cache) {
     /* A read costs the disk no more than with one row, and a merge pays by the block. */
     table.block_size = 1024;
     table.index_type = rocksdb::BlockBasedTableOptions::kTwoLevelIndexSearch;
-    table.index_block_restart_interval = 4;
     table.enable_index_compression = false;
     /* A read looks in a dozen runs, and each false hit costs it a trip to the disk. */
     table.filter_policy.reset(rocksdb::NewBloomFilterPolicy(16));

@@ -119,7 +119,7 @@ bool merger_holds_runs(const struct store *);
 /* Under the lock. Merges all runs into one, unless that fails. */
 void merger_merge_all(struct store *);
 
-enum { READERS = 32 };
+enum { READERS = 16 };
 embc_status readers_start(struct storage *, embc_error *);
 void readers_stop(struct readers *);
 

@@ -85,6 +85,12 @@ class Trainer(contextlib.AbstractContextManager):
         self.daemon.stop()
         self.start()
 
+    def settle(self):
+        """Waits for the merges that loading has left."""
+        before = None
+        while before != (before := self.client.stats()["disk_read_bytes"]):
+            time.sleep(0.5)
+
     def bags(self, keys):
         return [embcache.Feature(self.table, keys, self.offsets[: len(keys) // BAG_KEYS + 1])]
 

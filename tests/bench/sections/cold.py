@@ -1,4 +1,7 @@
-"""Training with the table on disk: speed, disk traffic, memory, commits and crashes."""
+"""Training with the table on disk, at full size: speed, memory, commits and crashes.
+
+There is no time here for whole cycles of merges; "cold_steady" has those.
+"""
 
 import statistics
 import tempfile
@@ -8,56 +11,17 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from bench.cold.keys import BAG_KEYS, Stream, shape_for
-from bench.cold.peers import Baseline, Fio, resumed, stopped
+from bench.cold.peers import Fio, stopped
+from bench.cold.race import race
 from bench.cold.trainer import Trainer, first_weights
 from bench.report import alternate, duration
 from embcache import Feature
 
-WARM_UP_STEPS = 100
-ROUND_STEPS = 250
-ROUNDS = 4  # together about as long as the cycle from one full merge to the next
-BASELINE_AGEING_STEPS = 40
-BASELINE_TIMED_STEPS = 10
-
 
 def step_rate(report, ours, stream):
-    """Ours is timed on every step of a round, with all of its merges. The baseline is too slow for
-    that. It takes a round's last steps, first some without their reads, and is timed on the rest
-    with no compaction owed. Its store stays younger than ours. Both favour it."""
-    batches = [stream.take(WARM_UP_STEPS)]
-    batches += [stream.take(ROUND_STEPS // (4 if report.quick else 1)) for _ in range(ROUNDS)]
-    gaps = []
-
-    def our_round(number):
-        with resumed(ours.daemon.process):
-            seconds = ours.step_seconds(batches[number])
-        gaps.extend(seconds[1:] if number else [])
-        return seconds.mean()
-
-    def their_round(number):
-        if not number:
-            return baseline.run(Baseline.AGE, batches[0])
-        untimed, timed = np.split(batches[number], [-BASELINE_TIMED_STEPS])
-        baseline.run(Baseline.AGE, untimed[-BASELINE_AGEING_STEPS:])
-        return baseline.run(Baseline.TRAIN, timed) / len(timed)
-
-    with (
-        stopped(ours.daemon.process),
-        tempfile.TemporaryDirectory(prefix="embc-") as folder,
-        Baseline(ours.shape, folder) as baseline,
-    ):
-        seconds = alternate({"ours": our_round, "baseline": their_round}, ROUNDS)
-    ours.witness.follow(np.concatenate(batches), ours.gradient)
-    ours.check_rows()
-    # Means, since a median would leave out the round that has the full merge.
-    theirs, mine = np.mean(seconds["baseline"]), np.mean(seconds["ours"])
-    ratios = np.divide(seconds["baseline"], seconds["ours"])
-    spread = f"rounds from {ratios.min():.3g}× to {ratios.max():.3g}×"
-    detail = f"{duration(theirs)} ÷ {duration(mine)}; {spread}"
-    report.add("steps a second, to stock RocksDB", theirs / mine, at_least=3, detail=detail)
-    detail = f"of {len(gaps):,}; p99 {duration(np.percentile(gaps, 99))}"
-    report.add("longest step", max(gaps), "s", detail=detail)
-    report.data.update({"step seconds": seconds, "stats after training": ours.client.stats()})
+    rounds = [stream.take(steps) for steps in (50, 60, 60, 60, 60)]
+    race(report, ours, rounds, baseline_timed_steps=6)
+    report.data["stats after training"] = ours.client.stats()
 
 
 def cached_lookups(report, ours, stream):
@@ -66,20 +30,20 @@ def cached_lookups(report, ours, stream):
     bags = [Feature(other.table("row", dim=4, optimizer="sgd"), np.array([0]), np.array([0, 1]))]
     seconds = []
     with ThreadPoolExecutor(1) as thread:
-        training = thread.submit(ours.train, stream.take(15), depth=0)
+        training = thread.submit(ours.train, stream.take(6), depth=0)
         while not training.done():
             start = time.perf_counter()
             other.lookup(bags, train=False)
             seconds.append(time.perf_counter() - start)
             time.sleep(0.001)
     other.drop_model()
-    step = duration(training.result() / 15)
+    step = duration(training.result() / 6)
     detail = f"p99 {duration(np.percentile(seconds, 99))}; the trainer's step takes {step}"
     report.add("a cached lookup beside that, p50", np.median(seconds) * 1e3, "ms", detail=detail)
 
 
 def trainer_wait(report, ours, stream):
-    shares, steps = [], 12
+    shares, steps = [], 8
     for _ in range(3):
         plain = ours.train(stream.take(steps), depth=0) / steps
         sleeps = []
@@ -117,7 +81,7 @@ def train_through_commit(ours, batches, usual_steps):
 
 
 def commit_gap(report, ours, stream):
-    gaps, quiet_gaps, lost, seconds, usual_steps = [], [], [], [], 25
+    gaps, quiet_gaps, lost, seconds, usual_steps = [], [], [], [], 18
     for _ in range(3):
         ends, start, end = train_through_commit(ours, stream.take(300), usual_steps)
         before, during = np.diff(ends[5:usual_steps]), np.diff(ends[usual_steps - 1 :])
@@ -135,10 +99,10 @@ def commit_gap(report, ours, stream):
 def crash(report, ours, stream):
     seconds = []
     for _ in range(3):
-        ours.train(stream.take(5))
+        ours.train(stream.take(3))
         ours.client.commit()
         committed = ours.client.step_count
-        ours.train(stream.take(12))
+        ours.train(stream.take(8))
         keys = stream.take(1)[0]
         start = time.perf_counter()
         ours.daemon.kill()
@@ -188,12 +152,11 @@ def run(report):
         stats = ours.client.stats()
         if not (stats["io_uring"] and stats["direct_io"]):
             return report.skip("all", f"{ours.daemon.folder} lacks io_uring or direct I/O")
+        ours.settle()
         read_rate(report, ours)
         step_rate(report, ours, stream)
-        ours.report_writes(report)
         cached_lookups(report, ours, stream)
         trainer_wait(report, ours, stream)
         commit_gap(report, ours, stream)
         crash(report, ours, stream)
-        ours.report_disk(report)
         ours.report_memory(report, "peak memory, to --check-config")

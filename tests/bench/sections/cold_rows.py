@@ -1,15 +1,19 @@
-"""Memory with ten times the rows, of dim 4, and the same config."""
+"""Memory with ten times the rows, of dim 4, at a sixteenth of the size.
+
+storage.index_size is scaled down with the rest.
+"""
 
 from dataclasses import replace
 
-from bench.cold.keys import Stream, shape_for
+from bench.cold.keys import MIB, Shape, Stream
 from bench.cold.trainer import Trainer
 
 
 def run(report):
-    shape = shape_for(report)
+    times = 256 if report.quick else 16
+    shape = Shape().smaller(times)
     shape = replace(shape, rows=10 * shape.rows, dim=4)
-    with Trainer(shape) as ours:
+    with Trainer(shape, index_bytes=512 * MIB // times) as ours:
         ours.load()
         batches = Stream(shape).take(100)
         ours.train(batches)
