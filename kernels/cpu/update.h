@@ -26,10 +26,10 @@ struct row_shape {
         if (IS_FIXED(dim)) {                                                                       \
             UNROLLED                                                                               \
             for (uint32_t column = 0; column < (dim); column += LANES)                             \
-                statement;                                                                         \
+                (statement);                                                                       \
         } else {                                                                                   \
             for (uint32_t column = 0; column < (dim); column += LANES)                             \
-                statement;                                                                         \
+                (statement);                                                                       \
         }                                                                                          \
     } while (0)
 
