@@ -1,9 +1,12 @@
 """What the cache keeps, what the advice says, and what a miss costs, through a real daemon."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 from bench.cold.keys import LRU, MIB, Shape, Stream, ageing, churn, steady
+from harness.daemon import wait_until
 from harness.training import unpooled
 
 SHAPE = Shape(rows=160_000, cache_bytes=4 * MIB, bags=80)
@@ -93,6 +96,8 @@ def test_keys_that_were_never_stored_cost_next_to_no_disk_reads(make_daemon):
         return client.stats()["disk_read_bytes"] - before
 
     bytes_read_for(stored[:10_000])  # brings the filters and the indexes in
-    present = bytes_read_for(stored[10_000:20_000])
-    assert present >= 10_000 * 256
-    assert bytes_read_for(stored[20_000:30_000] + 1) < present / 20
+    row_bytes = 10_000 * 256
+    assert bytes_read_for(stored[10_000:20_000]) >= row_bytes
+    # Merges that the restart interrupted read too, until they end.
+    absent = itertools.cycle(stored.reshape(-1, 10_000) + 1)
+    wait_until(lambda: bytes_read_for(next(absent)) < row_bytes / 20, "absent keys to be cheap")
