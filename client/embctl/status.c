@@ -100,6 +100,7 @@ static const struct flow {
     {"refusals", "refusals", EVENTS, NULL},
     {"commits", "commits", EVENTS, NULL},
     {"failed commits", "failed_commits", EVENTS, NULL},
+    {"rows prefetched", "prefetched_rows", EVENTS, NULL},
     {"evictions", "evictions", EVENTS, NULL},
     {"rows read", "rows_read", EVENTS, NULL},
     {"rows written", "rows_written", EVENTS, NULL},

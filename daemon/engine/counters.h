@@ -68,6 +68,7 @@ struct model_counters {
     uint64_t steps; /* since the daemon started, as are those below */
     uint64_t lookups;
     uint64_t prefetches;
+    uint64_t prefetched_rows; /* that were not in the first tier */
     uint64_t plans_reused;
     uint64_t commits;
     uint64_t failed_commits;

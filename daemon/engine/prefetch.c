@@ -99,6 +99,9 @@ static bool bring_rows(struct engine *engine, struct prefetch *prefetch) {
     prefetch->crowded = room == ROOM_NONE;
     prefetch->names_ended = engine->names.ended;
     embc_status status = locate_claim(engine, plan, barrier, false, NULL, NULL);
+    for (uint32_t i = 0; i < plan->batch.table_count; i++)
+        missing -= plan->tables[i].missing;
+    model->counters.prefetched_rows += missing;
     count_stage(model, STAGE_ROOM, began_ns);
     return status == EMBC_OK && (prefetch->backed_up || prefetch->crowded);
 }

@@ -68,6 +68,7 @@ static const struct family families[] = {
     {"model_steps_total", MODEL(steps), U64, 0, "Steps applied."},
     {"model_lookups_total", MODEL(lookups), U64, 0, "Lookups served."},
     {"model_prefetches_total", MODEL(prefetches), U64, 0, "Prefetches received."},
+    {"model_prefetched_rows_total", MODEL(prefetched_rows), U64, 0, "Rows fetched by prefetches."},
     {"model_plans_reused_total", MODEL(plans_reused), U64, 0, "Lookups that a prefetch planned."},
     {"model_commits_total", MODEL(commits), U64, 0, "Commits made."},
     {"model_failed_commits_total", MODEL(failed_commits), U64, 0, "Commits that failed."},

@@ -141,7 +141,7 @@ def test_a_prefetch_brings_rows_in_and_its_plan_is_reused(make_daemon):
     wait_until(lambda: client.stats()["rows_read"] == rows_read + 1000, "the prefetch")
     assert (evaluate(client, table, keys) == -1).all()
     assert client.stats()["rows_read"] == rows_read + 1000
-    assert client.stats()["plans_reused"] == 1
+    assert [client.stats()[name] for name in ("plans_reused", "prefetched_rows")] == [1, 1000]
 
 
 def test_a_lookup_that_differs_from_its_prefetch_gets_its_own_answer(client):

@@ -147,8 +147,10 @@ static void train_and_report(struct click_log *log) {
     check(embc_step_count(machine.client, &steps, &error));
     double hits = (double)counter("hits");
     printf("%-24s %.0f\n", "steps a second", (double)steps / seconds);
-    printf("%-24s %.1f%%, with prefetch\n", "hit rate",
-           100 * hits / (hits + (double)counter("misses")));
+    double rows_asked = hits + (double)counter("misses");
+    printf("%-24s %.1f%% (%.1f%% with the rows that were prefetched)\n", "hit rate",
+           100 * fmax(hits - (double)counter("prefetched_rows"), 0) / rows_asked,
+           100 * hits / rows_asked);
     printf("%-24s %" PRIu64 "\n", "rows written to disk", counter("rows_written"));
     printf("%-24s %" PRIu64 "\n", "rows read from disk", counter("rows_read"));
     printf("%-24s %s\n", "back end", embc_daemon(machine.client)->device);

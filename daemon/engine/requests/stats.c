@@ -50,6 +50,7 @@ static void add_model(struct job *job, const struct model_counters *model) {
     add_count(job, "steps", model->steps);
     add_count(job, "lookups", model->lookups);
     add_count(job, "prefetches", model->prefetches);
+    add_count(job, "prefetched_rows", model->prefetched_rows);
     add_count(job, "plans_reused", model->plans_reused);
     add_count(job, "tickets", model->tickets);
     add_count(job, "dirty_rows", model->dirty_rows);
