@@ -123,6 +123,9 @@ class RunWriter final : public Unsynced {
 
     using Unsynced::Append;
     IOStatus Append(const Slice &data, const IOOptions &, IODebugContext *) override {
+        size_t kept = std::min<size_t>(data.size(), RUN_TAIL_BYTES);
+        tail_.append(data.data() + data.size() - kept, kept);
+        tail_.erase(0, tail_.size() - std::min<size_t>(tail_.size(), RUN_TAIL_BYTES));
         return outcome(writer_append(writer_, data.data(), data.size()), "write", path_.c_str());
     }
 
@@ -134,7 +137,7 @@ class RunWriter final : public Unsynced {
             return IOStatus::OK();
         uint64_t size = 0, checksum = 0;
         int number = writer_finish(writer_, &size, &checksum);
-        run_set_contents(table_.get(), size, checksum);
+        run_set_contents(table_.get(), size, checksum, tail_.data(), tail_.size());
         writer_close(writer_);
         writer_ = nullptr;
         return outcome(number, "write", path_.c_str());
@@ -144,6 +147,7 @@ class RunWriter final : public Unsynced {
     std::shared_ptr<run> table_;
     std::string path_;
     file_writer *writer_;
+    std::string tail_;
 };
 
 class TextReader final : public rocksdb::FSSequentialFile, public rocksdb::FSRandomAccessFile {
@@ -261,9 +265,17 @@ IOStatus FileSystem::NewRandomAccessFile(Path path, FileOptions,
     struct path real = run_path(table.get());
     file *opened = nullptr;
     int number = file_open(runs_io(runs_), real.text, &opened);
-    if (!number)
-        *result = std::make_unique<RunReader>(table, opened);
-    return outcome(number, "open", real.text);
+    if (number)
+        return outcome(number, "open", real.text);
+    auto reader = std::make_unique<RunReader>(table, opened);
+    embc_error cause;
+    if (run_check_tail(table.get(), opened, &cause) != EMBC_OK) {
+        if (trail().error.status == EMBC_OK)
+            trail().error = cause;
+        return IOStatus::IOError(cause.message);
+    }
+    *result = std::move(reader);
+    return IOStatus::OK();
 }
 
 IOStatus FileSystem::NewWritableFile(Path path, FileOptions,

@@ -147,9 +147,11 @@ struct run_facts run_facts(const struct run *run) {
     return run->facts;
 }
 
-void run_set_contents(struct run *run, uint64_t size, uint64_t checksum) {
+void run_set_contents(struct run *run, uint64_t size, uint64_t checksum, const char *tail,
+                      size_t tail_bytes) {
     run->facts.size = size;
     run->facts.checksum = checksum;
+    run->facts.tail_checksum = XXH3_64bits(tail, tail_bytes);
 }
 
 embc_status run_sync(struct run *run, embc_error *error) {
@@ -167,6 +169,19 @@ embc_status run_check_size(const struct run *run, embc_error *error) {
     if ((uint64_t)about.st_size != run->facts.size)
         return FAIL(error, EMBC_CORRUPT, "%s is damaged: it has %" PRIu64 " bytes, not %" PRIu64,
                     path.text, (uint64_t)about.st_size, run->facts.size);
+    return EMBC_OK;
+}
+
+embc_status run_check_tail(const struct run *run, struct file *file, embc_error *error) {
+    char tail[RUN_TAIL_BYTES];
+    size_t bytes = min_u64(run->facts.size, sizeof tail);
+    struct file_read read = {.offset = run->facts.size - bytes, .size = bytes, .buffer = tail};
+    file_read(file, &read, 1);
+    if (read.error)
+        return disk_fail(error, read.error, "read", run_path(run).text);
+    if (XXH3_64bits(tail, read.size) != run->facts.tail_checksum)
+        return FAIL(error, EMBC_CORRUPT, "%s is damaged: its end does not match its checksum",
+                    run_path(run).text);
     return EMBC_OK;
 }
 

@@ -14,10 +14,14 @@ extern "C" {
 struct runs;
 struct run;
 
+/* Ample for a table's properties, its list of meta blocks and its footer. */
+enum { RUN_TAIL_BYTES = 4096 };
+
 struct run_facts {
     uint64_t id; /* names the file */
     uint64_t size;
     uint64_t checksum;
+    uint64_t tail_checksum; /* of its last RUN_TAIL_BYTES, or all if it has fewer */
 };
 
 /* NULL when out of memory. Until runs_sweep(), no file is deleted and none may be made. */
@@ -40,12 +44,16 @@ void run_release(struct run *);
 struct path run_path(const struct run *);
 struct run_facts run_facts(const struct run *);
 /* For its writer, before it is shared. */
-void run_set_contents(struct run *, uint64_t size, uint64_t checksum);
+void run_set_contents(struct run *, uint64_t size, uint64_t checksum, const char *tail,
+                      size_t tail_bytes);
 
 /* Makes its contents durable, though not its name. One thread at a time. */
 embc_status run_sync(struct run *, embc_error *);
 /* An error unless the file is there at its full size. */
 embc_status run_check_size(const struct run *, embc_error *);
+/* RocksDB parses a table's footer and properties before any checksum, and may abort on damage
+ * there. So it is given no file that has not passed this. */
+embc_status run_check_tail(const struct run *, struct file *, embc_error *);
 /* Reads all of it, and compares the checksum. */
 embc_status run_verify(const struct run *, struct progress, embc_error *);
 

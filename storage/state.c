@@ -33,13 +33,24 @@ bool setback_note(struct setback *setback, const struct store *store, const char
             log_line(LEVEL_INFO, "model \"%s\": %s works again", store->name, work);
         return news;
     }
-    setback->count++;
+    bool first = news;
+    news |= ++setback->count == setback->sure_at;
     setback->pause_ns = min_u64(max_u64(2 * setback->pause_ns, FIRST_PAUSE_NS), LONGEST_PAUSE_NS);
     setback->retry_ns = monotonic_ns() + setback->pause_ns;
-    if (news && !store->closing)
+    if (first && !store->closing)
         log_line(LEVEL_ERROR, "model \"%s\": %s failed, and will be tried again: %s", store->name,
                  work, outcome->message);
     return news;
+}
+
+/* An attempt that is under way may fail of a fault that has cleared since, so it takes two. */
+void setback_doubt(struct setback *setback) {
+    setback->sure_at = setback->count + 2;
+    setback->pause_ns = setback->retry_ns = 0;
+}
+
+bool setback_stands(const struct setback *setback) {
+    return setback->error.status != EMBC_OK && setback->count >= setback->sure_at;
 }
 
 bool setback_over(const struct setback *setback, uint64_t *until_ns) {

@@ -18,6 +18,7 @@
 struct setback {
     embc_error error; /* EMBC_OK once it has worked */
     uint64_t count;   /* ever */
+    uint64_t sure_at; /* the count from which `error` is known to be recent */
     uint64_t pause_ns, retry_ns;
 };
 
@@ -92,6 +93,9 @@ void storage_announce(struct storage *);
 
 /* Notes how an attempt went, logs what is news, and says whether it was. */
 bool setback_note(struct setback *, const struct store *, const char *work, const embc_error *);
+/* Ends the pause. The error counts again once setback_stands(). */
+void setback_doubt(struct setback *);
+bool setback_stands(const struct setback *);
 /* Whether to try now. If not, lowers `until_ns` to when. */
 bool setback_over(const struct setback *, uint64_t *until_ns);
 

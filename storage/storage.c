@@ -102,13 +102,24 @@ uint64_t storage_spare_bytes(struct storage *storage) {
     return writeback_spare_bytes(storage->buffer);
 }
 
+void storage_retry(struct storage *storage) {
+    struct store *store;
+    pthread_mutex_lock(&storage->lock);
+    TAILQ_FOREACH(store, &storage->stores, turn) {
+        if (setback_stands(&store->writing))
+            setback_doubt(&store->writing);
+    }
+    storage_announce(storage);
+    pthread_mutex_unlock(&storage->lock);
+}
+
 embc_status storage_health(struct storage *storage, embc_error *error) {
     embc_status status = EMBC_OK;
     struct store *store;
     pthread_mutex_lock(&storage->lock);
     TAILQ_FOREACH(store, &storage->stores, turn) {
         const embc_error *cause = &store->writing.error;
-        if (status == EMBC_OK && cause->status != EMBC_OK && !store->closing)
+        if (status == EMBC_OK && setback_stands(&store->writing) && !store->closing)
             status = FAIL(error, cause->status, "%s", cause->message);
     }
     pthread_mutex_unlock(&storage->lock);

@@ -113,6 +113,9 @@ uint64_t storage_spare_bytes(struct storage *);
  * trying by itself, and calls `wake` when the answer changes. */
 embc_status storage_health(struct storage *, embc_error *);
 
+/* Quick. Has what failed tried again at once. Health is EMBC_OK until that has failed too. */
+void storage_retry(struct storage *);
+
 struct row_read {
     uint32_t table;
     uint32_t size;

@@ -127,13 +127,12 @@ void *writer_main(void *argument) {
 }
 
 embc_status writer_drain(struct store *store, embc_error *error) {
-    /* An attempt that is under way may fail of a fault that has cleared since, so it takes two. */
-    uint64_t sealed = store->backlog.sealed_count, give_up_at = store->writing.count + 2;
-    store->writing.pause_ns = store->writing.retry_ns = 0;
+    uint64_t sealed = store->backlog.sealed_count;
+    setback_doubt(&store->writing);
     storage_announce(store->storage);
     while (store->backlog.written_count < sealed || (store->cut.number && !store->cut.captured)) {
         const embc_error *cause = &store->writing.error;
-        if (store->writing.count >= give_up_at && cause->status != EMBC_OK)
+        if (setback_stands(&store->writing))
             return FAIL(error, cause->status, "%s", cause->message);
         storage_wait(store->storage, UINT64_MAX);
     }

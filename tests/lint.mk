@@ -20,7 +20,7 @@ lint-python:
 	.venv/bin/mypy --strict
 
 lint-shell:
-	@grep -rlE '^#!.*\b(ba)?sh$$' .ci configs $(FOLDERS) | xargs shellcheck
+	@grep -rlIE '^#!.*\b(ba)?sh$$' .ci configs $(FOLDERS) | xargs shellcheck
 
 define tidy
 	@mkdir -p $(@D)

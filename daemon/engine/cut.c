@@ -104,6 +104,8 @@ static embc_status begin(struct job *job) {
 }
 
 embc_status cut_take(struct job *job, job_phase *then) {
+    /* A fault that has just been cleared must not fail it. */
+    storage_retry(job->engine->storage);
     job->model->then = then;
     return job_next(job, begin);
 }

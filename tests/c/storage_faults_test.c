@@ -112,7 +112,7 @@ static void use_damaged(struct store_trial *trial, const char *path) {
 }
 
 static void damage_each_byte(struct store_trial *trial, const char *path) {
-    enum { FOOTER_BYTES = 53 }; /* RocksDB has no checksum for these */
+    enum { UNCHECKED_BYTES = 400 }; /* the footer, and the end of the properties */
     struct bytes file;
     assert_ok(trial, disk_read(path, &file, &trial->error));
     bool run = strstr(path, ".sst") != NULL;
@@ -122,7 +122,7 @@ static void damage_each_byte(struct store_trial *trial, const char *path) {
         assert_ok(trial, disk_write(path, file, &trial->error));
         use_damaged(trial, path);
         *byte ^= bit;
-        back += !run ? file.size / 7 : stride_or(back < FOOTER_BYTES ? 4 : 307);
+        back += !run ? file.size / 7 : stride_or(back < UNCHECKED_BYTES ? 1 : 307);
     }
     assert_ok(trial, disk_write(path, file, &trial->error));
     free(file.data);
