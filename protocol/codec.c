@@ -5,6 +5,7 @@
 #include "protocol/cursor.h"
 #include "protocol/limits.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 enum frame_kind { KIND_REQUEST = 0, KIND_ANSWER = 1, KIND_PROGRESS = 2 };
@@ -325,6 +326,7 @@ embc_status frame_size(const uint8_t header[FRAME_HEADER_BYTES], size_t *size, e
 
 static struct cursor begin_writing(struct header header, struct byte_buffer *out,
                                    embc_error *error) {
+    assert(out);
     struct cursor c = {.out = out, .left = MAX_FRAME_BYTES, .error = error};
     cursor_bytes(&c, &header, sizeof header);
     return c;

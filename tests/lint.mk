@@ -22,9 +22,12 @@ lint-python:
 lint-shell:
 	@grep -rlIE '^#!.*\b(ba)?sh$$' .ci configs $(FOLDERS) | xargs shellcheck
 
+# The analyzer's usual budget for each function would take a third of the time that CI has.
+ANALYZER_FLAGS := -Xclang -analyzer-config -Xclang max-nodes=40000
+
 define tidy
 	@mkdir -p $(@D)
-	@report=$$(clang-tidy --quiet $< -- $(2) -Wno-unknown-warning-option 2>&1) || \
+	@report=$$(clang-tidy --quiet $< -- $(2) $(ANALYZER_FLAGS) -Wno-unknown-warning-option 2>&1) || \
 		{ echo "$$report"; exit 1; }
 	@$(1) $(2) -MM -MP -MT $@ -MF $(@:.o=.d) $< && touch $@
 endef
