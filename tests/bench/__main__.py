@@ -59,6 +59,20 @@ def table(reports: dict[str, Report]) -> str:
     return "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines)
 
 
+def save(
+    folder: Path, reports: dict[str, Report], seconds: dict[str, float], failed: list[str]
+) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    results = {
+        "machine": machine(),
+        "sections": {name: dataclasses.asdict(report) for name, report in reports.items()},
+        "seconds": seconds,
+        "failed": failed,
+    }
+    (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    (folder / "results.md").write_text(table(reports))
+
+
 def main() -> int:
     known = [module.name for module in pkgutil.iter_modules(sections.__path__)]
     parser = argparse.ArgumentParser("bench", description=__doc__)
@@ -68,6 +82,7 @@ def main() -> int:
     for name in set(arguments.sections) - set(known):
         parser.error(f'there is no section "{name}"; there are {", ".join(known)}')
 
+    folder = builds.folder() / "bench"
     reports, seconds, failed = {}, {}, []
     for name in arguments.sections or known:
         print(f"{name}:", file=sys.stderr, flush=True)
@@ -79,17 +94,8 @@ def main() -> int:
         seconds[name] = round(time.monotonic() - start, 1)
         if not passed:
             failed.append(name)
+        save(folder, reports, seconds, failed)
 
-    folder = builds.folder() / "bench"
-    folder.mkdir(parents=True, exist_ok=True)
-    results = {
-        "machine": machine(),
-        "sections": {name: dataclasses.asdict(report) for name, report in reports.items()},
-        "seconds": seconds,
-        "failed": failed,
-    }
-    (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n")
-    (folder / "results.md").write_text(table(reports))
     print(f"\n{table(reports)}\nAll samples are in {folder / 'results.json'}.")
     if arguments.quick:
         print("These sizes are smaller than those that the targets are for.")

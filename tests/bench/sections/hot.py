@@ -34,7 +34,7 @@ class Contest:
         self.report = report
         self.label = label
         self.shape = shape
-        self.rounds = 3 if report.quick else 7 if shape == HOT else 5
+        self.rounds = 7 if shape == HOT else 3
         self.keys = functools.cache(lambda number: shape.keys(number, STEPS + 1))
 
     def target(self, value: float) -> float | None:
