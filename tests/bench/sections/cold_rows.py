@@ -10,7 +10,7 @@ from bench.cold.trainer import Trainer
 
 
 def run(report):
-    times = 256 if report.quick else 16
+    times = 128 if report.quick else 16
     shape = Shape().smaller(times)
     shape = replace(shape, rows=10 * shape.rows, dim=4)
     with Trainer(shape, index_bytes=512 * MIB // times) as ours:
