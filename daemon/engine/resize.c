@@ -108,10 +108,11 @@ struct resize {
 static enum room vacate(struct engine *engine, enum tier tier, const struct tier_shape *shape) {
     struct cache *cache = &engine->tiers[tier];
     struct evictor evictor = evictor_for(engine, tier, false);
+    /* First, and never afterwards: what it delivers takes free pages of the RAM tier. */
+    outflow_advance(engine);
     enum room room = evict_pages_from(
         cache, shape->page_bytes == cache->page_bytes ? shape->page_count : 0, &evictor);
     outflow_flush(engine);
-    outflow_advance(engine);
     return room;
 }
 
