@@ -38,7 +38,8 @@ static embc_status check_config(const struct config *config, embc_error *error) 
     TRY(engine_footprint(&options, &footprint, error));
     config_print(config, stdout);
     printf("\n# Back end: %s\n# Memory, at most:\n", footprint.device);
-    print_memory(footprint.on_gpu ? "cache, on the GPU" : "cache", footprint.cache_bytes);
+    if (!footprint.on_gpu)
+        print_memory("cache", footprint.cache_bytes);
     print_memory("host tier", footprint.host_bytes);
     print_memory("slots and indexes", footprint.bookkeeping_bytes);
     print_memory("staging", footprint.staging_bytes);
@@ -46,6 +47,13 @@ static embc_status check_config(const struct config *config, embc_error *error) 
     print_memory("buffers, plans and tickets", footprint.request_bytes);
     print_memory("frames", server_memory_bound());
     print_memory("total RAM", footprint.ram_bytes + server_memory_bound());
+    if (footprint.on_gpu) {
+        puts("# On the GPU, at most, beside CUDA's context and its rounding:");
+        print_memory("cache", footprint.cache_bytes);
+        print_memory("transfers", footprint.gpu_transfer_bytes);
+        print_memory("device buffers and plans", footprint.request_bytes);
+        print_memory("total GPU", footprint.gpu_bytes);
+    }
     if (fflush(stdout) != 0)
         return FAIL(error, EMBC_IO, "cannot print the settings: %m");
     return EMBC_OK;

@@ -110,6 +110,9 @@ struct backend {
     uint64_t device_bytes; /* all the memory that the device has */
     bool device_buffers;   /* whether it makes BUFFER_DEVICE */
     uint8_t gpu_uuid[16];
+    uint64_t transfer_bytes; /* what it keeps on a GPU to move rows through */
+    /* The most that batches and buffers may take on a GPU. The caller may change it at any time. */
+    uint64_t request_limit;
 };
 
 struct backend_options {

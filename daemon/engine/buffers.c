@@ -1,5 +1,6 @@
 #include "daemon/engine/buffers.h"
 
+#include "daemon/engine/holding.h"
 #include "daemon/engine/state.h"
 #include "protocol/base/memory.h"
 #include "protocol/limits.h"
@@ -40,7 +41,12 @@ static embc_status make_buffer(struct connection *connection, struct shared_buff
     struct backend *backend = connection->engine->backend;
     struct buffer made;
     TRY(charge(connection, shared, bytes, error));
-    TRY(backend->ops->create_buffer(backend, kind, bytes, &made, error));
+    embc_status status;
+    do
+        status = backend->ops->create_buffer(backend, kind, bytes, &made, error);
+    while ((status == EMBC_LIMIT || status == EMBC_NO_MEMORY) && kind == BUFFER_DEVICE &&
+           device_shed(connection->engine));
+    TRY(status);
     shared->buffer = made;
     return charge(connection, shared, made.bytes, error);
 }

@@ -43,6 +43,8 @@ struct engine_footprint {
     uint64_t staging_bytes;
     uint64_t storage_bytes;
     uint64_t request_bytes;
+    uint64_t gpu_transfer_bytes;
+    uint64_t gpu_bytes; /* those, the cache and request_bytes; 0 without a GPU */
     uint64_t ram_bytes; /* all of the above that is in RAM, and the program itself */
 };
 

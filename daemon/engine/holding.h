@@ -8,7 +8,11 @@
 /* NULL is allowed. */
 void plan_release(struct engine *, struct plan *);
 
-/* Readies it for the back end, unless it is. Prefetches give way to one that is `needed`. */
+/* Frees some of the device's memory that is held only for speed, and says whether there was any.
+ * A ticket's plan may so leave the device, and its step must attach it again. */
+bool device_shed(struct engine *);
+
+/* Readies it for the back end, unless it is. Others give way to one that is `needed`. */
 embc_status plan_attach(struct engine *, struct plan *, bool needed, embc_error *);
 
 /* Takes a reference. Room must have been reserved in connection->tickets. */

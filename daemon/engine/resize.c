@@ -76,6 +76,7 @@ static void apply(struct engine *engine, struct sizes *sizes) {
         sizes->advisor = NULL;
     }
     engine->budget.limit = sizes->options.request_bytes;
+    engine->backend->request_limit = sizes->options.request_bytes;
     engine->commit_interval_ms = sizes->options.commit_interval_ms;
     budget_free_idle(&engine->budget);
 }

@@ -75,7 +75,10 @@ static embc_status add_up(const struct engine_options *options, const struct bac
             (2 * TRANSFERS + ROW_STAGINGS) * (transfer_bytes_for(cache_bytes) + lists_bytes),
         .storage_bytes = storage_memory_bound(&storage),
         .request_bytes = options->request_bytes,
+        .gpu_transfer_bytes = backend->transfer_bytes,
     };
+    if (footprint->on_gpu)
+        footprint->gpu_bytes = cache_bytes + backend->transfer_bytes + options->request_bytes;
     snprintf(footprint->device, sizeof footprint->device, "%s", backend->name);
     footprint->ram_bytes = PROGRAM_BYTES + (footprint->on_gpu ? CUDA_RUNTIME_BYTES : cache_bytes) +
                            footprint->host_bytes + footprint->bookkeeping_bytes +

@@ -56,13 +56,26 @@ static embc_status cuda_resize(struct backend *backend, uint64_t bytes, embc_err
     return row_memory_resize(&cuda->gpu, &cuda->rows, bytes, error);
 }
 
+static embc_status create_device_buffer(struct cuda *cuda, size_t bytes, struct buffer *buffer,
+                                        embc_error *error) {
+    bytes = gpu_buffer_bytes(&cuda->gpu, bytes);
+    if (!blocks_make_room(&cuda->blocks, bytes))
+        return blocks_refuse(&cuda->blocks, &cuda->gpu, bytes, "a device buffer", error);
+    embc_status status;
+    do
+        status = gpu_buffer_create(&cuda->gpu, streams_use(cuda->streams, UP), BUFFER_DEVICE, bytes,
+                                   buffer, error);
+    while (status == EMBC_NO_MEMORY && blocks_free_idle(&cuda->blocks));
+    cuda->blocks.used_bytes += status == EMBC_OK ? buffer->bytes : 0;
+    return status;
+}
+
 static embc_status cuda_create_buffer(struct backend *backend, enum buffer_kind kind, size_t bytes,
                                       struct buffer *buffer, embc_error *error) {
     struct cuda *cuda = cuda_of(backend);
-    cudaStream_t stream = kind == BUFFER_DEVICE ? streams_use(cuda->streams, UP) : NULL;
-    embc_status status = gpu_buffer_create(&cuda->gpu, stream, kind, bytes, buffer, error);
-    if (status == EMBC_NO_MEMORY && kind == BUFFER_DEVICE && blocks_free_idle(&cuda->blocks))
-        status = gpu_buffer_create(&cuda->gpu, stream, kind, bytes, buffer, error);
+    embc_status status = kind == BUFFER_DEVICE
+                             ? create_device_buffer(cuda, bytes, buffer, error)
+                             : gpu_buffer_create(&cuda->gpu, NULL, kind, bytes, buffer, error);
     cuda->client_buffers += status == EMBC_OK && kind != BUFFER_STAGING;
     return status;
 }
@@ -72,6 +85,8 @@ static void cuda_destroy_buffer(struct backend *backend, struct buffer *buffer) 
     /* With the last trainer gone, no plan would come to reuse the blocks or to age them. */
     if (buffer->device && buffer->kind != BUFFER_STAGING && --cuda->client_buffers == 0)
         blocks_free_idle(&cuda->blocks);
+    if (buffer->device && buffer->kind == BUFFER_DEVICE)
+        cuda->blocks.used_bytes -= buffer->bytes;
     gpu_buffer_destroy(&cuda->gpu, buffer);
 }
 
@@ -98,7 +113,7 @@ static embc_status start(struct cuda *cuda, int ordinal, const struct backend_op
                          embc_error *error) {
     TRY(gpu_open(&cuda->gpu, ordinal, error));
     TRY(streams_create(&cuda->gpu, options, &cuda->streams, error));
-    cuda->blocks.streams = cuda->streams;
+    cuda->blocks = (struct blocks){cuda->streams, .limit = &cuda->backend.request_limit};
     cuda->births = births_create();
     cuda->moves = moves_create();
     if (!cuda->births || !cuda->moves)
@@ -109,6 +124,8 @@ static embc_status start(struct cuda *cuda, int ordinal, const struct backend_op
     snprintf(cuda->backend.name, sizeof cuda->backend.name, "cuda:%d (%.100s)", ordinal,
              properties->name);
     cuda->backend.device_bytes = properties->totalGlobalMem;
+    cuda->backend.transfer_bytes = SCRATCH_BYTES;
+    cuda->backend.request_limit = UINT64_MAX;
     cuda->backend.device_buffers = cuda->gpu.shares_memory;
     memcpy(cuda->backend.gpu_uuid, cuda->gpu.uuid.bytes, sizeof cuda->backend.gpu_uuid);
     return EMBC_OK;

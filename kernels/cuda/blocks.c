@@ -8,9 +8,38 @@
 #define SMALLEST_BLOCK (64 * KIB)
 #define IDLE_LIMIT_NS (60 * UINT64_C(1000000000))
 
-static void free_block(struct block **link) {
+uint64_t blocks_room(const struct blocks *blocks) {
+    return *blocks->limit - min_u64(*blocks->limit, blocks->used_bytes);
+}
+
+bool blocks_make_room(struct blocks *blocks, uint64_t bytes) {
+    if (bytes > blocks_room(blocks))
+        return false;
+    if (blocks->idle_bytes > blocks_room(blocks) - bytes)
+        blocks_free_idle(blocks);
+    return true;
+}
+
+embc_status blocks_refuse(const struct blocks *blocks, const struct gpu *gpu, uint64_t bytes,
+                          const char *purpose, embc_error *error) {
+    bytes = max_u64(bytes, SMALLEST_BLOCK);
+    if (bytes <= blocks_room(blocks))
+        return gpu_out_of_memory(gpu, bytes, purpose, error);
+    return FAIL(error, EMBC_LIMIT,
+                "%s needs %s on the GPU, and server.request_memory (%s) has %s left there; "
+                "release outputs, or raise it",
+                purpose, size_text(bytes).text, size_text(*blocks->limit).text,
+                size_text(blocks_room(blocks)).text);
+}
+
+static struct block *take_idle(struct blocks *blocks, struct block **link) {
     struct block *block = *link;
     *link = block->next;
+    blocks->idle_bytes -= block->bytes;
+    return block;
+}
+
+static void free_block(struct block *block) {
     MUST(cudaFree(block->memory));
     free(block);
 }
@@ -23,10 +52,9 @@ static struct block *reuse(struct blocks *blocks, uint64_t bytes) {
         struct block *block = *link;
         bool unused = streams_reached(blocks->streams, block->fence);
         if (unused && !found && bytes <= block->bytes && block->bytes / 4 <= bytes) {
-            found = block;
-            *link = block->next;
+            found = take_idle(blocks, link);
         } else if (unused && now - block->idle_since_ns > IDLE_LIMIT_NS) {
-            free_block(link);
+            free_block(take_idle(blocks, link));
         } else {
             link = &block->next;
         }
@@ -34,30 +62,37 @@ static struct block *reuse(struct blocks *blocks, uint64_t bytes) {
     return found;
 }
 
-static bool allocate(struct block *block, uint64_t bytes) {
+static bool allocate(struct blocks *blocks, struct block *block, uint64_t bytes) {
     block->bytes = bytes;
-    return cudaMalloc((void **)&block->memory, bytes) == cudaSuccess;
+    return blocks_make_room(blocks, bytes) &&
+           cudaMalloc((void **)&block->memory, bytes) == cudaSuccess;
 }
 
-struct block *blocks_take(struct blocks *blocks, uint64_t bytes) {
-    bytes = max_u64(bytes, SMALLEST_BLOCK);
-    struct block *block = reuse(blocks, bytes);
-    if (block)
-        return block;
-    block = memory_new(1, sizeof *block);
+static struct block *create(struct blocks *blocks, uint64_t bytes) {
+    struct block *block = bytes <= blocks_room(blocks) ? memory_new(1, sizeof *block) : NULL;
     /* With room to spare, because no two batches are quite the same size. */
-    if (!block || allocate(block, bytes + bytes / 4))
+    if (!block || allocate(blocks, block, bytes + bytes / 4))
         return block;
     blocks_free_idle(blocks);
-    if (allocate(block, bytes))
+    if (allocate(blocks, block, bytes))
         return block;
     free(block);
     return NULL;
 }
 
+struct block *blocks_take(struct blocks *blocks, uint64_t bytes) {
+    bytes = max_u64(bytes, SMALLEST_BLOCK);
+    struct block *block = reuse(blocks, bytes);
+    if (block || (block = create(blocks, bytes)))
+        blocks->used_bytes += block->bytes;
+    return block;
+}
+
 void blocks_give(struct blocks *blocks, struct block *block) {
     if (!block)
         return;
+    blocks->used_bytes -= block->bytes;
+    blocks->idle_bytes += block->bytes;
     block->fence = streams_covering_fence(blocks->streams);
     block->idle_since_ns = monotonic_ns();
     block->next = blocks->idle;
@@ -69,6 +104,6 @@ bool blocks_free_idle(struct blocks *blocks) {
         return false;
     streams_wait(blocks->streams, streams_fence(blocks->streams));
     while (blocks->idle)
-        free_block(&blocks->idle);
+        free_block(take_idle(blocks, &blocks->idle));
     return true;
 }

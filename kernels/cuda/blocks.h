@@ -1,5 +1,6 @@
 /* Device memory for plans. A block that is given back is kept for the next plan of about its size,
- * so that training soon stops allocating, and is freed once none has wanted it for a while. */
+ * so that training soon stops allocating, and is freed once none has wanted it for a while.
+ * All blocks, idle or not, and the device buffers stay within one limit together. */
 #ifndef EMBC_CUDA_BLOCKS_H
 #define EMBC_CUDA_BLOCKS_H
 
@@ -15,10 +16,24 @@ struct block {
 
 struct blocks {
     struct streams *streams;
+    const uint64_t *limit;
+    uint64_t used_bytes; /* of the blocks that are taken, and the device buffers */
+    uint64_t idle_bytes;
     struct block *idle; /* newest first */
 };
 
-/* NULL when out of memory. No work is using the block. */
+/* What the limit leaves, once the idle blocks are freed. */
+uint64_t blocks_room(const struct blocks *);
+
+/* Whether that much more is within the limit. It frees the idle blocks if they are in the way. */
+bool blocks_make_room(struct blocks *, uint64_t bytes);
+
+/* Fills the error for memory that could not be had: it names the limit, or what the GPU has free.
+ */
+embc_status blocks_refuse(const struct blocks *, const struct gpu *, uint64_t bytes,
+                          const char *purpose, embc_error *);
+
+/* NULL at the limit, or when out of memory. No work is using the block. */
 struct block *blocks_take(struct blocks *, uint64_t bytes);
 
 /* The work that was added so far may still use it. NULL is ignored. */

@@ -103,6 +103,11 @@ void row_memory_destroy(const struct gpu *gpu, struct row_memory *rows) {
     free(rows->extent_bytes);
 }
 
+uint64_t gpu_buffer_bytes(const struct gpu *gpu, size_t bytes) {
+    bool possible = gpu->shares_memory && bytes <= gpu->properties.totalGlobalMem;
+    return possible ? granular(gpu, true, max_u64(bytes, 1)) : bytes;
+}
+
 static embc_status create_on_device(const struct gpu *gpu, cudaStream_t stream, size_t bytes,
                                     struct buffer *buffer, embc_error *error) {
     *buffer = (struct buffer){.kind = BUFFER_DEVICE, .descriptor = -1};
@@ -111,7 +116,7 @@ static embc_status create_on_device(const struct gpu *gpu, cudaStream_t stream, 
                     gpu->ordinal);
     if (bytes > gpu->properties.totalGlobalMem)
         return gpu_out_of_memory(gpu, bytes, "a device buffer", error);
-    bytes = granular(gpu, true, max_u64(bytes, 1));
+    bytes = gpu_buffer_bytes(gpu, bytes);
     CUdeviceptr address;
     TRY(gpu_try_driver(gpu, gpu->reserve(&address, bytes, 0, 0, 0), "reserve addresses on the GPU",
                        error));

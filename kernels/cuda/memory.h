@@ -20,6 +20,9 @@ embc_status row_memory_resize(const struct gpu *, struct row_memory *, uint64_t 
                               embc_error *);
 void row_memory_destroy(const struct gpu *, struct row_memory *);
 
+/* What a device buffer of that size takes. */
+uint64_t gpu_buffer_bytes(const struct gpu *, size_t bytes);
+
 /* A device buffer is zeroed on `stream`, which this waits for. Others are pinned. */
 embc_status gpu_buffer_create(const struct gpu *, cudaStream_t stream, enum buffer_kind,
                               size_t bytes, struct buffer *, embc_error *);

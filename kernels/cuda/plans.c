@@ -109,7 +109,7 @@ static embc_status send_plan(struct cuda *cuda, struct attachment *a, const stru
     lay_out(&sizes, a, batch, grids);
     a->block = blocks_take(&cuda->blocks, sizes.bytes);
     if (!a->block)
-        return gpu_out_of_memory(&cuda->gpu, sizes.bytes, "a plan", error);
+        return blocks_refuse(&cuda->blocks, &cuda->gpu, sizes.bytes, "a plan", error);
     lay_out(&(struct carver){cuda->streams, a->block->memory, 0}, a, batch, grids);
     a->arrival_fence = streams_covering_fence(cuda->streams);
     return EMBC_OK;
@@ -222,7 +222,8 @@ static void carve_gradients(struct carver *carver, const struct batch *batch,
 }
 
 /* A gradient is read once for each key of its bag, so those in host buffers are worth a copy on the
- * device. Without memory for one, the kernels read them where they are. */
+ * device. It leaves room for plans, which cannot do without: the kernels can read gradients where
+ * they are. */
 static bool place_copies(struct cuda *cuda, const struct batch *batch,
                          const struct span *gradients) {
     struct attachment *a = batch->attachment;
@@ -231,7 +232,8 @@ static bool place_copies(struct cuda *cuda, const struct batch *batch,
     if (!sizes.bytes)
         return false;
     blocks_give(&cuda->blocks, a->gradients);
-    a->gradients = blocks_take(&cuda->blocks, sizes.bytes);
+    bool fits = sizes.bytes <= blocks_room(&cuda->blocks) / 2;
+    a->gradients = fits ? blocks_take(&cuda->blocks, sizes.bytes) : NULL;
     if (a->gradients)
         carve_gradients(&(struct carver){.memory = a->gradients->memory}, batch, gradients);
     return a->gradients != NULL;

@@ -12,7 +12,6 @@
 enum {
     FENCES = 64, /* fewer than this are ever outstanding */
     PINNED_BYTES = 32 << 20,
-    SCRATCH_BYTES = 4 * MAX_SCRATCH_BYTES,
     SEND_BYTES = 2 << 20, /* one piece crosses the bus while the next is copied */
     COPY_TASK_BYTES = 256 << 10,
 };

@@ -11,7 +11,7 @@
 
 enum stream { UP, COMPUTE, DOWN, STREAM_COUNT };
 
-enum { MAX_SCRATCH_BYTES = 12 << 20 };
+enum { MAX_SCRATCH_BYTES = 12 << 20, SCRATCH_BYTES = 4 * MAX_SCRATCH_BYTES };
 
 struct streams;
 

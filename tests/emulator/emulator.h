@@ -6,6 +6,7 @@
  *
  *   EMBCACHE_EMULATE_GPU             how many GPUs; without it there is no driver
  *   EMBCACHE_EMULATE_GPU_BYTES       the memory of each (16 GiB)
+ *   EMBCACHE_EMULATE_GPU_MOST        the bytes of it that the process has promised to stay within
  *   EMBCACHE_EMULATE_GPU_DRIVER      the driver's CUDA version (the toolkit's)
  *   EMBCACHE_EMULATE_GPU_CAPABILITY  the compute capability (90)
  *   EMBCACHE_EMULATE_GPU_FAULT       the kernel, counted from 1, at which the GPU fails for good

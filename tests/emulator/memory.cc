@@ -28,6 +28,8 @@ struct Charge {
     int gpu;
     explicit Charge(size_t size, int owner = 0) : bytes(size), gpu(owner) {
         counters.device_bytes += bytes;
+        if (counters.device_bytes > setting("EMBCACHE_EMULATE_GPU_MOST", UINT64_MAX))
+            violation("the process has %ju bytes on the GPU", (uintmax_t)counters.device_bytes);
     }
     ~Charge() {
         counters.device_bytes -= bytes;

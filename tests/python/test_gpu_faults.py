@@ -1,6 +1,7 @@
 """What needs a machine made to order: no driver, other GPUs, little memory, a GPU that fails."""
 
 import os
+import re
 import signal
 import subprocess
 from concurrent.futures.process import BrokenProcessPool
@@ -13,7 +14,7 @@ import embcache
 from harness import builds
 from harness.daemon import StartFailed, wait_until
 from harness.gpu import in_trainer, to_device, to_host
-from harness.training import counting_table, counts, everything, push_out, train, unpooled
+from harness.training import counting_table, counts, everything, ones, push_out, train, unpooled
 
 pytestmark = pytest.mark.emulator
 MIB = 1 << 20
@@ -139,6 +140,34 @@ def test_a_trainer_finds_the_daemons_gpu_by_its_uuid(make_daemon):
         for visible in ("2,0,1", "0,2")
     ]
     assert found == [2, "the daemon's GPU is not among the 2 that this process sees"]
+
+
+def take_device_memory(socket, mib):
+    with embcache.connect(socket, model="other") as client:
+        client.device_empty(mib * MIB // 4)
+
+
+def test_hoarded_tickets_stay_within_the_printed_total_give_way_and_still_step(make_daemon):
+    """Each plan takes a block of 80 KiB on the device, and next to nothing on the host."""
+    settings = CUDA | {"cache.size": "2MiB", "server.request_memory": "8MiB"}
+    daemon = make_daemon(settings, variant="asan", env={"EMBCACHE_EMULATE_GPU": "1"})
+    command = [builds.built("embcached", "asan"), "--config", daemon.config_path, "--check-config"]
+    printed = subprocess.check_output(command, env=os.environ | daemon.env, text=True)
+    total = int(re.search(r"total GPU.*\((\d+) bytes\)", printed)[1])
+    assert total == (2 + 48 + 8) * MIB
+    # The emulator ends the daemon if it takes more.
+    client = daemon.restart(env={"EMBCACHE_EMULATE_GPU_MOST": total}).connect()
+    table = counting_table(client)
+    batches = [client.lookup([unpooled(table, [key])]) for key in range(200)]
+    in_trainer(take_device_memory, daemon.socket, 4)
+    for batch in batches[::199]:
+        client.step([(batch, ones(batch))], lr=1.0)
+    long_bag = embcache.Feature(
+        counting_table(client, "wide", dim=4096), np.zeros(20_000, np.int64), np.array([0, 20_000])
+    )
+    with pytest.raises(embcache.LimitError, match="a plan needs .* on the GPU.*request_memory"):
+        client.lookup([long_bag])
+    assert counts(table, [0, 1, 199]) == [1, 0, 1]
 
 
 def die_in_a_step(socket):
