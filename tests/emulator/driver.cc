@@ -8,6 +8,7 @@ using namespace emulator;
 
 static_assert((int)CUDA_ERROR_INVALID_VALUE == cudaErrorInvalidValue &&
               (int)CUDA_ERROR_OUT_OF_MEMORY == cudaErrorMemoryAllocation &&
+              (int)CUDA_ERROR_NOT_INITIALIZED == cudaErrorInitializationError &&
               (int)CUDA_ERROR_INVALID_DEVICE == cudaErrorInvalidDevice &&
               (int)CUDA_ERROR_INVALID_CONTEXT == cudaErrorDeviceUninitialized &&
               (int)CUDA_ERROR_ILLEGAL_ADDRESS == cudaErrorIllegalAddress);
@@ -56,6 +57,9 @@ bool is_valid(const CUmemAllocationProp *properties) {
 CUresult cuInit(unsigned flags) {
     if (flags)
         return CUDA_ERROR_INVALID_VALUE;
+    if (started_before_fork())
+        return CUDA_ERROR_NOT_INITIALIZED;
+    note_start();
     initialized = device_count() > 0;
     return initialized ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
 }

@@ -1,18 +1,32 @@
 /* The emulated machine: its GPUs, its lock and its counters. */
 #include "tests/emulator/machine.h"
 
+#include <atomic>
 #include <cstdarg>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <unistd.h>
 
 namespace emulator {
 
 struct emulator_counters counters;
 cudaError_t sticky_error = cudaSuccess;
 
+static std::atomic<pid_t> started_in;
+
+void note_start() {
+    started_in = getpid();
+}
+
+bool started_before_fork() {
+    return started_in && started_in != getpid();
+}
+
 Lock lock_machine() {
     static std::mutex mutex;
+    if (started_before_fork())
+        violation("a forked child uses the CUDA that its parent started");
     return Lock(mutex);
 }
 
@@ -86,6 +100,8 @@ const char *error_text(int error) {
         return "invalid argument";
     case cudaErrorMemoryAllocation:
         return "out of memory";
+    case cudaErrorInitializationError:
+        return "initialization error";
     case cudaErrorInsufficientDriver:
         return "the driver is too old for the runtime";
     case cudaErrorNoDevice:

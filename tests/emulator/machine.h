@@ -19,6 +19,10 @@ namespace emulator {
 using Lock = std::unique_lock<std::mutex>;
 Lock lock_machine();
 
+/* CUDA does not survive a fork: it cannot start in a child of a process in which it had. */
+void note_start();
+bool started_before_fork(); /* with the machine unlocked too */
+
 extern struct emulator_counters counters;
 extern cudaError_t sticky_error; /* once set, every call gives it */
 

@@ -21,6 +21,7 @@ cudaError_t readiness() {
 template <class Body>
 cudaError_t call(bool valid, Body body) {
     Lock lock = lock_machine();
+    note_start();
     if (cudaError_t error = readiness())
         return error;
     if (!valid)
@@ -108,6 +109,13 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
         properties->major = capability() / 10;
         properties->minor = capability() % 10;
         return cudaSuccess;
+    });
+}
+
+cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute, int device) {
+    return call(value && attribute == cudaDevAttrMpsEnabled, [&] {
+        *value = 0;
+        return is_device(device) ? cudaSuccess : cudaErrorInvalidDevice;
     });
 }
 

@@ -5,6 +5,7 @@
 
 #include <cstdlib>
 #include <sys/mman.h>
+#include <sys/wait.h>
 #include <type_traits>
 #include <unistd.h>
 
@@ -210,6 +211,27 @@ void only_memory_made_for_it_is_exported_and_only_an_export_is_imported() {
     CHECK(import(descriptor) == INVALID);
 }
 
+void in_a_child(void (*run)()) {
+    pid_t child = fork();
+    if (child == 0) {
+        run();
+        _exit(EXIT_SUCCESS);
+    }
+    int status;
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+}
+
+void a_child_starts_cuda_only_if_its_parent_has_not() {
+    in_a_child([] { WORKS(cuInit(0)); });
+    WORKS(cuInit(0));
+    in_a_child([] { CHECK(cuInit(0) == CUDA_ERROR_NOT_INITIALIZED); });
+}
+
+void a_child_leaves_its_parents_memory_alone() {
+    static Memory memory;
+    in_a_child([] { cuMemRelease(memory.handle); });
+}
+
 } // namespace
 
 std::vector<Rule> driver_rules() {
@@ -225,5 +247,7 @@ std::vector<Rule> driver_rules() {
         RULE(memory_is_in_use_until_both_released_and_unmapped),
         FATAL(a_released_handle_is_not_used, "a memory handle is used that was released"),
         RULE(only_memory_made_for_it_is_exported_and_only_an_export_is_imported),
+        RULE(a_child_starts_cuda_only_if_its_parent_has_not),
+        FATAL(a_child_leaves_its_parents_memory_alone, "a forked child uses"),
     };
 }

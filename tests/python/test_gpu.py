@@ -1,6 +1,8 @@
 """Device buffers between two processes. These run on the emulator, and on a GPU in the bundle."""
 
 import ctypes
+import gc
+import multiprocessing
 
 import numpy as np
 import pytest
@@ -103,6 +105,28 @@ def fall_back_to_the_host(socket):
         client.step([(batch, [batch.outputs[0] + 1])], lr=1)
         assert counts(table, [1]) == [1]
         return str(refusal.value)
+
+
+def fork_with_a_device_buffer(socket):
+    client = embcache.connect(socket)
+    held = [client, to_device(client, [7]), client.device_empty(1 << 20)]
+    del client
+
+    def child():
+        held[0].close()
+        held.clear()
+        gc.collect()
+        assert "cannot start CUDA in this process" in fall_back_to_the_host(socket)
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join()
+    return process.exitcode, to_host(*held[:2]).tolist()
+
+
+def test_a_forked_child_leaves_device_buffers_alone_and_uses_host_buffers(make_daemon):
+    daemon = make_daemon({"cache.device": "cuda"}, variant="check")
+    assert in_trainer(fork_with_a_device_buffer, daemon.socket) == (0, [7])
 
 
 @pytest.mark.parametrize(
