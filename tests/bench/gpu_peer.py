@@ -1,6 +1,7 @@
 """The "gpu" workload's peer: torch's sparse EmbeddingBag with SparseAdam.
 
-As a program it takes DEVICE SHRINK STEPS, and prints a line as tests/bench/gpu/ does.
+As a program it takes DEVICE SHRINK STEPS, and prints a line as tests/bench/gpu/ does. On the CPU
+that line has no figure.
 """
 
 import statistics
@@ -13,6 +14,7 @@ import torch
 from bench.workload import Shape
 
 ROUNDS = 5
+NAME = "all on the GPU: torch's EmbeddingBag with SparseAdam"
 
 
 def step_seconds(device: str, shrink: int, steps: int) -> list[float]:
@@ -40,6 +42,7 @@ def step_seconds(device: str, shrink: int, steps: int) -> list[float]:
 
 if __name__ == "__main__":
     times = [1e3 * step for step in step_seconds(sys.argv[1], *map(int, sys.argv[2:]))]
-    samples = " ".join(f"{step:.6g}" for step in times)
-    name = "all on the GPU: torch's EmbeddingBag with SparseAdam"
-    print(name, f"{statistics.median(times):.4g}", "ms", "", samples, sep="\t")
+    median, samples = f"{statistics.median(times):.4g}", " ".join(f"{t:.6g}" for t in times)
+    if sys.argv[1] == "cpu":
+        median, samples = "not measured", ""
+    print(NAME, median, "ms", "", samples, sep="\t")

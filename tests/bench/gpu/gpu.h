@@ -6,6 +6,8 @@
 #include "kernels/backend.h"
 #include "tests/bench/native.h"
 
+#include <cuda_runtime_api.h>
+
 enum { TABLES = 10, DIM = 128, ROUNDS = 5 };
 
 struct bench {
@@ -37,6 +39,7 @@ void finish(const struct bench *);
 
 /* kernels.c */
 
+void must_cuda(cudaError_t);
 /* Bytes read and written a second, by a large copy within the GPU. */
 double time_copies(const struct bench *);
 /* Gives the fewest bytes that the first workload's lookup and update must move. */

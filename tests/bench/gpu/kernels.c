@@ -4,7 +4,6 @@
 
 #include "daemon/engine/plan.h"
 
-#include <cuda_runtime_api.h>
 #include <string.h>
 
 enum { SCATTER = 1000003 }; /* a prime */
@@ -31,7 +30,7 @@ struct setup {
 
 enum operation { LOOKUP, INSPECT, UPDATE, OPERATIONS };
 
-static void must_cuda(cudaError_t result) {
+void must_cuda(cudaError_t result) {
     if (result != cudaSuccess) {
         fprintf(stderr, "%s\n", cudaGetErrorString(result));
         abort();

@@ -1,4 +1,5 @@
-/* Prints a line for each figure, with tabs between its name, median, unit, target and samples. */
+/* Prints a line for each figure, with tabs between its name, median, unit, target and samples.
+ * With the emulator the median is "not measured", and there are no samples. */
 #include "tests/bench/gpu/gpu.h"
 
 #include "kernels/rounding.h"
@@ -31,9 +32,14 @@ double median(const double *samples, size_t count) {
 
 void report(const char *workload, const char *measure, const double *samples, size_t count,
             const char *unit, const char *target) {
+#ifdef EMBC_EMULATOR
+    (void)samples, (void)count;
+    printf("%s: %s\tnot measured\t%s\t%s\t\n", workload, measure, unit, target);
+#else
     printf("%s: %s\t%.4g\t%s\t%s\t", workload, measure, median(samples, count), unit, target);
     for (size_t i = 0; i < count; i++)
         printf("%.6g%c", samples[i], i + 1 < count ? ' ' : '\n');
+#endif
     fflush(stdout);
 }
 

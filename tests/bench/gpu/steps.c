@@ -232,6 +232,8 @@ void time_turns(const struct bench *bench, const struct workload *workload) {
     double own = 1e3 * seconds_since(start) / bench->steps;
     for (int round = 0; round < ROUNDS; round++)
         costs[round] -= alone[round] + own;
-    report(getenv("CUDA_MPS_PIPE_DIRECTORY") ? "with MPS" : "without MPS",
-           "what taking turns with the trainer adds to a step", costs, ROUNDS, "ms", "");
+    int mps;
+    must_cuda(cudaDeviceGetAttribute(&mps, cudaDevAttrMpsEnabled, 0));
+    report(mps ? "with MPS" : "without MPS", "what taking turns with the trainer adds to a step",
+           costs, ROUNDS, "ms", "");
 }
