@@ -3,13 +3,12 @@
 #include "protocol/base/fault.h"
 #include "protocol/base/memory.h"
 #include "storage/file_system.h"
-#include "storage/index_cache.h"
 #include "storage/slices.h"
+#include "storage/tables.h"
 
 #include <rocksdb/compaction_filter.h>
 #include <rocksdb/convenience.h>
 #include <rocksdb/db.h>
-#include <rocksdb/filter_policy.h>
 #include <rocksdb/listener.h>
 #include <rocksdb/perf_level.h>
 #include <rocksdb/snapshot.h>
@@ -19,22 +18,14 @@
 #include <algorithm>
 #include <cinttypes>
 #include <cstring>
-#include <endian.h>
 
 using embc::trail;
 using rocksdb::Slice;
 using rocksdb::Status;
 
-struct index_cache {
-    std::shared_ptr<rocksdb::Cache> blocks;
-    uint64_t budget_bytes = 0;
-    std::mutex lock;
-    uint64_t live_bytes = 0; /* of the indexes and filters of all open databases */
-};
-
 struct database {
-    index_cache *cache;
-    uint64_t index_bytes; /* its part of the cache's live_bytes */
+    struct finder *finder;
+    std::mutex finder_lock;
     struct runs *runs;
     std::shared_ptr<embc::FileSystem> files;
     std::shared_ptr<embc::Fences> fences = std::make_shared<embc::Fences>();
@@ -53,34 +44,15 @@ struct database_cursor {
 
 namespace {
 
-constexpr size_t STAMP_BYTES = sizeof(uint64_t);
-/* The first bounds the index that a merge builds in memory. */
 constexpr uint64_t LARGEST_MERGED_BYTES = 128 << 20, SMALLEST_MERGED_BYTES = 256 << 10;
-constexpr uint64_t SMALLEST_CACHE_BYTES = 4 << 20;
 const char *const INCOMING = "/incoming.sst";
 
-/* Big-endian, so that bytes sort as numbers do. A value is the stamp and then the row. */
-struct Key {
-    char bytes[12];
-    Key() = default;
-    Key(uint32_t table, uint64_t key) {
-        table = htobe32(table);
-        key = htobe64(key);
-        memcpy(bytes, &table, 4);
-        memcpy(bytes + 4, &key, 8);
-    }
-    Slice slice() const {
-        return {bytes, sizeof bytes};
-    }
-};
+Slice slice_of(const entry_key &key) {
+    return {key.bytes, sizeof key.bytes};
+}
 
 stored_row row_of(const Slice &key, const Slice &value) {
-    stored_row row = {};
-    memcpy(&row.table, key.data(), 4);
-    memcpy(&row.key, key.data() + 4, 8);
-    memcpy(&row.stamp, value.data(), STAMP_BYTES);
-    return {be32toh(row.table), uint32_t(value.size() - STAMP_BYTES), be64toh(row.key), row.stamp,
-            value.data() + STAMP_BYTES};
+    return entry_row(key.data(), value.data(), value.size());
 }
 
 std::string numbered(const char *before, uint64_t number, const char *after) {
@@ -133,20 +105,20 @@ class CarryOn final : public rocksdb::EventListener {
 };
 
 thread_local const floors *merge_floors;
+thread_local bool merge_is_last;
 
+/* Above the last level, RocksDB would leave a deletion to hide the older versions of an expired
+ * row. Guides list no deletions, so there the row stays. A dropped table is never read again. */
 class Expiry final : public rocksdb::CompactionFilter {
   public:
-    explicit Expiry(const floors *limits) : floors_(limits) {}
     const char *Name() const override {
         return "embcache.expiry";
     }
     bool Filter(int, const Slice &key, const Slice &value, std::string *, bool *) const override {
         stored_row row = row_of(key, value);
-        return row.stamp < floors_get(floors_, row.table);
+        uint64_t floor = floors_get(merge_floors, row.table);
+        return row.stamp < floor && (merge_is_last || floor == UINT64_MAX);
     }
-
-  private:
-    const floors *floors_;
 };
 
 class ExpiryFactory final : public rocksdb::CompactionFilterFactory {
@@ -156,58 +128,33 @@ class ExpiryFactory final : public rocksdb::CompactionFilterFactory {
     }
     std::unique_ptr<rocksdb::CompactionFilter>
     CreateCompactionFilter(const rocksdb::CompactionFilter::Context &) override {
-        return merge_floors && merge_floors->count ? std::make_unique<Expiry>(merge_floors)
-                                                   : nullptr;
+        return merge_floors && merge_floors->count ? std::make_unique<Expiry>() : nullptr;
     }
 };
 
-rocksdb::BlockBasedTableOptions table_options(index_cache *cache) {
-    rocksdb::BlockBasedTableOptions table;
-    table.format_version = 5;
-    table.checksum = rocksdb::kXXH3;
-    /* A read costs the disk no more than with one row, and a merge pays by the block. */
-    table.block_size = 1024;
-    table.index_type = rocksdb::BlockBasedTableOptions::kTwoLevelIndexSearch;
-    table.enable_index_compression = false;
-    /* A read looks in a dozen runs, and each false hit costs it a trip to the disk. */
-    table.filter_policy.reset(rocksdb::NewBloomFilterPolicy(16));
-    table.partition_filters = true;
-    table.metadata_block_size = 16 << 10;
-    table.block_cache = cache->blocks;
-    table.cache_index_and_filter_blocks = true;
-    table.pin_top_level_index_and_filter = true;
-    return table;
-}
-
-rocksdb::Options options_for(index_cache *cache, rocksdb::Env *env) {
+rocksdb::Options options_for(rocksdb::Env *env) {
     rocksdb::Options options;
     options.env = env;
     options.create_if_missing = true;
     options.info_log = std::make_shared<Silence>();
     options.listeners.push_back(std::make_shared<CarryOn>());
     options.stats_dump_period_sec = options.stats_persist_period_sec = 0;
+    options.max_open_files = 20; /* the least, beside those that a merge or a cursor is in */
     options.max_file_opening_threads = 1;
     options.skip_stats_update_on_db_open = true;
-    options.table_cache_numshardbits = 2;
+    options.table_cache_numshardbits = 0;
     options.max_manifest_file_size = 128 << 10; /* each commit has a copy */
-    options.writable_file_max_buffer_size = 64 << 10;
-    options.write_buffer_size = 64 << 10; /* it stays empty */
-    options.compression = rocksdb::kNoCompression;
+    options.write_buffer_size = 64 << 10;       /* it stays empty */
     options.compaction_style = rocksdb::kCompactionStyleUniversal;
     options.disable_auto_compactions = true;
     options.num_levels = LEVELS;
     options.compaction_filter_factory = std::make_shared<ExpiryFactory>();
-    options.table_factory.reset(rocksdb::NewBlockBasedTableFactory(table_options(cache)));
+    embc::set_table_options(&options);
     return options;
 }
 
 Status read_ends(database *self) {
-    rocksdb::BlockBasedTableOptions uncached;
-    uncached.no_block_cache = true;
-    rocksdb::Options options;
-    options.env = self->env.get();
-    options.table_factory.reset(rocksdb::NewBlockBasedTableFactory(uncached));
-    rocksdb::SstFileReader reader(options);
+    rocksdb::SstFileReader reader(self->options);
     Status status = reader.Open(INCOMING);
     if (!status.ok())
         return status;
@@ -279,7 +226,42 @@ embc::MergeSlice inputs_of(const embc::Levels &levels, const merge *job) {
     return all;
 }
 
-Status merge_slices(database *self, const embc::Levels &levels, const merge *job) {
+/* False if a merge has just deleted one. `holds` keeps the runs meanwhile. */
+bool list_runs(database *self, std::vector<listed_run> &runs,
+               std::vector<std::shared_ptr<run>> &holds) {
+    rocksdb::ColumnFamilyMetaData all;
+    self->db->GetColumnFamilyMetaData(&all);
+    runs.clear();
+    uint32_t layers = 0;
+    for (const auto &level : all.levels) {
+        for (const auto &file : level.files) {
+            layers += level.level == 0 || &file == level.files.data();
+            listed_run listed = {
+                holds.emplace_back(self->files->run_at(file.name)).get(), layers - 1, {}, {}};
+            if (!listed.run)
+                return false;
+            file.smallestkey.copy(listed.first.bytes, sizeof listed.first);
+            file.largestkey.copy(listed.last.bytes, sizeof listed.last);
+            runs.push_back(listed);
+        }
+    }
+    return true;
+}
+
+/* Until this has worked, reads go to the earlier runs, which stay. */
+embc_status tell_finder(database *self, embc_error *error) {
+    if (!self->finder)
+        return EMBC_OK;
+    std::vector<listed_run> runs;
+    std::vector<std::shared_ptr<run>> holds;
+    std::lock_guard<std::mutex> guard(self->finder_lock);
+    while (!list_runs(self, runs, holds)) {
+    }
+    return finder_follow(self->finder, runs.data(), runs.size(), error);
+}
+
+embc_status merge_slices(database *self, const embc::Levels &levels, const merge *job,
+                         embc_error *error) {
     uint64_t bytes = 0;
     for (const auto &level : levels)
         bytes += level.size;
@@ -289,13 +271,14 @@ Status merge_slices(database *self, const embc::Levels &levels, const merge *job
         std::clamp(bytes / 32, SMALLEST_MERGED_BYTES, LARGEST_MERGED_BYTES);
     auto slices =
         job->new_runs ? std::vector{inputs_of(levels, job)} : embc::slices_of(levels, job->first);
-    Status status;
-    for (size_t i = 0; i < slices.size() && status.ok(); i++) {
-        if (slices[i].has_newer_rows || merge_floors->count)
-            status = self->db->CompactFiles(options, slices[i].files, int(job->output));
+    for (const auto &slice : slices) {
+        if (!slice.has_newer_rows && !merge_floors->count)
+            continue;
+        TRY(checked(self, self->db->CompactFiles(options, slice.files, int(job->output)), error));
+        TRY(tell_finder(self, error));
         fault_point("merge.sliced");
     }
-    return status;
+    return EMBC_OK;
 }
 
 /* A failed read counts even where RocksDB went on without it. */
@@ -303,57 +286,22 @@ embc_status after_reading(database *self, const Status &status, embc_error *erro
     return status.ok() && trail().error.status == EMBC_OK ? EMBC_OK : failure(self, status, error);
 }
 
-/* RocksDB leaves the blocks of deleted files in the cache, which would so fill its whole budget
- * however small the store. Its size follows what is live instead. */
-void resize_cache(database *self) {
-    constexpr uint64_t OVERHEAD_PER_FILE = 2048;
-    index_cache *cache = self->cache;
-    std::lock_guard<std::mutex> guard(cache->lock);
-    rocksdb::TablePropertiesCollection files;
-    if (self->db && !self->db->GetPropertiesOfAllTables(&files).ok())
-        return;
-    cache->live_bytes -= self->index_bytes;
-    self->index_bytes = 0;
-    for (const auto &file : files)
-        self->index_bytes += file.second->index_size + file.second->filter_size + OVERHEAD_PER_FILE;
-    cache->live_bytes += self->index_bytes;
-    cache->blocks->SetCapacity(
-        std::min(cache->budget_bytes, SMALLEST_CACHE_BYTES + 3 * cache->live_bytes));
-}
-
 } // namespace
 
-index_cache *index_cache_create(uint64_t bytes) {
-    auto *cache = new index_cache;
-    int shard_bits = bytes < SMALLEST_CACHE_BYTES ? 0 : 4;
-    cache->blocks = std::make_shared<embc::IndexCache>(
-        rocksdb::NewLRUCache(std::min(bytes, SMALLEST_CACHE_BYTES), shard_bits, false, 0.95));
-    cache->budget_bytes = bytes;
-    return cache;
-}
-
-void index_cache_destroy(index_cache *cache) {
-    delete cache;
-}
-
-uint64_t index_cache_bytes(index_cache *cache) {
-    return cache->blocks->GetUsage();
-}
-
-embc_status database_open(index_cache *cache, runs *shelf, const image *from, database **out,
+embc_status database_open(runs *shelf, const image *from, finder *told, database **out,
                           embc_error *error) {
     for (size_t i = 0; i < from->run_count; i++)
         TRY(run_check_size(from->runs[i].run, error));
     auto self = std::make_unique<database>();
-    self->cache = cache;
+    self->finder = told;
     self->runs = shelf;
     self->files = std::make_shared<embc::FileSystem>(shelf);
     self->env = rocksdb::NewCompositeEnv(self->files);
-    self->options = options_for(cache, self->env.get());
+    self->options = options_for(self->env.get());
     self->options.sst_partitioner_factory = self->fences;
     trail().clear();
     TRY(after_reading(self.get(), load(self.get(), from), error));
-    resize_cache(self.get());
+    TRY(tell_finder(self.get(), error));
     *out = self.release();
     return EMBC_OK;
 }
@@ -363,10 +311,6 @@ void database_stop(database *self) {
 }
 
 void database_close(database *self) {
-    if (!self)
-        return;
-    self->db.reset();
-    resize_cache(self);
     delete self;
 }
 
@@ -393,11 +337,13 @@ embc_status database_add_run(database *self, const ordered *order, size_t count,
         rocksdb::SstFileWriter writer(rocksdb::EnvOptions(self->options), self->options, nullptr,
                                       false);
         status = writer.Open(INCOMING);
+        std::string value;
         for (size_t i = 0; i < count && status.ok(); i++) {
             stored_row row = row_at(context, order[i].place);
-            status = writer.Put(
-                Key(row.table, row.key).slice(),
-                {static_cast<const char *>(row.bytes) - STAMP_BYTES, row.size + STAMP_BYTES});
+            entry_head head = entry_head_of(&row);
+            value.assign(reinterpret_cast<char *>(&head), sizeof head);
+            value.append(static_cast<const char *>(row.bytes), row.size);
+            status = writer.Put(slice_of(entry_key_of(row.table, row.key)), value);
         }
         fault_point("writeback.writing");
         if (status.ok())
@@ -409,44 +355,10 @@ embc_status database_add_run(database *self, const ordered *order, size_t count,
         status = ingest(self);
     embc_status result = checked(self, status, error);
     self->env->DeleteFile(INCOMING).PermitUncheckedError();
-    resize_cache(self);
+    if (result == EMBC_OK)
+        result = tell_finder(self, error);
     *out = result == EMBC_OK ? run_hold(table.get()) : nullptr;
     return result;
-}
-
-embc_status database_read(database *self, const ordered *order, size_t count, row_read *rows,
-                          embc_error *error) {
-    Key keys[DATABASE_READ_ROWS];
-    Slice slices[DATABASE_READ_ROWS];
-    rocksdb::PinnableSlice values[DATABASE_READ_ROWS];
-    Status statuses[DATABASE_READ_ROWS];
-    for (size_t i = 0; i < count; i++) {
-        keys[i] = Key(order[i].table, order[i].key);
-        slices[i] = keys[i].slice();
-    }
-    /* RocksDB caches rows along with indexes, or neither. Rows have a cache of their own, so this
-     * one is filled only while indexes are found to be missing from it. */
-    rocksdb::ReadOptions options;
-    options.fill_cache = trail().lone_reads != 0;
-    rocksdb::SetPerfLevel(rocksdb::kDisable);
-    trail().clear();
-    self->db->MultiGet(options, self->db->DefaultColumnFamily(), count, slices, values, statuses,
-                       true);
-    TRY(after_reading(self, Status::OK(), error));
-    for (size_t i = 0; i < count; i++) {
-        row_read *row = &rows[order[i].place];
-        if (statuses[i].IsNotFound())
-            continue;
-        TRY(checked(self, statuses[i], error));
-        stored_row stored = row_of(slices[i], values[i]);
-        if (stored.size != row->size)
-            return FAIL(error, EMBC_CORRUPT, "a stored row has %u bytes, and its table's have %u",
-                        stored.size, row->size);
-        memcpy(row->bytes, stored.bytes, row->size);
-        row->stamp = stored.stamp;
-        row->found = true;
-    }
-    return EMBC_OK;
 }
 
 void database_shape(database *self, shape *out) {
@@ -458,8 +370,8 @@ void database_shape(database *self, shape *out) {
 }
 
 uint64_t database_table_bytes(database *self, uint32_t table) {
-    Key first(table, 0), last(table, UINT64_MAX);
-    rocksdb::Range range(first.slice(), last.slice());
+    entry_key first = entry_key_of(table, 0), last = entry_key_of(table, UINT64_MAX);
+    rocksdb::Range range(slice_of(first), slice_of(last));
     uint64_t bytes = 0;
     self->db->GetApproximateSizes(&range, 1, &bytes).PermitUncheckedError();
     return bytes;
@@ -479,13 +391,13 @@ embc_status database_merge(database *self, const merge *job, const floors *limit
     rocksdb::SetPerfLevel(rocksdb::kDisable);
     trail().clear();
     merge_floors = limits;
+    merge_is_last = job->output == LAST_LEVEL;
     readahead_use(ahead);
-    Status status = merge_slices(self, all.levels, job);
+    embc_status status = merge_slices(self, all.levels, job, error);
     readahead_use(nullptr);
     merge_floors = nullptr;
     readahead_destroy(ahead);
-    resize_cache(self);
-    return checked(self, status, error);
+    return status;
 }
 
 embc_status cursor_open(database *self, progress report, database_cursor **out, embc_error *error) {
@@ -497,17 +409,15 @@ embc_status cursor_open(database *self, progress report, database_cursor **out, 
     struct readahead *ahead = readahead_create(runs_io(self->runs), sorted_runs, report);
     if (!ahead)
         return FAIL_NO_MEMORY(error, "a scan");
-    rocksdb::ReadOptions options;
-    options.fill_cache = false;
     *out = new database_cursor{self, ahead, {}, 0, false};
-    (*out)->rows.reset(self->db->NewIterator(options));
+    (*out)->rows.reset(self->db->NewIterator(rocksdb::ReadOptions()));
     return EMBC_OK;
 }
 
 embc_status cursor_seek(database_cursor *cursor, uint32_t table, embc_error *error) {
     trail().clear();
     readahead_use(cursor->ahead);
-    cursor->rows->Seek(Key(table, 0).slice());
+    cursor->rows->Seek(slice_of(entry_key_of(table, 0)));
     readahead_use(nullptr);
     cursor->table = table;
     cursor->given = false;

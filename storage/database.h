@@ -1,28 +1,23 @@
 /* The adapter to RocksDB. Rows go in only as whole sorted runs, and RocksDB does nothing by itself:
- * every write and merge happens in the thread that asks for it. A call that fails changes no row.
+ * every write and merge happens in the thread that asks for it. A call that fails may be repeated.
  * Any thread may call, but only one at a time may add runs. */
 #ifndef EMBC_STORAGE_DATABASE_H
 #define EMBC_STORAGE_DATABASE_H
 
+#include "storage/finder.h"
 #include "storage/image.h"
-#include "storage/order.h"
 #include "storage/shape.h"
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 
-struct index_cache; /* the indexes and filters of all databases, under one budget */
 struct database;
 struct database_cursor;
 
-struct index_cache *index_cache_create(uint64_t bytes);
-void index_cache_destroy(struct index_cache *);
-uint64_t index_cache_bytes(struct index_cache *);
-
-/* Writes nothing to the disk. */
-embc_status database_open(struct index_cache *, struct runs *, const struct image *,
-                          struct database **, embc_error *);
+/* Writes nothing to the disk. It keeps the finder, unless that is NULL, told of its runs. */
+embc_status database_open(struct runs *, const struct image *, struct finder *, struct database **,
+                          embc_error *);
 /* Makes merges give up soon, from now on. */
 void database_stop(struct database *);
 void database_close(struct database *);
@@ -30,18 +25,10 @@ void database_close(struct database *);
 /* Fills the manifest and the runs of an empty image. */
 embc_status database_capture(struct database *, struct image *, embc_error *);
 
-/* Writes rows as the newest run, and gives a hold on it. `row_at` gives the row at a place, whose
- * stamp must also lie just before its bytes. */
+/* Writes rows as the newest run, and gives a hold on it. `row_at` gives the row at a place. */
 embc_status database_add_run(struct database *, const struct ordered *, size_t count,
                              struct stored_row (*row_at)(void *context, uint32_t place),
                              void *context, struct run **, embc_error *);
-
-/* RocksDB takes this many keys at a time. */
-enum { DATABASE_READ_ROWS = 32 };
-
-/* Reads the rows at these places of `rows`. */
-embc_status database_read(struct database *, const struct ordered *, size_t count,
-                          struct row_read *rows, embc_error *);
 
 void database_shape(struct database *, struct shape *);
 uint64_t database_table_bytes(struct database *, uint32_t table);

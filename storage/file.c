@@ -98,6 +98,10 @@ void io_destroy(struct io *io) {
     free(io);
 }
 
+bool io_has_rings(const struct io *io) {
+    return io->uring;
+}
+
 void io_report(struct io *io, struct storage_stats *stats) {
     stats->disk_read_bytes = io->read_bytes;
     stats->disk_written_bytes = io->written_bytes;
@@ -219,14 +223,6 @@ void file_start_read(struct file *file, struct ring *ring, struct transfer *tran
     count_reads(file->io, ring, 1, transfer->size);
 }
 
-/* The next piece of a read, widened to sectors, in `room` bytes at most. */
-static struct transfer piece_of(const struct file *file, uint64_t offset, uint64_t end,
-                                uint64_t room) {
-    uint64_t mask = file->io->sector_bytes - 1, start = offset & ~mask;
-    return (struct transfer){.offset = start,
-                             .size = (uint32_t)min_u64(((end + mask) & ~mask) - start, room)};
-}
-
 /* Copies what a transfer brought, and returns how much of the read is then done. */
 static size_t take_piece(const struct transfer *piece, struct file_read *read, size_t done) {
     uint64_t skip = read->offset + done - piece->offset;
@@ -242,49 +238,88 @@ static size_t take_piece(const struct transfer *piece, struct file_read *read, s
     return read->size;
 }
 
-/* Each round moves as much of the unfinished reads as the bounce buffer holds: nearly always all.
- */
-static void read_in_rounds(struct file *file, int descriptor, struct file_read *reads,
-                           unsigned count) {
-    char space[READ_BOUNCE_BYTES + IO_PAGE_BYTES];
-    char *bounce = (char *)round_up((uintptr_t)space, IO_PAGE_BYTES);
-    struct ring *ring = own_ring(file->io);
-    size_t done[MAX_FILE_READS] = {0};
-    for (;;) {
-        struct transfer pieces[MAX_FILE_READS];
-        unsigned owners[MAX_FILE_READS], started = 0;
-        uint64_t used = 0, bytes = 0;
-        for (unsigned i = 0; i < count && used < READ_BOUNCE_BYTES; i++) {
-            if (done[i] == reads[i].size)
-                continue;
-            struct transfer *piece = &pieces[started];
-            *piece = piece_of(file, reads[i].offset + done[i], reads[i].offset + reads[i].size,
-                              READ_BOUNCE_BYTES - used);
-            piece->descriptor = descriptor;
-            piece->buffer = bounce + used;
-            /* A piece inside one page is one segment for the device. */
-            used += round_up(piece->size, IO_PAGE_BYTES);
-            bytes += piece->size;
-            owners[started++] = i;
-        }
-        if (!started)
-            return;
-        ring_run(ring, pieces, started);
-        count_reads(file->io, ring, started, bytes);
-        for (unsigned i = 0; i < started; i++)
-            done[owners[i]] = take_piece(&pieces[i], &reads[owners[i]], done[owners[i]]);
-    }
+/* As much of the unfinished reads as the bounce buffer holds: nearly always all. */
+struct round {
+    char *bounce;
+    uint64_t used_bytes;
+    unsigned count;
+    struct transfer pieces[MAX_FILE_READS];
+    struct file *files[MAX_FILE_READS]; /* each piece's, acquired */
+};
+
+/* Reads may keep more descriptors open than the limit, but only one for each thread. */
+static bool may_open_more(struct io *io) {
+    pthread_mutex_lock(&io->lock);
+    bool may = io->open_count < io->open_limit || !TAILQ_EMPTY(&io->idle);
+    pthread_mutex_unlock(&io->lock);
+    return may;
 }
 
-void file_read(struct file *file, struct file_read *reads, unsigned count) {
+/* The piece that will bring the read on from `done`, widened to sectors. NULL if it has to wait
+ * for the next round, or has failed. */
+static struct transfer *join_round(struct round *round, struct file_read *read, size_t done) {
+    struct file *file = read->file;
+    uint64_t mask = file->io->sector_bytes - 1;
+    uint64_t start = (read->offset + done) & ~mask,
+             end = (read->offset + read->size + mask) & ~mask;
+    struct transfer *piece = round->count ? &round->pieces[round->count - 1] : NULL;
+    if (piece && round->used_bytes == READ_BOUNCE_BYTES)
+        return NULL;
+    if (!piece || round->files[round->count - 1] != file || start < piece->offset ||
+        start > piece->offset + piece->size) {
+        if (piece && !may_open_more(file->io))
+            return NULL;
+        int descriptor = acquire(file);
+        if (descriptor < 0) {
+            read->error = -descriptor;
+            return NULL;
+        }
+        round->files[round->count] = file;
+        piece = &round->pieces[round->count++];
+        *piece = (struct transfer){
+            .descriptor = descriptor, .buffer = round->bounce + round->used_bytes, .offset = start};
+    }
+    uint64_t before = (uint64_t)((char *)piece->buffer - round->bounce);
+    piece->size =
+        (uint32_t)min_u64(max_u64(end - piece->offset, piece->size), READ_BOUNCE_BYTES - before);
+    /* A piece inside one page is one segment for the device. */
+    round->used_bytes = before + round_up(piece->size, IO_PAGE_BYTES);
+    return piece;
+}
+
+static void run_round(struct io *io, struct round *round) {
+    struct ring *ring = own_ring(io);
+    uint64_t bytes = 0;
+    ring_run(ring, round->pieces, round->count);
+    for (unsigned i = 0; i < round->count; i++) {
+        bytes += round->pieces[i].size;
+        release(round->files[i]);
+    }
+    count_reads(io, ring, round->count, bytes);
+}
+
+void file_read(struct file_read *reads, unsigned count) {
     assert(count <= MAX_FILE_READS);
-    int descriptor = acquire(file);
+    char space[READ_BOUNCE_BYTES + IO_PAGE_BYTES];
+    struct round round;
+    round.bounce = (char *)round_up((uintptr_t)space, IO_PAGE_BYTES);
+    size_t done[MAX_FILE_READS] = {0};
     for (unsigned i = 0; i < count; i++)
-        reads[i].error = descriptor < 0 ? -descriptor : 0;
-    if (descriptor < 0)
-        return;
-    read_in_rounds(file, descriptor, reads, count);
-    release(file);
+        reads[i].error = 0;
+    for (;;) {
+        const struct transfer *pieces[MAX_FILE_READS];
+        round.used_bytes = round.count = 0;
+        for (unsigned i = 0; i < count; i++) {
+            bool over = reads[i].error || done[i] == reads[i].size;
+            pieces[i] = over ? NULL : join_round(&round, &reads[i], done[i]);
+        }
+        if (!round.count)
+            return;
+        run_round(round.files[0]->io, &round);
+        for (unsigned i = 0; i < count; i++)
+            if (pieces[i])
+                done[i] = take_piece(pieces[i], &reads[i], done[i]);
+    }
 }
 
 /* ---- Writing ---- */

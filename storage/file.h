@@ -22,6 +22,7 @@ struct transfer;
 /* Probes for io_uring, and for direct I/O in `directory`, and logs what it falls back on. */
 embc_status io_create(const char *directory, struct io **, embc_error *);
 void io_destroy(struct io *);
+bool io_has_rings(const struct io *);
 void io_report(struct io *, struct storage_stats *);
 
 /* ---- Reading, from any thread ---- */
@@ -31,16 +32,18 @@ int file_open(struct io *, const char *path, struct file **);
 void file_close(struct file *);
 
 struct file_read {
+    struct file *file;
     uint64_t offset;
     size_t size; /* out too: less at the end of the file */
     char *buffer;
     int error; /* out */
 };
 
-enum { MAX_FILE_READS = 32, READ_BOUNCE_BYTES = 256 << 10 };
+enum { MAX_FILE_READS = 128, READ_BOUNCE_BYTES = 320 << 10 };
 
-/* All are in flight together. */
-void file_read(struct file *, struct file_read *, unsigned count);
+/* All are in flight together. One that begins where the one before it ends, or about there, shares
+ * its trip to the disk. */
+void file_read(struct file_read *, unsigned count);
 
 /* ---- Writing, from one thread ---- */
 

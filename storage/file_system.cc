@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <xxhash.h>
 
 namespace embc {
 
@@ -25,16 +26,16 @@ Replay::~Replay() {
     replay = nullptr;
 }
 
-void Replay::read(const run *table, file *opened, struct file_read *read) {
+void Replay::read(const run *table, struct file_read *read) {
     if (!replay || replay->table_ != table)
-        return readahead_read(opened, read);
+        return readahead_read(read);
     for (const auto &[offset, bytes] : replay->pieces_) {
         if (offset <= read->offset && read->offset + read->size <= offset + bytes.size()) {
             bytes.copy(read->buffer, read->size, read->offset - offset);
             return;
         }
     }
-    file_read(opened, read, 1);
+    file_read(read, 1);
     if (!read->error)
         replay->pieces_.emplace_back(read->offset, std::string(read->buffer, read->size));
 }
@@ -64,30 +65,11 @@ class RunReader final : public rocksdb::FSRandomAccessFile {
 
     IOStatus Read(uint64_t offset, size_t size, const IOOptions &, Slice *result, char *scratch,
                   IODebugContext *) const override {
-        struct file_read read = {offset, size, scratch, 0};
-        Replay::read(table_.get(), file_, &read);
+        struct file_read read = {file_, offset, size, scratch, 0};
+        Replay::read(table_.get(), &read);
         *result = Slice(scratch, read.error ? 0 : read.size);
-        Trail &mine = trail();
-        mine.lone_reads++;
-        mine.last_path = path_;
+        trail().last_path = path_;
         return outcome(read.error, "read", path_.c_str());
-    }
-
-    IOStatus MultiRead(rocksdb::FSReadRequest *requests, size_t count, const IOOptions &,
-                       IODebugContext *) override {
-        for (size_t first = 0; first < count; first += MAX_FILE_READS) {
-            unsigned part = std::min<size_t>(count - first, MAX_FILE_READS);
-            rocksdb::FSReadRequest *some = requests + first;
-            struct file_read reads[MAX_FILE_READS];
-            for (unsigned i = 0; i < part; i++)
-                reads[i] = {some[i].offset, some[i].len, some[i].scratch, 0};
-            file_read(file_, reads, part);
-            for (unsigned i = 0; i < part; i++) {
-                some[i].result = Slice(reads[i].buffer, reads[i].error ? 0 : reads[i].size);
-                some[i].status = outcome(reads[i].error, "read", path_.c_str());
-            }
-        }
-        return IOStatus::OK();
     }
 
     /* Reading ahead is ours to do. */
@@ -115,8 +97,11 @@ class Unsynced : public rocksdb::FSWritableFile {
 class RunWriter final : public Unsynced {
   public:
     RunWriter(std::shared_ptr<run> table, file_writer *writer)
-        : table_(std::move(table)), path_(run_path(table_.get()).text), writer_(writer) {}
+        : table_(std::move(table)), path_(run_path(table_.get()).text), writer_(writer) {
+        trail().draft = &draft_;
+    }
     ~RunWriter() override {
+        guide_draft_free(&draft_);
         if (writer_)
             writer_close(writer_);
     }
@@ -126,6 +111,7 @@ class RunWriter final : public Unsynced {
         size_t kept = std::min<size_t>(data.size(), RUN_TAIL_BYTES);
         tail_.append(data.data() + data.size() - kept, kept);
         tail_.erase(0, tail_.size() - std::min<size_t>(tail_.size(), RUN_TAIL_BYTES));
+        facts_.table_bytes += data.size();
         return outcome(writer_append(writer_, data.data(), data.size()), "write", path_.c_str());
     }
 
@@ -135,18 +121,34 @@ class RunWriter final : public Unsynced {
             return IOStatus::IOError(trail().error.message);
         if (!writer_)
             return IOStatus::OK();
-        uint64_t size = 0, checksum = 0;
-        int number = writer_finish(writer_, &size, &checksum);
-        run_set_contents(table_.get(), size, checksum, tail_.data(), tail_.size());
+        int number = finish();
         writer_close(writer_);
         writer_ = nullptr;
         return outcome(number, "write", path_.c_str());
     }
 
   private:
+    /* A copy of the table's footer ends the file, so that RocksDB's tools can read it. */
+    int finish() {
+        constexpr size_t FOOTER_BYTES = 53;
+        facts_.tail_checksum = XXH3_64bits(tail_.data(), tail_.size());
+        struct bytes pages = {};
+        if (int number = guide_draft_finish(&draft_, facts_.tail_checksum, &pages))
+            return number;
+        writer_append(writer_, static_cast<char *>(pages.data), pages.size);
+        free(pages.data);
+        tail_.erase(0, tail_.size() - std::min(tail_.size(), FOOTER_BYTES));
+        writer_append(writer_, tail_.data(), tail_.size());
+        int number = writer_finish(writer_, &facts_.size, &facts_.checksum);
+        run_set_facts(table_.get(), facts_);
+        return number;
+    }
+
     std::shared_ptr<run> table_;
     std::string path_;
     file_writer *writer_;
+    struct run_facts facts_ = {};
+    guide_draft draft_ = {};
     std::string tail_;
 };
 
@@ -323,7 +325,7 @@ IOStatus FileSystem::GetFileSize(Path path, Options, uint64_t *size, Debug) {
     Entry entry = find(path);
     if (!entry.table && !entry.text)
         return IOStatus::PathNotFound(path);
-    *size = entry.table ? run_facts(entry.table.get()).size : text_at(path).size();
+    *size = entry.table ? run_facts(entry.table.get()).table_bytes : text_at(path).size();
     return IOStatus::OK();
 }
 

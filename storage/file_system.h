@@ -4,6 +4,7 @@
 #ifndef EMBC_STORAGE_FILE_SYSTEM_H
 #define EMBC_STORAGE_FILE_SYSTEM_H
 
+#include "storage/guide.h"
 #include "storage/runs.h"
 
 #include <rocksdb/file_system.h>
@@ -17,11 +18,10 @@ namespace embc {
  * failed reads, and words the others without our paths. */
 struct Trail {
     embc_error error;      /* the first */
-    uint64_t lone_reads;   /* in a MultiGet, these are for indexes and filters */
-    std::string last_path; /* of a lone read */
+    std::string last_path; /* that was read */
+    guide_draft *draft;    /* of the run that was last begun */
     void clear() {
         error.status = EMBC_OK;
-        lone_reads = 0;
     }
 };
 Trail &trail();
@@ -32,7 +32,7 @@ class Replay {
     explicit Replay(const run *);
     ~Replay();
     Replay(const Replay &) = delete;
-    static void read(const run *, file *, struct file_read *);
+    static void read(const run *, struct file_read *);
 
   private:
     const run *table_;

@@ -131,10 +131,11 @@ static bool serve(struct readahead *ahead, struct stream *stream, struct file *f
     return true;
 }
 
-void readahead_read(struct file *file, struct file_read *read) {
+void readahead_read(struct file_read *read) {
+    struct file *file = read->file;
     struct readahead *ahead = in_use;
     if (!ahead) {
-        file_read(file, read, 1);
+        file_read(read, 1);
         return;
     }
     ahead->unreported_bytes += read->size;
@@ -159,5 +160,5 @@ void readahead_read(struct file *file, struct file_read *read) {
         fetch(ahead, stream, file, 0, start);
         fetch(ahead, stream, file, 1, start + stream->chunk_bytes);
     }
-    file_read(file, read, 1);
+    file_read(read, 1);
 }

@@ -26,7 +26,7 @@ void readahead_destroy(struct readahead *);
 void readahead_use(struct readahead *);
 
 /* As file_read(), by way of the thread's readahead if it has one. */
-void readahead_read(struct file *, struct file_read *);
+void readahead_read(struct file_read *);
 
 #ifdef __cplusplus
 }

@@ -1,5 +1,6 @@
 /* The readers. One of them takes a part of a read, serves what the write-back buffer has, and
- * sorts the rest, so that neighbours share files. Then all take slices of it to RocksDB. */
+ * sorts the rest, so that neighbours share trips to the disk. Then all take slices of it to the
+ * finder. */
 #include "storage/state.h"
 
 #include "protocol/base/memory.h"
@@ -7,6 +8,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/sysinfo.h>
 
 enum { PART_ROWS = 32768, ROWS_PER_LOCK = 64 };
 
@@ -34,7 +36,7 @@ struct readers {
     STAILQ_HEAD(, part) parts;
     bool stopping;
     unsigned count;
-    pthread_t threads[READERS];
+    pthread_t threads[MOST_READERS];
 };
 
 static struct store_read *read_of(struct reading *reading) {
@@ -103,7 +105,7 @@ static void take_slice(struct readers *readers) {
     struct part *part = STAILQ_FIRST(&readers->parts);
     struct reading *reading = part->reading;
     const struct ordered *slice = part->sorted + part->taken;
-    uint32_t count = (uint32_t)min_u64(part->count - part->taken, DATABASE_READ_ROWS);
+    uint32_t count = (uint32_t)min_u64(part->count - part->taken, FINDER_ROWS);
     part->taken += count;
     if (part->taken == part->count)
         STAILQ_REMOVE_HEAD(&readers->parts, queue);
@@ -114,7 +116,7 @@ static void take_slice(struct readers *readers) {
 
     struct row_read *rows = read_of(reading)->rows;
     embc_error error = {0};
-    database_read(reading->store->database, slice, count, rows, &error);
+    finder_read(reading->store->finder, slice, count, rows, &error);
     uint64_t found = 0;
     for (uint32_t i = 0; i < count; i++)
         found += rows[slice[i].place].found;
@@ -162,7 +164,10 @@ embc_status readers_start(struct storage *storage, embc_error *error) {
     pthread_cond_init(&readers->work, NULL);
     STAILQ_INIT(&readers->readings);
     STAILQ_INIT(&readers->parts);
-    for (; readers->count < READERS; readers->count++) {
+    /* With rings, two for each CPU keep it busy, and more would overfill the disk's queue. */
+    uint64_t cpus = max_u64((uint64_t)get_nprocs(), 2);
+    uint64_t wanted = io_has_rings(storage->io) ? min_u64(2 * cpus, MOST_READERS) : MOST_READERS;
+    for (; readers->count < wanted; readers->count++) {
         int number = pthread_create(&readers->threads[readers->count], NULL, reader_main, readers);
         if (number)
             return FAIL(error, EMBC_NO_MEMORY, "cannot start a thread: %s", strerror(number));

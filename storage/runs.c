@@ -147,11 +147,11 @@ struct run_facts run_facts(const struct run *run) {
     return run->facts;
 }
 
-void run_set_contents(struct run *run, uint64_t size, uint64_t checksum, const char *tail,
-                      size_t tail_bytes) {
-    run->facts.size = size;
-    run->facts.checksum = checksum;
-    run->facts.tail_checksum = XXH3_64bits(tail, tail_bytes);
+void run_set_facts(struct run *run, struct run_facts facts) {
+    run->facts.size = facts.size;
+    run->facts.checksum = facts.checksum;
+    run->facts.table_bytes = facts.table_bytes;
+    run->facts.tail_checksum = facts.tail_checksum;
 }
 
 embc_status run_sync(struct run *run, embc_error *error) {
@@ -174,23 +174,24 @@ embc_status run_check_size(const struct run *run, embc_error *error) {
 
 embc_status run_check_tail(const struct run *run, struct file *file, embc_error *error) {
     char tail[RUN_TAIL_BYTES];
-    size_t bytes = min_u64(run->facts.size, sizeof tail);
-    struct file_read read = {.offset = run->facts.size - bytes, .size = bytes, .buffer = tail};
-    file_read(file, &read, 1);
+    size_t bytes = min_u64(run->facts.table_bytes, sizeof tail);
+    struct file_read read = {file, run->facts.table_bytes - bytes, bytes, tail, 0};
+    file_read(&read, 1);
     if (read.error)
         return disk_fail(error, read.error, "read", run_path(run).text);
     if (XXH3_64bits(tail, read.size) != run->facts.tail_checksum)
-        return FAIL(error, EMBC_CORRUPT, "%s is damaged: its end does not match its checksum",
+        return FAIL(error, EMBC_CORRUPT,
+                    "%s is damaged: its table's end does not match its checksum",
                     run_path(run).text);
     return EMBC_OK;
 }
 
 static int hash_file(struct file *file, XXH3_state_t *hash) {
     char buffer[64 << 10];
-    struct file_read read = {.size = sizeof buffer, .buffer = buffer};
+    struct file_read read = {.file = file, .size = sizeof buffer, .buffer = buffer};
     XXH3_64bits_reset(hash);
     for (; read.size == sizeof buffer && !read.error; read.offset += read.size) {
-        readahead_read(file, &read);
+        readahead_read(&read);
         XXH3_64bits_update(hash, buffer, read.error ? 0 : read.size);
     }
     return read.error;

@@ -1,6 +1,6 @@
-/* A model's run files. Each is a RocksDB table, is never changed, and is shared by whatever holds
- * it: the working copy, commits, snapshots and views. The last to let go deletes it. Any thread
- * may call. */
+/* A model's run files. Each is a RocksDB table and its guide, is never changed, and is shared by
+ * whatever holds it: the working copy, commits, snapshots and views. The last to let go deletes it.
+ * Any thread may call. */
 #ifndef EMBC_STORAGE_RUNS_H
 #define EMBC_STORAGE_RUNS_H
 
@@ -21,7 +21,10 @@ struct run_facts {
     uint64_t id; /* names the file */
     uint64_t size;
     uint64_t checksum;
-    uint64_t tail_checksum; /* of its last RUN_TAIL_BYTES, or all if it has fewer */
+    uint64_t table_bytes; /* where RocksDB's table ends, and the guide begins */
+    /* Of the table's last RUN_TAIL_BYTES, or all if it has fewer. No client can foresee it, so it
+     * is the guide's seed too. */
+    uint64_t tail_checksum;
 };
 
 /* NULL when out of memory. Until runs_sweep(), no file is deleted and none may be made. */
@@ -44,8 +47,7 @@ void run_release(struct run *);
 struct path run_path(const struct run *);
 struct run_facts run_facts(const struct run *);
 /* For its writer, before it is shared. */
-void run_set_contents(struct run *, uint64_t size, uint64_t checksum, const char *tail,
-                      size_t tail_bytes);
+void run_set_facts(struct run *, struct run_facts);
 
 /* Makes its contents durable, though not its name. One thread at a time. */
 embc_status run_sync(struct run *, embc_error *);

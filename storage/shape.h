@@ -9,6 +9,9 @@
 
 enum { LEVELS = 64, LAST_LEVEL = LEVELS - 1, YOUNG_RUNS = 16, WIDEST_MERGE = 48 };
 
+/* In one file. It bounds the guide that a merge drafts in memory. */
+enum { MOST_MERGED_ROWS = 1 << 19 };
+
 enum merge_kind { MERGE_YOUNG, MERGE_FULL, MERGE_KINDS };
 
 struct shape {

@@ -1,5 +1,7 @@
 #include "storage/slices.h"
 
+#include "storage/shape.h"
+
 #include <algorithm>
 
 namespace embc {
@@ -17,7 +19,9 @@ class Partitioner final : public rocksdb::SstPartitioner {
         bool crossed = false;
         for (; next_ < fences_.size() && at.current_user_key->compare(fences_[next_]) >= 0; next_++)
             crossed |= at.prev_user_key->compare(fences_[next_]) < 0;
-        return crossed ? rocksdb::kRequired : rocksdb::kNotRequired;
+        rows_ = at.current_output_file_size < file_bytes_ ? 1 : rows_ + 1;
+        file_bytes_ = at.current_output_file_size;
+        return crossed || rows_ >= MOST_MERGED_ROWS ? rocksdb::kRequired : rocksdb::kNotRequired;
     }
     bool CanDoTrivialMove(const rocksdb::Slice &, const rocksdb::Slice &) override {
         return false;
@@ -26,6 +30,7 @@ class Partitioner final : public rocksdb::SstPartitioner {
   private:
     std::vector<std::string> fences_;
     size_t next_ = 0;
+    uint64_t rows_ = 0, file_bytes_ = 0; /* of the file being written */
 };
 
 } // namespace

@@ -9,6 +9,7 @@
 #include "storage/commits.h"
 #include "storage/database.h"
 #include "storage/directory.h"
+#include "storage/guide_cache.h"
 #include "storage/writeback.h"
 
 #include <pthread.h>
@@ -46,6 +47,7 @@ struct store {
     struct runs *runs;
     struct commits *commits;
     struct database *database;
+    struct finder *finder;
     _Atomic uint64_t rows_read, rows_written, progress;
     pthread_mutex_t shape_lock; /* taken first; keeps an older shape from replacing a newer one */
     char name[EMBC_MAX_NAME + 1];
@@ -72,7 +74,7 @@ struct storage {
     struct storage_options options;
     struct directory directory;
     struct io *io;
-    struct index_cache *indexes;
+    struct guide_cache *guides;
     struct readers *readers;
     struct merger mergers[MERGE_KINDS];
     pthread_t threads[1 + MERGE_KINDS];
@@ -123,7 +125,7 @@ bool merger_holds_runs(const struct store *);
 /* Under the lock. Merges all runs into one, unless that fails. */
 void merger_merge_all(struct store *);
 
-enum { READERS = 16 };
+enum { MOST_READERS = 16 };
 embc_status readers_start(struct storage *, embc_error *);
 void readers_stop(struct readers *);
 

@@ -20,7 +20,9 @@ static embc_status start_thread(struct storage *storage, void *(*main)(void *), 
 static embc_status start(struct storage *storage, embc_error *error) {
     TRY(directory_open(&storage->directory, storage->options.path, error));
     TRY(io_create(storage->directory.path, &storage->io, error));
-    storage->indexes = index_cache_create(storage->options.index_bytes);
+    storage->guides = guide_cache_create(storage->options.index_bytes);
+    if (!storage->guides)
+        return FAIL_NO_MEMORY(error, "storage.index_size");
     storage->buffer = writeback_create(storage->options.write_buffer_bytes);
     if (!storage->buffer)
         return FAIL_NO_MEMORY(error, "storage.write_buffer_size");
@@ -65,7 +67,7 @@ void storage_close(struct storage *storage) {
         pthread_join(storage->threads[i], NULL);
     readers_stop(storage->readers);
     writeback_destroy(storage->buffer);
-    index_cache_destroy(storage->indexes);
+    guide_cache_destroy(storage->guides);
     io_destroy(storage->io);
     directory_close(&storage->directory);
     pthread_cond_destroy(&storage->changed);
@@ -74,12 +76,12 @@ void storage_close(struct storage *storage) {
 }
 
 uint64_t storage_memory_bound(const struct storage_options *options) {
-    /* Each thread that writes has two chunks, and builds the index and filter of one file. */
-    uint64_t writing = (1 + MERGE_KINDS) * (2 * WRITE_CHUNK_BYTES + 16 * MIB);
-    uint64_t reading = READERS * 2 * MIB + READAHEAD_BUDGET_BYTES;
-    /* The allocator cannot give back all that the cache of indexes has freed. */
-    uint64_t indexes = options->index_bytes + options->index_bytes / 4;
-    return writeback_memory_bound(options->write_buffer_bytes) + indexes + writing + reading;
+    /* Each thread that writes has two chunks. A merge has a block of each input, and a guide. */
+    uint64_t merging = (uint64_t)MOST_MERGED_ROWS * GUIDE_DRAFT_BYTES_PER_ROW + 8 * MIB;
+    uint64_t writing = (1 + MERGE_KINDS) * 2 * WRITE_CHUNK_BYTES + MERGE_KINDS * merging;
+    uint64_t reading = MOST_READERS * 2 * MIB + READAHEAD_BUDGET_BYTES;
+    return writeback_memory_bound(options->write_buffer_bytes) + options->index_bytes + writing +
+           reading;
 }
 
 embc_status storage_list_models(struct storage *storage, embc_model_info **models, uint32_t *count,
@@ -93,7 +95,7 @@ embc_status storage_drop_model(struct storage *storage, const char *name, embc_e
 
 struct storage_stats storage_stats(struct storage *storage) {
     struct storage_stats stats = {.buffered_bytes = writeback_used_bytes(storage->buffer),
-                                  .index_bytes = index_cache_bytes(storage->indexes)};
+                                  .index_bytes = guide_cache_used_bytes(storage->guides)};
     io_report(storage->io, &stats);
     return stats;
 }

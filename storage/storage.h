@@ -21,7 +21,7 @@ struct store_view; /* the rows of one cut, read-only */
 struct storage_options {
     const char *path;            /* made, private to the user, if it is missing */
     uint64_t write_buffer_bytes; /* for all stores together; 128 KiB at least */
-    uint64_t index_bytes;        /* likewise */
+    uint64_t index_bytes;        /* for the guides of all stores */
     /* Called from any thread when the write-back buffer has gained room, or a store has failed. */
     void (*wake)(void *context);
     void *wake_context;
@@ -120,7 +120,7 @@ struct row_read {
     uint32_t table;
     uint32_t size;
     uint64_t key;
-    void *bytes;    /* filled if found */
+    void *bytes;    /* the row if it is found, and else anything */
     uint64_t stamp; /* out */
     bool found;     /* out */
 };

@@ -9,6 +9,7 @@
 
 static void free_store(struct store *store) {
     database_close(store->database);
+    finder_destroy(store->finder);
     commits_close(store->commits);
     runs_destroy(store->runs);
     free(store->floors.items);
@@ -20,14 +21,14 @@ static embc_status load(struct store *store, struct store_opening *opening, embc
     struct storage *storage = store->storage;
     struct path path = directory_of_model(&storage->directory, opening->name);
     store->runs = runs_create(storage->io, path.text);
-    if (!store->runs)
+    store->finder = finder_create(storage->guides, storage->io);
+    if (!store->runs || !store->finder)
         return FAIL_NO_MEMORY(error, "a model");
     struct image image = {0};
     TRY(commits_open(path.text, store->runs, &store->commits, opening->salvage ? NULL : &image,
                      error));
     fault_point("open.swept");
-    embc_status status =
-        database_open(storage->indexes, store->runs, &image, &store->database, error);
+    embc_status status = database_open(store->runs, &image, store->finder, &store->database, error);
     if (status == EMBC_OK) {
         database_shape(store->database, &store->shape);
         store->floors = image.floors;
@@ -140,7 +141,7 @@ embc_status store_promote_snapshot(struct store *store, const char *name, embc_e
     struct image image;
     TRY(commits_read_snapshot(store->commits, name, &image, error));
     struct database *trial = NULL;
-    embc_status status = database_open(store->storage->indexes, store->runs, &image, &trial, error);
+    embc_status status = database_open(store->runs, &image, NULL, &trial, error);
     database_close(trial);
     fault_point("restore.checked");
     if (status == EMBC_OK)

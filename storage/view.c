@@ -15,8 +15,7 @@ static embc_status view_image(struct store *store, const struct image *image,
     struct store_view *view = memory_new(1, sizeof *view);
     if (!view)
         return FAIL_NO_MEMORY(error, "a scan");
-    embc_status status =
-        database_open(store->storage->indexes, store->runs, image, &view->database, error);
+    embc_status status = database_open(store->runs, image, NULL, &view->database, error);
     if (status == EMBC_OK)
         status = cursor_open(view->database, store_progress(store), &view->cursor, error);
     if (status == EMBC_OK)

@@ -2,6 +2,7 @@
 
 #include "protocol/base/memory.h"
 #include "protocol/base/util.h"
+#include "storage/guide.h"
 
 #include <assert.h>
 #include <stdatomic.h>
@@ -9,7 +10,8 @@
 #include <string.h>
 
 enum { PAGE_BYTES = 64 << 10, PLACE_BYTES = 8, BYTES_PER_BUCKET = 128 };
-#define MAX_BYTES (16 * GIB) /* so that a place fits in 32 bits */
+#define MAX_BYTES (16 * GIB)              /* so that a place fits in 32 bits */
+#define MAX_OPEN_PAGES (GIB / PAGE_BYTES) /* so that an offset in a run does */
 #define NOWHERE UINT32_MAX
 
 /* Only the newest version of a row is in the hash table. */
@@ -44,10 +46,15 @@ static uint32_t pages_in(uint64_t bytes) {
     return (uint32_t)max_u64(min_u64(bytes, MAX_BYTES) / PAGE_BYTES, 2);
 }
 
+static uint64_t most_open_pages(uint64_t pages) {
+    return min_u64(pages / 2, MAX_OPEN_PAGES);
+}
+
 uint64_t writeback_memory_bound(uint64_t bytes) {
     uint64_t pages = pages_in(bytes), rows = pages * PAGE_BYTES;
-    uint64_t sorting = rows / 2 / (sizeof(struct entry) + PLACE_BYTES) * 2 * sizeof(struct ordered);
-    return rows + rows / BYTES_PER_BUCKET * sizeof(uint32_t) + sorting +
+    uint64_t writing = most_open_pages(pages) * PAGE_BYTES / (sizeof(struct entry) + PLACE_BYTES) *
+                       (2 * sizeof(struct ordered) + GUIDE_DRAFT_BYTES_PER_ROW);
+    return rows + rows / BYTES_PER_BUCKET * sizeof(uint32_t) + writing +
            pages * (sizeof(struct page) + sizeof(struct batch));
 }
 
@@ -200,7 +207,7 @@ bool writeback_put(struct writeback *buffer, struct backlog *backlog, const stru
         uint32_t bytes = entry_bytes(row->size);
         assert(bytes <= PAGE_BYTES);
         if (!*open || (*open)->last->used_bytes + bytes > PAGE_BYTES) {
-            if (buffer->open_pages >= buffer->page_count / 2) {
+            if (buffer->open_pages >= most_open_pages(buffer->page_count)) {
                 seal_largest(buffer);
                 *sealed = true;
             }

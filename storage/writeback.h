@@ -34,7 +34,7 @@ struct backlog {
 /* NULL when out of memory. */
 struct writeback *writeback_create(uint64_t bytes);
 void writeback_destroy(struct writeback *);
-/* With what it takes to sort a batch. */
+/* With what it takes to sort a batch, and to draft its guide. */
 uint64_t writeback_memory_bound(uint64_t bytes);
 /* These two need no lock. */
 uint64_t writeback_used_bytes(const struct writeback *);
