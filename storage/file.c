@@ -172,7 +172,7 @@ static int open_with(struct io *io, const char *path, int flags, struct file **o
     }
     struct stat about;
     file->size = fstat(descriptor, &about) == 0 ? (uint64_t)about.st_size : 0;
-    file->flags &= ~(O_CREAT | O_EXCL);
+    file->flags &= ~O_CREAT;
     release(file);
     *out = file;
     return 0;
@@ -360,7 +360,7 @@ int writer_open(struct io *io, const char *path, struct file_writer **out) {
         return ENOMEM;
     writer->descriptor = -1;
     writer->hash = XXH3_createState();
-    int flags = O_WRONLY | O_CREAT | O_EXCL | (io->direct ? O_DIRECT : 0);
+    int flags = O_WRONLY | O_CREAT | (io->direct ? O_DIRECT : 0);
     int number = writer->hash ? open_with(io, path, flags, &writer->file) : ENOMEM;
     if (!number) {
         XXH3_64bits_reset(writer->hash);

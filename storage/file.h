@@ -49,7 +49,8 @@ void file_read(struct file_read *, unsigned count);
 
 enum { WRITE_CHUNK_BYTES = 1 << 20 };
 
-/* A new file is written in the background. It is whole once it is finished, but not durable. */
+/* A file is written in the background, over what it had if it exists. It is whole once it is
+ * finished, but not durable. */
 int writer_open(struct io *, const char *path, struct file_writer **);
 int writer_append(struct file_writer *, const char *data, size_t size);
 /* The checksum is the XXH3 of the whole file. */

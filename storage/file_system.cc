@@ -140,7 +140,8 @@ class RunWriter final : public Unsynced {
         tail_.erase(0, tail_.size() - std::min(tail_.size(), FOOTER_BYTES));
         writer_append(writer_, tail_.data(), tail_.size());
         int number = writer_finish(writer_, &facts_.size, &facts_.checksum);
-        run_set_facts(table_.get(), facts_);
+        if (!number)
+            run_set_facts(table_.get(), facts_);
         return number;
     }
 

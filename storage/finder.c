@@ -131,7 +131,6 @@ void finder_destroy(struct finder *finder) {
     free(finder);
 }
 
-/* Freeing a lineup may delete large files, so that is never left to a reader. */
 embc_status finder_follow(struct finder *finder, const struct listed_run *runs, size_t count,
                           embc_error *error) {
     struct lineup *fresh = memory_new(1, sizeof *fresh), *unused = fresh;
@@ -205,9 +204,11 @@ static void consult_page(struct quest *quest) {
     }
 }
 
-/* In two passes, so that the waits for memory overlap. */
+/* In several passes, so that the waits for memory overlap. */
 static void look_in_layer(struct search *search, uint32_t layer) {
     struct quest *asking[FINDER_ROWS];
+    uint64_t numbers[FINDER_ROWS];
+    const struct guide_page *pages[FINDER_ROWS];
     unsigned count = 0;
     for (struct quest *quest = search->quests; quest < search->end; quest++) {
         if (quest->state != QUEST_LOOKING || quest->layer != layer)
@@ -218,16 +219,21 @@ static void look_in_layer(struct search *search, uint32_t layer) {
             continue;
         }
         quest->spot = guide_spot_of(&quest->key, source->facts.tail_checksum, source->page_count);
-        quest->page = guide_cache_find(search->cache, source->first_page + quest->spot.page);
-        if (quest->page) {
-            __builtin_prefetch(&quest->page->buckets[quest->spot.bucket]);
-            asking[count++] = quest;
-        } else {
-            quest->state = QUEST_NEEDS_PAGE;
-        }
+        numbers[count] = source->first_page + quest->spot.page;
+        asking[count++] = quest;
+    }
+    if (count)
+        guide_cache_find(search->cache, numbers, count, pages);
+    for (unsigned i = 0; i < count; i++) {
+        asking[i]->page = pages[i];
+        if (pages[i])
+            __builtin_prefetch(&pages[i]->buckets[asking[i]->spot.bucket], 0, 2);
+        else
+            asking[i]->state = QUEST_NEEDS_PAGE;
     }
     for (unsigned i = 0; i < count; i++)
-        consult_page(asking[i]);
+        if (pages[i])
+            consult_page(asking[i]);
 }
 
 static const struct file_read *add_read(struct search *search, const struct quest *quest,

@@ -18,7 +18,8 @@ struct guide_cache {
     pthread_rwlock_t lock;
     struct guide_page *pages; /* frame 1's is the first */
     struct frame *frames;
-    uint32_t *chains; /* as many as frames. Numbers are given out in order, and need no hash. */
+    uint32_t *chains;     /* numbers are given out in order, and need no hash */
+    uint64_t chain_count; /* a power of two, up to frame_count */
     uint32_t frame_count;
     uint32_t touched; /* frames that have ever been used */
     uint32_t first_free;
@@ -41,7 +42,8 @@ struct guide_cache *guide_cache_create(uint64_t bytes) {
     cache->frame_count = (uint32_t)min_u64(max_u64(bytes / FRAME_BYTES, 1), INT32_MAX);
     cache->pages = memory_map(cache->frame_count * sizeof *cache->pages);
     cache->frames = memory_new(cache->frame_count + 1, sizeof *cache->frames);
-    cache->chains = memory_new(cache->frame_count, sizeof *cache->chains);
+    cache->chain_count = UINT64_C(1) << (log2_up(cache->frame_count + UINT64_C(1)) - 1);
+    cache->chains = memory_new(cache->chain_count, sizeof *cache->chains);
     if (cache->pages && cache->frames && cache->chains)
         return cache;
     guide_cache_destroy(cache);
@@ -74,15 +76,19 @@ void guide_cache_leave(struct guide_cache *cache) {
     pthread_rwlock_unlock(&cache->lock);
 }
 
+static uint32_t *chain_of(struct guide_cache *cache, uint64_t number) {
+    return &cache->chains[number & (cache->chain_count - 1)];
+}
+
 /* The link to a page's frame, or the end of its chain. */
 static uint32_t *link_to(struct guide_cache *cache, uint64_t number) {
-    uint32_t *link = &cache->chains[(uint32_t)number % cache->frame_count];
+    uint32_t *link = chain_of(cache, number);
     while (*link && cache->frames[*link].number != number)
         link = &cache->frames[*link].next;
     return link;
 }
 
-const struct guide_page *guide_cache_find(struct guide_cache *cache, uint64_t number) {
+static const struct guide_page *find(struct guide_cache *cache, uint64_t number) {
     uint32_t frame = *link_to(cache, number);
     if (!frame)
         return NULL;
@@ -90,6 +96,14 @@ const struct guide_page *guide_cache_find(struct guide_cache *cache, uint64_t nu
     if (!atomic_load_explicit(found, memory_order_relaxed))
         atomic_store_explicit(found, true, memory_order_relaxed);
     return &cache->pages[frame - 1];
+}
+
+void guide_cache_find(struct guide_cache *cache, const uint64_t *numbers, size_t count,
+                      const struct guide_page **pages) {
+    for (size_t i = 0; i < count; i++)
+        __builtin_prefetch(&cache->frames[*chain_of(cache, numbers[i])]);
+    for (size_t i = 0; i < count; i++)
+        pages[i] = find(cache, numbers[i]);
 }
 
 static void forget(struct guide_cache *cache, uint64_t number) {

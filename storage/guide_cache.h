@@ -20,7 +20,9 @@ uint64_t guide_cache_number(struct guide_cache *, uint32_t page_count);
  * here meanwhile. */
 void guide_cache_enter(struct guide_cache *);
 void guide_cache_leave(struct guide_cache *);
-const struct guide_page *guide_cache_find(struct guide_cache *, uint64_t number);
+/* Gives NULL for a page that is not here. */
+void guide_cache_find(struct guide_cache *, const uint64_t *numbers, size_t count,
+                      const struct guide_page **pages);
 
 void guide_cache_add(struct guide_cache *, uint64_t number, const struct guide_page *);
 void guide_cache_forget(struct guide_cache *, uint64_t first, uint32_t page_count);

@@ -9,6 +9,7 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/queue.h>
@@ -16,14 +17,14 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-enum { BUCKETS = 1024 };
+enum { BUCKETS = 1024, TRIM_BYTES = 16 << 20 };
 
 struct run {
     struct runs *runs;
     struct run_facts facts;
     uint64_t holders; /* under the lock */
     bool durable;
-    LIST_ENTRY(run) bucket;
+    LIST_ENTRY(run) bucket; /* or among the spares */
 };
 
 struct runs {
@@ -31,16 +32,22 @@ struct runs {
     pthread_mutex_t lock;
     uint64_t last_id;
     bool deleting;
-    LIST_HEAD(, run) buckets[BUCKETS];
+    LIST_HEAD(, run) buckets[BUCKETS], spares;
+    uint64_t held_bytes, spare_bytes;
+    void (*on_spare)(void *context);
+    void *context;
     char directory[];
 };
 
-struct runs *runs_create(struct io *io, const char *directory) {
+struct runs *runs_create(struct io *io, const char *directory, void (*on_spare)(void *),
+                         void *context) {
     size_t size = strlen(directory) + 1;
     struct runs *runs = memory_new(1, sizeof *runs + size);
     if (!runs)
         return NULL;
     runs->io = io;
+    runs->on_spare = on_spare;
+    runs->context = context;
     pthread_mutex_init(&runs->lock, NULL);
     memcpy(runs->directory, directory, size);
     return runs;
@@ -55,18 +62,92 @@ static struct run *held(struct runs *runs, uint64_t id) {
     return run;
 }
 
-void runs_sweep(struct runs *runs, const struct listing *listing, bool spare) {
+/* ---- Spares ---- */
+
+static void add_spare(struct runs *runs, struct run *spare) {
+    pthread_mutex_lock(&runs->lock);
+    LIST_INSERT_HEAD(&runs->spares, spare, bucket);
+    runs->spare_bytes += spare->facts.size;
+    pthread_mutex_unlock(&runs->lock);
+}
+
+/* The newest, or NULL. One that has another name, as in a backup made with hard links, must not be
+ * changed. It is deleted, which frees nothing. */
+static struct run *take_spare(struct runs *runs) {
+    pthread_mutex_lock(&runs->lock);
+    struct run *spare = LIST_FIRST(&runs->spares);
+    if (spare) {
+        LIST_REMOVE(spare, bucket);
+        runs->spare_bytes -= spare->facts.size;
+    }
+    pthread_mutex_unlock(&runs->lock);
+    struct stat about;
+    if (spare && (lstat(run_path(spare).text, &about) != 0 || !S_ISREG(about.st_mode) ||
+                  (about.st_nlink > 1 && !fault_sabotaged("link-check")))) {
+        unlink(run_path(spare).text);
+        free(spare);
+        return NULL;
+    }
+    return spare;
+}
+
+void runs_trim(struct runs *runs) {
+    struct run *spare = take_spare(runs);
+    if (!spare)
+        return;
+    struct path path = run_path(spare);
+    spare->facts.size -= min_u64(spare->facts.size, TRIM_BYTES);
+    if (spare->facts.size && truncate(path.text, (off_t)spare->facts.size) == 0) {
+        add_spare(runs, spare);
+        return;
+    }
+    unlink(path.text);
+    free(spare);
+    fault_point("spare.deleted");
+}
+
+static void reuse_spare(struct run *run) {
+    struct run *spare = take_spare(run->runs);
+    if (!spare)
+        return;
+    if (rename(run_path(spare).text, run_path(run).text) != 0)
+        unlink(run_path(spare).text);
+    free(spare);
+    fault_point("spare.reused");
+}
+
+struct runs_usage runs_usage(struct runs *runs) {
+    pthread_mutex_lock(&runs->lock);
+    struct runs_usage usage = {runs->held_bytes, runs->spare_bytes, !LIST_EMPTY(&runs->spares)};
+    pthread_mutex_unlock(&runs->lock);
+    return usage;
+}
+
+static void sweep_file(struct runs *runs, uint64_t id, const char *path) {
+    struct run *spare = memory_new(1, sizeof *spare);
+    struct stat about;
+    if (spare && stat(path, &about) == 0) {
+        *spare = (struct run){.runs = runs, .facts = {.id = id, .size = (uint64_t)about.st_size}};
+        add_spare(runs, spare);
+    } else {
+        free(spare);
+        unlink(path);
+    }
+    fault_point("open.sweeping");
+}
+
+/* ---- All runs ---- */
+
+void runs_sweep(struct runs *runs, const struct listing *listing, bool keep) {
     for (int i = 0; i < listing->count; i++) {
         const char *name = listing->entries[i]->d_name;
-        char *rest;
-        uint64_t id = strtoull(name, &rest, 10);
-        if (rest == name || strcmp(rest, ".sst") != 0)
+        uint64_t id = strtoull(name, NULL, 10);
+        struct path path = path_of("%s/%s", runs->directory, name);
+        if (strcmp(path.text, run_path(&(struct run){.runs = runs, .facts.id = id}).text) != 0)
             continue;
         runs->last_id = max_u64(runs->last_id, id);
-        if (!spare && !held(runs, id)) {
-            unlink(path_of("%s/%s", runs->directory, name).text);
-            fault_point("open.sweeping");
-        }
+        if (!keep && !held(runs, id))
+            sweep_file(runs, id, path.text);
     }
     runs->deleting = true;
 }
@@ -80,6 +161,8 @@ void runs_destroy(struct runs *runs) {
         return;
     for (size_t i = 0; i < BUCKETS; i++)
         assert(LIST_EMPTY(&runs->buckets[i]));
+    while (!LIST_EMPTY(&runs->spares))
+        runs_trim(runs);
     pthread_mutex_destroy(&runs->lock);
     free(runs);
 }
@@ -88,6 +171,8 @@ struct io *runs_io(const struct runs *runs) {
     return runs->io;
 }
 
+/* ---- One run ---- */
+
 static struct run *add(struct runs *runs, struct run_facts facts, bool durable) {
     struct run *run = memory_new(1, sizeof *run);
     if (!run)
@@ -95,6 +180,7 @@ static struct run *add(struct runs *runs, struct run_facts facts, bool durable) 
     *run = (struct run){.runs = runs, .facts = facts, .holders = 1, .durable = durable};
     LIST_INSERT_HEAD(&runs->buckets[facts.id % BUCKETS], run, bucket);
     runs->last_id = max_u64(runs->last_id, facts.id);
+    runs->held_bytes += facts.size;
     return run;
 }
 
@@ -102,6 +188,8 @@ struct run *run_new(struct runs *runs) {
     pthread_mutex_lock(&runs->lock);
     struct run *run = add(runs, (struct run_facts){.id = runs->last_id + 1}, false);
     pthread_mutex_unlock(&runs->lock);
+    if (run)
+        reuse_spare(run);
     return run;
 }
 
@@ -129,12 +217,19 @@ void run_release(struct run *run) {
     struct runs *runs = run->runs;
     pthread_mutex_lock(&runs->lock);
     bool last = --run->holders == 0;
-    if (last)
+    if (last) {
         LIST_REMOVE(run, bucket);
+        runs->held_bytes -= run->facts.size;
+    }
     pthread_mutex_unlock(&runs->lock);
     if (!last)
         return;
-    if (runs->deleting)
+    if (runs->deleting && run->facts.size) {
+        add_spare(runs, run);
+        runs->on_spare(runs->context);
+        return;
+    }
+    if (runs->deleting) /* it was never finished, and may be what filled the disk */
         unlink(run_path(run).text);
     free(run);
 }
@@ -148,10 +243,13 @@ struct run_facts run_facts(const struct run *run) {
 }
 
 void run_set_facts(struct run *run, struct run_facts facts) {
+    pthread_mutex_lock(&run->runs->lock);
     run->facts.size = facts.size;
     run->facts.checksum = facts.checksum;
     run->facts.table_bytes = facts.table_bytes;
     run->facts.tail_checksum = facts.tail_checksum;
+    run->runs->held_bytes += facts.size;
+    pthread_mutex_unlock(&run->runs->lock);
 }
 
 embc_status run_sync(struct run *run, embc_error *error) {

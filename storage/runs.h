@@ -1,6 +1,8 @@
 /* A model's run files. Each is a RocksDB table and its guide, is never changed, and is shared by
- * whatever holds it: the working copy, commits, snapshots and views. The last to let go deletes it.
- * Any thread may call. */
+ * whatever holds it: the working copy, commits, snapshots and views. When the last lets go, the
+ * file is a spare: a new run is written over it, or it is deleted bit by bit. Many disks write
+ * faster to blocks that are in use, and hold reads up while they free large files. Any thread may
+ * call. */
 #ifndef EMBC_STORAGE_RUNS_H
 #define EMBC_STORAGE_RUNS_H
 
@@ -27,17 +29,27 @@ struct run_facts {
     uint64_t tail_checksum;
 };
 
-/* NULL when out of memory. Until runs_sweep(), no file is deleted and none may be made. */
-struct runs *runs_create(struct io *, const char *directory);
-/* Deletes the files in the listing that nothing holds, unless they are to be spared. */
-void runs_sweep(struct runs *, const struct listing *, bool spare);
+/* NULL when out of memory. Until runs_sweep(), no file is deleted and none may be made. `on_spare`
+ * is called for each new spare, by whoever let it go. */
+struct runs *runs_create(struct io *, const char *directory, void (*on_spare)(void *context),
+                         void *context);
+/* Makes spares of the files in the listing that nothing holds, unless they are to be kept. */
+void runs_sweep(struct runs *, const struct listing *, bool keep);
 /* From now on the files stay when they are let go. */
 void runs_keep_files(struct runs *);
-/* Nothing may hold a run. */
+/* Nothing may hold a run. Deletes the spares. */
 void runs_destroy(struct runs *);
 struct io *runs_io(const struct runs *);
 
-/* Both return a held run, or NULL when out of memory. A new one has no file yet. */
+struct runs_usage {
+    uint64_t held_bytes, spare_bytes;
+    bool has_spares;
+};
+struct runs_usage runs_usage(struct runs *);
+/* Deletes a spare, or some mebibytes of one. */
+void runs_trim(struct runs *);
+
+/* Both return a held run, or NULL when out of memory. A new one may have a spare as its file. */
 struct run *run_new(struct runs *);
 struct run *run_find(struct runs *, struct run_facts);
 
@@ -46,7 +58,7 @@ void run_release(struct run *);
 
 struct path run_path(const struct run *);
 struct run_facts run_facts(const struct run *);
-/* For its writer, before it is shared. */
+/* For its writer, once it is whole and before it is shared. The id stays. */
 void run_set_facts(struct run *, struct run_facts);
 
 /* Makes its contents durable, though not its name. One thread at a time. */

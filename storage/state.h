@@ -2,7 +2,7 @@
  * below, and is never held over a wait for the disk.
  *
  * The writer (one thread) turns sealed batches into runs. The mergers (a thread for each kind of
- * merge) keep the runs few. The readers serve store_read(). */
+ * merge) keep the runs few, and the janitor the spare files. The readers serve store_read(). */
 #ifndef EMBC_STORAGE_STATE_H
 #define EMBC_STORAGE_STATE_H
 
@@ -54,7 +54,7 @@ struct store {
 
     /* Under the lock. */
     TAILQ_ENTRY(store) turn;
-    unsigned workers; /* the writer and mergers that are using it */
+    unsigned workers; /* the threads that are using it */
     bool closing;
     struct backlog backlog;
     struct setback writing;
@@ -77,7 +77,7 @@ struct storage {
     struct guide_cache *guides;
     struct readers *readers;
     struct merger mergers[MERGE_KINDS];
-    pthread_t threads[1 + MERGE_KINDS];
+    pthread_t threads[2 + MERGE_KINDS];
     unsigned thread_count;
 
     pthread_mutex_t lock;
@@ -124,6 +124,10 @@ bool merger_holds_puts(const struct store *);
 bool merger_holds_runs(const struct store *);
 /* Under the lock. Merges all runs into one, unless that fails. */
 void merger_merge_all(struct store *);
+
+void *janitor_main(void *storage);
+/* Not under the lock. */
+void janitor_wake(void *storage);
 
 enum { MOST_READERS = 16 };
 embc_status readers_start(struct storage *, embc_error *);

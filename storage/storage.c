@@ -27,6 +27,7 @@ static embc_status start(struct storage *storage, embc_error *error) {
     if (!storage->buffer)
         return FAIL_NO_MEMORY(error, "storage.write_buffer_size");
     TRY(start_thread(storage, writer_main, storage, error));
+    TRY(start_thread(storage, janitor_main, storage, error));
     for (enum merge_kind kind = 0; kind < MERGE_KINDS; kind++) {
         storage->mergers[kind] = (struct merger){storage, kind};
         TRY(start_thread(storage, merger_main, &storage->mergers[kind], error));

@@ -20,7 +20,7 @@ static void free_store(struct store *store) {
 static embc_status load(struct store *store, struct store_opening *opening, embc_error *error) {
     struct storage *storage = store->storage;
     struct path path = directory_of_model(&storage->directory, opening->name);
-    store->runs = runs_create(storage->io, path.text);
+    store->runs = runs_create(storage->io, path.text, janitor_wake, storage);
     store->finder = finder_create(storage->guides, storage->io);
     if (!store->runs || !store->finder)
         return FAIL_NO_MEMORY(error, "a model");

@@ -112,7 +112,8 @@ static void use_damaged(struct store_trial *trial, const char *path) {
 }
 
 static void damage_each_byte(struct store_trial *trial, const char *path) {
-    enum { UNCHECKED_BYTES = 400 }; /* the footer, and the end of the properties */
+    /* Before the guide's one page are the table's footer, and the end of its properties. */
+    enum { TABLE_END = 53 + 4096, UNCHECKED_BYTES = 400 };
     struct bytes file;
     assert_ok(trial, disk_read(path, &file, &trial->error));
     bool run = strstr(path, ".sst") != NULL;
@@ -122,7 +123,9 @@ static void damage_each_byte(struct store_trial *trial, const char *path) {
         assert_ok(trial, disk_write(path, file, &trial->error));
         use_damaged(trial, path);
         *byte ^= bit;
-        back += !run ? file.size / 7 : stride_or(back < UNCHECKED_BYTES ? 1 : 307);
+        bool unchecked = back > TABLE_END && back < TABLE_END + UNCHECKED_BYTES;
+        size_t next = back + (!run ? file.size / 7 : stride_or(unchecked ? 1 : 307));
+        back = run && back <= TABLE_END ? min_u64(next, TABLE_END + 1) : next;
     }
     assert_ok(trial, disk_write(path, file, &trial->error));
     free(file.data);
@@ -135,7 +138,7 @@ static void a_flipped_bit_never_gives_a_wrong_row(void **state) {
     assert_ok(trial, store_trial_put_some(trial, 30));
     assert_ok(trial, store_drop_table(trial->store, 100, &trial->error));
     assert_ok(trial, store_trial_cut(trial, 0));
-    for (uint32_t index = 0; index < trial->keys; index++) /* a block each */
+    for (uint32_t index = 0; index < trial->keys; index++)
         assert_ok(trial, store_trial_put(trial, 1, index, true));
     trial->cut = trial->now;
     assert_ok(trial, store_trial_commit(trial, "s"));

@@ -5,6 +5,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 static void commit_now(struct store_trial *trial, const char *snapshot) {
     assert_ok(trial, store_trial_cut(trial, 0));
@@ -110,6 +111,13 @@ static void an_expired_row_does_not_uncover_an_older_version(void **state) {
     assert_ok(trial, store_trial_check_reads(trial));
 }
 
+static void await_usage_below(struct store_trial *trial, uint64_t bytes) {
+    for (int waits = 0; disk_usage(trial->folder) >= bytes; waits++) {
+        assert_true(waits < 12000);
+        usleep(5000);
+    }
+}
+
 static void dropping_gives_the_space_back(void **state) {
     struct store_trial *trial = *state;
     assert_ok(trial, store_trial_open(trial));
@@ -121,7 +129,7 @@ static void dropping_gives_the_space_back(void **state) {
     commit_now(trial, NULL);
     assert_true(disk_usage(trial->folder) > 4000000);
     assert_ok(trial, store_delete_snapshot(trial->store, "s", &trial->error));
-    assert_true(disk_usage(trial->folder) < 200000);
+    await_usage_below(trial, 200000);
     reopen_at(trial, &trial->cut);
     store_close(trial->store);
     trial->store = NULL;

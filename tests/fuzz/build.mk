@@ -29,6 +29,8 @@ $(OUT)/catalog_fuzz: $(call objects,daemon/engine/catalog.c)
 $(OUT)/safetensors_fuzz $(OUT)/manifest_fuzz: $(LIBRARY_OBJECTS)
 $(OUT)/image_fuzz: $(call objects,$(addprefix storage/,image.c runs.c disk.c file.c readahead.c ring.c))
 $(OUT)/image_fuzz: FUZZ_LIBS := -luring -lxxhash
+$(OUT)/guide_fuzz: $(call objects,storage/guide.c storage/entry.c)
+$(OUT)/guide_fuzz: FUZZ_LIBS := -lxxhash
 $(OUT)/clicks_fuzz: $(call objects,client/examples/demo/clicks.c)
 $(OUT)/clicks_fuzz: FUZZ_LIBS := -Wl,--wrap=errx,--wrap=fopen
 endif

@@ -18,7 +18,7 @@ static void require_round_trip(const struct image *image, struct runs *runs) {
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    struct runs *runs = runs_create(NULL, "/nonexistent");
+    struct runs *runs = runs_create(NULL, "/nonexistent", NULL, NULL);
     struct bytes bytes = {copy_of(data, size), size};
     struct image image;
     embc_error error = {0};

@@ -18,6 +18,8 @@ POINTS = {
     "merge.reading": 2,
     "merge.sliced": 3,
     "merge.done": 3,
+    "spare.reused": 6,
+    "spare.deleted": 6,
     "commit.captured": 6,
     "commit.written": 3,
     "commit.syncing": 30,

@@ -17,11 +17,12 @@ SMALL = {"cache.size": "1MiB"}
 CUDA = pytest.mark.emulator
 
 
-def powered(make_daemon, settings=SMALL, **env):
+def powered(make_daemon, settings=SMALL, sabotage=None):
     daemon = make_daemon(settings, variant="check", start=False)
     power = Power(daemon.folder)
     daemon.configure({"storage.path": power.root / "var" / "store"})
-    daemon.env |= power.env | env
+    # The journal links to each file, which must not keep spares from being written over.
+    daemon.env |= power.env | {"EMBC_FAULT_SABOTAGE": f"link-check,{sabotage}"}
     return daemon, power
 
 
@@ -106,7 +107,7 @@ def when_a_model_outruns_its_files(daemon, power):
 
 
 def opens_whole(make_daemon, story, sabotage=None):
-    daemon, power = powered(make_daemon, EMBC_FAULT_SABOTAGE=sabotage)
+    daemon, power = powered(make_daemon, sabotage=sabotage)
     allowed = {history.steps: history for history in story(daemon, power)}
     try:
         client = daemon.start().connect()

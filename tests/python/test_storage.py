@@ -1,5 +1,6 @@
 """How rows reach the disk, the store's format, and the space that it takes."""
 
+import os
 import re
 import shutil
 import stat
@@ -67,6 +68,34 @@ def test_the_page_cache_takes_over_where_direct_io_is_refused(make_daemon):
     stats, _ = evict_and_read_back(daemon)
     assert not stats["direct_io"]
     assert "refuses direct I/O" in daemon.log
+
+
+def stored_evenly(daemon, rows):
+    """Even keys have the weight `key`, on disk alone, in several runs."""
+    client, keys = daemon.connect(), np.random.default_rng(0).permutation(rows) * 2
+    table = counting_table(client, dim=1)
+    for part in np.array_split(keys, 3):
+        table.write(part, weight=part[:, None].astype(np.float32))
+        client.commit()
+    client = daemon.restart().connect()
+    return client, counting_table(client, dim=1)
+
+
+def test_keys_that_were_never_stored_cost_next_to_no_reads(daemon):
+    client, table = stored_evenly(daemon, 100_000)
+    keys = np.arange(100_000) * 2 + 1
+    assert not table.read(keys[:20_000])["weight"].any()  # brings the guides in
+    before = client.stats()["disk_read_bytes"]
+    assert not table.read(keys[20_000:])["weight"].any()
+    # Some tags do match by chance, and those rows are told to be other keys'.
+    assert 0 < client.stats()["disk_read_bytes"] - before < 400 * 4096
+
+
+def test_rows_are_found_when_their_guides_do_not_fit_in_ram(make_daemon):
+    client, table = stored_evenly(make_daemon({"storage.index_size": "1MiB"}), 200_000)
+    keys = np.random.default_rng(1).integers(400_000, size=10_000)
+    assert (table.read(keys)["weight"][:, 0] == np.where(keys % 2, 0, keys)).all()
+    assert 2**19 < client.stats()["index_bytes"] <= 2**20
 
 
 def contents(folder):
@@ -138,3 +167,20 @@ def test_rewriting_the_same_rows_does_not_fill_the_disk(make_daemon):
     assert client.stats()["rows_written"] > 5 * 2 * job.rows
     wait_until(lambda: disk_bytes(daemon.store) < 3 * 3 * 2**20, "compaction")
     history.check(client)
+
+
+def test_a_copy_made_with_hard_links_is_never_written_over(make_daemon):
+    daemon, job = make_daemon(SMALL), Job()
+    for seed in range(60):
+        if seed in (0, 20):
+            client = daemon.connect()
+        job.train(client, job.tables(client), seed)
+        if seed == 19:
+            daemon.stop()
+            copy = make_daemon(start=False)
+            shutil.copytree(daemon.store, copy.store, copy_function=os.link)
+            daemon.start()
+        elif seed % 5 == 0:
+            client.commit()
+    assert any(path.stat().st_nlink == 1 for path in copy.store.rglob("*.sst"))
+    History(job, tuple(range(20))).check(copy.start().connect())
