@@ -364,6 +364,18 @@ embc_status embc_import(embc_client *client, const char *path, const embc_import
 embc_status embc_check_files(const char *path, const embc_import_options *options,
                              embc_transfer *transfer, embc_error *error);
 
+/* ---- Shards ---- */
+
+/* For a job whose rows are spread over 1 or more `shards` (docs/scaling.md): the one that owns each
+ * key. This and the next need no daemon, and check nothing. */
+void embc_shard_of(const uint64_t *keys, size_t count, uint32_t shards, int64_t *owners);
+
+/* Gives each shard its part of every bag, from those `owners`. `split_keys` gets shard 0's keys in
+ * order, then shard 1's, and so on. `split_offsets` is [shards, bag_count + 1], each row from 0. */
+void embc_split_bags(const uint64_t *keys, const int64_t *owners, const int64_t *offsets,
+                     size_t bag_count, uint32_t shards, uint64_t *split_keys,
+                     int64_t *split_offsets);
+
 /* ---- Commits, snapshots and models ---- */
 
 /* Makes all steps so far durable. Here and below, `step_count` may be NULL. */

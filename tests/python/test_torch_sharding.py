@@ -8,6 +8,7 @@ import datetime
 import math
 import os
 import signal
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -212,6 +213,18 @@ def prefetching_changes_no_bits(client):
     assert_same(rows[1:], rows[:1] * 2)
 
 
+def keys_go_with_the_announcement_while_batches_keep_their_size(client):
+    bags = [EmbeddingBag(declare(client, name), "sum", world()) for name in "ab"]
+    exchanges = []
+    for sizes in [(2, 9)] * 3 + [(2, 90), (2, 90), (0, 9), (2, 9)]:
+        with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
+            for bag, size in zip(bags, sizes):
+                keys = keys_for(0, bags=size if dist.get_rank() == 1 else 0, length=20)
+                assert_close(bag(keys), rows_of(bag.table)[keys].sum(1))
+        exchanges.append(spy.call_count)
+    assert exchanges == [6, 5, 4, 5, 4, 4, 5]
+
+
 def adagrad_on_a_sharded_dtensor(client):
     from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
@@ -243,6 +256,10 @@ def mistakes_raise_on_every_rank(client):
         module(keys_for(0))
     with pytest.raises(embcache.InvalidError, match="not making the same call"):
         (first if rank else second)(keys_for(0))
+    both = EmbeddingBagCollection([table, second.table], process_group=world())
+    both(features := dict.fromkeys(both.tables, keys_for(0)))
+    with pytest.raises(embcache.InvalidError, match="not making the same call"):
+        both(features) if rank else first(keys_for(0))
     with pytest.raises(embcache.InvalidError, match="alike"), torch.set_grad_enabled(rank == 0):
         first(keys_for(0))
     with pytest.raises(embcache.InvalidError, match="give the module the same process_group"):
@@ -281,6 +298,7 @@ SCENARIOS = [
     scaling_clipping_and_accumulation_under_ddp,
     bad_gradient_for_one_shard_refuses_the_step_on_all,
     prefetching_changes_no_bits,
+    keys_go_with_the_announcement_while_batches_keep_their_size,
     adagrad_on_a_sharded_dtensor,
     mistakes_raise_on_every_rank,
     ranks_that_swap_shards_are_refused,
@@ -307,6 +325,10 @@ def test_owner_of_a_key_never_changes_and_owners_are_even():
     keys = [0, 1, 2, 2**32, -1, -(2**63), 2**63 - 1]
     for shards in (1, 2, 3, 1024):
         assert shard_of(keys, shards).tolist() == [documented(key, shards) for key in keys]
+    unsigned = np.array(keys).view(np.uint64)[::-1]
+    assert shard_of(unsigned, 3).tolist() == [documented(key, 3) for key in keys[::-1]]
+    with pytest.raises(embcache.InvalidError, match="shards must be an integer from 1"):
+        shard_of(keys, 0)
     for stride in (1, 7, 2**32):
         counts = np.bincount(shard_of(np.arange(70_000) * stride, 7))
         assert abs(counts - 10_000).max() < 500

@@ -239,6 +239,8 @@ _IMMEDIATE: dict[str, tuple[Any, list[Any]]] = {
     "scan_step_count": (c_uint64, [_P]),
     "scan_tables": (POINTER(CTableInfo), [_P, _SIZE]),
     "scan_close": (None, [_P]),
+    "shard_of": (None, [_P, c_size_t, c_uint32, _P]),
+    "split_bags": (None, [_P, _P, _P, c_size_t, c_uint32, _P, _P]),
 }
 
 

@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 
 import embcache
+from embcache._arguments import address, whole
+from embcache._native import library
 
 T = TypeVar("T")
 Integers = npt.NDArray[np.int64]
@@ -22,16 +24,11 @@ def shard_of(keys: npt.ArrayLike, shards: int) -> Integers:
 
     It is SplitMix64's output function, whose top 32 bits are then scaled to ``shards``.
     """
-    mixed = np.atleast_1d(np.asarray(keys)).astype(np.uint64)
-    mixed ^= mixed >> np.uint64(30)
-    mixed *= np.uint64(0xBF58476D1CE4E5B9)
-    mixed ^= mixed >> np.uint64(27)
-    mixed *= np.uint64(0x94D049BB133111EB)
-    mixed ^= mixed >> np.uint64(31)
-    mixed >>= np.uint64(32)
-    mixed *= np.uint64(shards)
-    mixed >>= np.uint64(32)
-    return mixed.view(np.int64)
+    flat = np.ascontiguousarray(keys).astype(np.int64, copy=False)
+    owners = np.empty_like(flat)
+    shards = whole(shards, "shards", 1, 2**32 - 1)
+    library().shard_of(address(flat), flat.size, shards, address(owners))
+    return owners
 
 
 @contextlib.contextmanager

@@ -7,15 +7,18 @@ owner's part of every bag, answered with partial sums.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 import embcache
+from embcache._arguments import address
+from embcache._native import library
 
-from ._bags import Bags, running_total
+from ._announcement import announce
+from ._bags import Bags
 from ._ranks import Integers, Ranks, shard_of
 
 
@@ -29,11 +32,20 @@ class Piece:
         """In the answer."""
         return len(self.keys) if self.offsets is None else len(self.offsets) - 1
 
-    def arrays(self) -> list[Integers]:
-        return [self.keys] if self.offsets is None else [self.keys, self.offsets]
 
-    def sizes(self) -> tuple[int, int]:
-        return len(self.keys), 0 if self.offsets is None else len(self.offsets)
+def _pack(pieces: list[Piece]) -> list[Integers]:
+    """Each piece's keys and offsets, after the lengths of them all."""
+    arrays = [a for p in pieces for a in (p.keys, p.keys[:0] if p.offsets is None else p.offsets)]
+    return [np.array([len(array) for array in arrays], np.int64), *arrays]
+
+
+def _unpack(block: Integers, count: int) -> list[Piece]:
+    ends = itertools.accumulate(block[: 2 * count].tolist(), initial=2 * count)
+    arrays = [block[start:end] for start, end in itertools.pairwise(ends)]
+    return [
+        Piece(keys, offsets if len(offsets) else None)
+        for keys, offsets in zip(arrays[::2], arrays[1::2], strict=True)
+    ]
 
 
 def _owners_pool(bags: Bags, shards: int) -> bool:
@@ -43,14 +55,21 @@ def _owners_pool(bags: Bags, shards: int) -> bool:
     return len(bags.keys) >= 2 * shards * (len(bags.offsets) - 1) > 0
 
 
+def _split_bags(keys: Integers, offsets: Integers, shards: int) -> list[Piece]:
+    given = keys, shard_of(keys, shards), offsets
+    split_keys, split_offsets = np.empty_like(keys), np.empty((shards, len(offsets)), np.int64)
+    library().split_bags(
+        *map(address, given), len(offsets) - 1, shards, address(split_keys), address(split_offsets)
+    )
+    spans = itertools.pairwise(itertools.accumulate(split_offsets[:, -1].tolist(), initial=0))
+    return [Piece(split_keys[start:end], own) for (start, end), own in zip(spans, split_offsets)]
+
+
 def _split(bags: Bags, shards: int) -> tuple[list[Piece], Integers | None]:
     """Returns each owner's piece, and for distinct keys the place of each key among them."""
     if _owners_pool(bags, shards):
         assert bags.offsets is not None
-        owners = shard_of(bags.keys, shards)
-        # A pass for each owner; a bag has more keys than there are owners.
-        positions = (np.flatnonzero(owners == owner) for owner in range(shards))
-        return [Piece(bags.keys[at], np.searchsorted(at, bags.offsets)) for at in positions], None
+        return _split_bags(bags.keys, bags.offsets, shards), None
     distinct, places = np.unique(bags.keys, return_inverse=True)
     owners = shard_of(distinct, shards)
     order = np.argsort(owners.astype(np.min_scalar_type(shards)), kind="stable")
@@ -81,48 +100,18 @@ class Route:
             for ours, theirs in zip(self._features, features, strict=True)
         )
 
-    def announce(self, call: int) -> Integers | None:
-        """Exchanges the sizes of the pieces, and returns them unless all ranks have these keys.
-
-        ``call`` says what this rank is doing, which must be what the others are doing.
-        """
-        header = [
-            [call, self.serial, *(size for piece in pieces for size in piece.sizes())]
-            for pieces in self.asked
-        ]
-        sent = torch.tensor(header, device=self.ranks.carrier())
-        received = torch.empty_like(sent)
-        each = [1] * self.ranks.size
-        self.ranks.start_exchange(received, sent, each, each)()
-        theirs: Integers = received.cpu().numpy()
-        others = np.flatnonzero(theirs[:, 0] != call).tolist()
-        if others:
-            raise embcache.InvalidError(
-                f"rank {self.ranks.rank} and ranks {others} are not making the same call; all must "
-                "call the same sharded modules in the same order, with or without gradients alike"
-            )
-        if self.serial and (theirs[:, 1] == self.serial).all():
-            return None
-        return theirs[:, 2:]
-
-    def send(self, sizes: Integers, serial: int) -> None:
-        """Starts the exchange of keys, which goes on in the background."""
-        ranks = self.ranks
-        arrays = [array for pieces in self.asked for piece in pieces for array in piece.arrays()]
-        sent = torch.from_numpy(np.concatenate(arrays)).to(ranks.carrier())
-        sent_sizes = [sum(sum(piece.sizes()) for piece in pieces) for pieces in self.asked]
-        received = sent.new_empty(int(sizes.sum()))
-        wait = ranks.start_exchange(received, sent, sizes.sum(axis=1).tolist(), sent_sizes)
+    def send(self, call: int, serial: int, urgent: bool) -> None:
+        """Starts the exchange of keys and names it ``serial``, unless all ranks have these keys."""
+        rank, count = self.ranks.rank, len(self._features)
+        blocks = [_pack(pieces) for owner, pieces in enumerate(self.asked) if owner != rank]
+        wait = announce(self.ranks, call, self.serial, blocks, urgent)
+        if wait is None:
+            return
+        own = self.asked[rank]
 
         def arrive() -> list[list[Piece]]:
-            wait()
-            parts = np.split(received.cpu().numpy(), running_total(sizes.reshape(-1))[1:-1])
-            pieces = [
-                Piece(keys, offsets if len(offsets) else None)
-                for keys, offsets in zip(parts[::2], parts[1::2], strict=True)
-            ]
-            count = len(pieces) // ranks.size
-            return [pieces[start : start + count] for start in range(0, len(pieces), count)]
+            served = [_unpack(block, count) for block in wait()]
+            return [*served[:rank], own, *served[rank:]]
 
         self.serial, self._served, self._arrive = serial, None, arrive
 

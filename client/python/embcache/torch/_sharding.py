@@ -87,10 +87,8 @@ class Sharded:
         if not self._checked:
             check_shards(self.ranks, [bags.proxy.table for bags in features])
             self._checked = True
-        sizes = route.announce(self._name << 2 | call)
-        if sizes is not None:
-            self._serial += 1
-            route.send(sizes, self._serial)
+        route.send(self._name << 2 | call, self._serial + 1, urgent=call != _PREFETCH)
+        self._serial += 1
 
     def pass_on_prefetches(self, client: embcache.Client) -> None:
         """Tells the daemon of the keys that have come since this was last called."""
