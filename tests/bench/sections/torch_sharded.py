@@ -1,13 +1,14 @@
 """The "hot" workload on 2 ranks over gloo, beside TorchRec's sharded EmbeddingBagCollection.
 
 Each rank takes half of every batch and has half the threads, and ours has its own daemon. Both
-sides use row-wise Adagrad and take the same KeyedJaggedTensor. TorchRec runs fused, without bounds
-checks, and sharded by table, the plan that exchanges least. Bytes are those that the ranks' TCP
-sockets received.
+sides use row-wise Adagrad and take the same KeyedJaggedTensor. TorchRec runs fused and without
+bounds checks. The target is against its fastest plan, whole tables on each rank. Its plan by rows
+spreads a table as we do. Bytes are those that the ranks' TCP sockets received.
 """
 
 import contextlib
 import dataclasses
+import functools
 import os
 import socket
 import struct
@@ -23,7 +24,7 @@ import bench.fbgemm  # noqa: F401
 import embcache
 from bench.report import Report, alternate
 from bench.trainer import EPS, FILL_KEYS, LR, row_bytes
-from bench.workload import HOT, THREADS, Shape
+from bench.workload import HOT, THREADS, Keys, Shape
 from embcache.torch import EmbeddingBagCollection, Optimizer, shard_of
 from harness.daemon import Daemon
 from harness.ranks import run_ranks
@@ -31,7 +32,9 @@ from harness.ranks import run_ranks
 RANKS = 2
 RANK_THREADS = max(THREADS // RANKS, 1)
 STEPS = 12  # in a round
+CHECKED_STEPS = 4
 TOLERANCE = 1e-4
+PEERS = {"TorchRec": False, "TorchRec by rows": True}
 BYTES_RECEIVED = struct.Struct("128xQ")  # in struct tcp_info
 
 Step = Callable[[Any], torch.Tensor]
@@ -51,17 +54,18 @@ def tcp_bytes() -> int:
 
 
 def our_tables(client: embcache.Client, shape: Shape) -> list[embcache.Table]:
-    """All of this rank's rows exist, in the cache."""
+    """All of this rank's rows exist, in the cache, which is filled as in the other sections."""
     tables = [client.table(f"t{i}", shape.dim, "rowwise_adagrad") for i in range(shape.tables)]
-    owned = np.flatnonzero(shard_of(np.arange(shape.rows), RANKS) == dist.get_rank())
-    for table in tables:
-        for keys in np.array_split(owned, -(-shape.rows // FILL_KEYS)):
-            batch = client.lookup([embcache.Feature(table, keys, np.array([0, len(keys)]))])
-            client.step([(batch, [np.zeros((1, shape.dim), np.float32)])], lr=0.0)
+    arrivals = shape.arrival_order()
+    owned = arrivals[shard_of(arrivals, RANKS) == dist.get_rank()]
+    zeros = [np.zeros((1, shape.dim), np.float32)] * shape.tables
+    for keys in np.array_split(owned, -(-shape.tables * len(owned) // FILL_KEYS)):
+        bags = [embcache.Feature(table, keys, np.array([0, len(keys)])) for table in tables]
+        client.step([(client.lookup(bags), zeros)], lr=0.0)
     return tables
 
 
-def torchrec_collection(shape: Shape, names: list[str]) -> Any:
+def torchrec_collection(shape: Shape, names: list[str], by_rows: bool) -> Any:
     import torchrec
     from fbgemm_gpu.split_embedding_configs import EmbOptimType
     from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
@@ -86,7 +90,9 @@ def torchrec_collection(shape: Shape, names: list[str]) -> Any:
         }
     )
     places = {
-        name: sharding_plan.table_wise(i * RANKS // len(names), compute_kernel="fused")
+        name: sharding_plan.row_wise(compute_kernel="fused")
+        if by_rows
+        else sharding_plan.table_wise(i * RANKS // len(names), compute_kernel="fused")
         for i, name in enumerate(names)
     }
     plan = sharding_plan.construct_module_sharding_plan(
@@ -106,15 +112,14 @@ def batches(shape: Shape, names: list[str], seed: int, steps: int) -> list[Any]:
     return [KeyedJaggedTensor(names, torch.tensor(own).ravel(), lengths=lengths) for own in keys]
 
 
-def check(shape: Shape, tables: list[embcache.Table], peer: Any, steps: list[Step]) -> None:
-    """From the same rows, both give the same outputs after several updates."""
-    keys, state = shape.keys(0, 4), peer.state_dict()
+def copy_rows(tables: list[embcache.Table], keys: Keys, peer: Any) -> None:
+    """Gives the peer our values of the rows that these steps use."""
+    state = peer.state_dict()
     for i, table in enumerate(tables):
-        touched = np.unique(keys[:, i])
         for shard in state[f"embedding_bags.{table.name}.weight"].local_shards():
-            shard.tensor[touched] = torch.from_numpy(table.read(touched)["weight"])
-    for batch in batches(shape, [table.name for table in tables], 0, 4):
-        torch.testing.assert_close(*(step(batch) for step in steps), atol=TOLERANCE, rtol=0)
+            first, used = shard.metadata.shard_offsets[0], np.unique(keys[:, i])
+            used = used[(first <= used) & (used < first + len(shard.tensor))]
+            shard.tensor[used - first] = torch.from_numpy(table.read(used)["weight"])
 
 
 def rank_main(sockets: list[str], shape: Shape, rounds: int) -> dict[str, Any]:
@@ -124,10 +129,10 @@ def rank_main(sockets: list[str], shape: Shape, rounds: int) -> dict[str, Any]:
     names = [table.name for table in tables]
     ours = EmbeddingBagCollection(tables, process_group=dist.group.WORLD)
     optimizer = Optimizer(ours, LR, eps=EPS)
-    peer = torchrec_collection(shape, names)
+    peers = {name: torchrec_collection(shape, names, by_rows) for name, by_rows in PEERS.items()}
     gradient = torch.cat(list(torch.from_numpy(shape.gradients())), 1).chunk(RANKS)[dist.get_rank()]
 
-    def their_step(batch: Any) -> torch.Tensor:
+    def their_step(peer: Any, batch: Any) -> torch.Tensor:
         output: torch.Tensor = peer(batch).values()
         output.backward(gradient)
         return output
@@ -156,10 +161,15 @@ def rank_main(sockets: list[str], shape: Shape, rounds: int) -> dict[str, Any]:
 
         return measure
 
-    check(shape, tables, peer, [our_step, their_step])
+    steps: dict[str, Step] = {"ours": our_step}
+    for name, peer in peers.items():
+        copy_rows(tables, shape.keys(0, CHECKED_STEPS), peer)
+        steps[name] = functools.partial(their_step, peer)
+    for batch in batches(shape, names, 0, CHECKED_STEPS):
+        output, *theirs = (step(batch) for step in steps.values())
+        torch.testing.assert_close([output] * len(theirs), theirs, atol=TOLERANCE, rtol=0)
     received: dict[str, float] = {}
     misses = client.stats()["misses"]
-    steps = {"ours": our_step, "TorchRec": their_step}
     times = alternate({name: timed(name, step) for name, step in steps.items()}, rounds)
     assert client.stats()["misses"] == misses, "some rows were not in the cache"
     client.drop_model()  # or the daemon would commit it
@@ -181,6 +191,7 @@ def run(report: Report) -> None:
         ranks = run_ranks(RANKS, rank_main, sockets, shape, 3 if report.quick else 11)
     report.data = times = ranks[0]["seconds"]
     report.ratio("2 ranks: TorchRec ÷ ours", times["TorchRec"], times["ours"], at_least=1)
+    report.ratio("2 ranks: TorchRec by rows ÷ ours", times["TorchRec by rows"], times["ours"])
     for name in times:
         total = sum(rank["bytes"][name] for rank in ranks)
         report.add(f"2 ranks: exchanged in a step, {name}", total / 1e6, "MB")
