@@ -328,9 +328,8 @@ embc_status database_capture(database *self, image *into, embc_error *error) {
     return status;
 }
 
-embc_status database_add_run(database *self, const ordered *order, size_t count,
-                             stored_row (*row_at)(void *, uint32_t), void *context, run **out,
-                             embc_error *error) {
+embc_status database_add_run(database *self, size_t count, stored_row (*row_at)(void *, size_t),
+                             void *context, run **out, embc_error *error) {
     trail().clear();
     Status status;
     {
@@ -339,7 +338,7 @@ embc_status database_add_run(database *self, const ordered *order, size_t count,
         status = writer.Open(INCOMING);
         std::string value;
         for (size_t i = 0; i < count && status.ok(); i++) {
-            stored_row row = row_at(context, order[i].place);
+            stored_row row = row_at(context, i);
             entry_head head = entry_head_of(&row);
             value.assign(reinterpret_cast<char *>(&head), sizeof head);
             value.append(static_cast<const char *>(row.bytes), row.size);

@@ -25,10 +25,10 @@ void database_close(struct database *);
 /* Fills the manifest and the runs of an empty image. */
 embc_status database_capture(struct database *, struct image *, embc_error *);
 
-/* Writes rows as the newest run, and gives a hold on it. `row_at` gives the row at a place. */
-embc_status database_add_run(struct database *, const struct ordered *, size_t count,
-                             struct stored_row (*row_at)(void *context, uint32_t place),
-                             void *context, struct run **, embc_error *);
+/* Writes rows as the newest run, and gives a hold on it. `row_at` is asked for each in turn. */
+embc_status database_add_run(struct database *, size_t count,
+                             struct stored_row (*row_at)(void *context, size_t), void *context,
+                             struct run **, embc_error *);
 
 void database_shape(struct database *, struct shape *);
 uint64_t database_table_bytes(struct database *, uint32_t table);

@@ -4,7 +4,7 @@
 
 enum {
     FEWEST_RUNS = 4,     /* that are worth a merge */
-    CROWDED_LEVELS = 14, /* each costs every read a look at a filter */
+    CROWDED_LEVELS = 14, /* each costs every read a look at a guide */
     FEW_FREE_LEVELS = 16,
 };
 

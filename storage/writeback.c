@@ -259,6 +259,12 @@ struct stored_row writeback_row(const struct writeback *buffer, uint32_t place) 
                                entry->bytes};
 }
 
+void writeback_prefetch(const struct writeback *buffer, uint32_t place, uint32_t likely_size) {
+    enum { LINE_BYTES = 64 };
+    for (uint64_t at = 0; at < min_u64(entry_bytes(likely_size), KIB); at += LINE_BYTES)
+        __builtin_prefetch((const char *)entry_at(buffer, place) + at, 0, 2);
+}
+
 bool writeback_retire_page(struct writeback *buffer, struct backlog *backlog) {
     struct batch *batch = STAILQ_FIRST(&backlog->sealed);
     struct page *page = batch->first;

@@ -53,9 +53,10 @@ bool writeback_get(const struct writeback *, const struct backlog *, struct row_
 void writeback_seal(struct writeback *, struct backlog *);
 void writeback_seal_cut(struct writeback *, struct backlog *);
 
-/* These two need no lock. `rows` has room for all of a sealed batch. */
+/* These three need no lock. `rows` has room for all of a sealed batch. */
 void writeback_list(const struct writeback *, const struct batch *, struct ordered *rows);
 struct stored_row writeback_row(const struct writeback *, uint32_t place);
+void writeback_prefetch(const struct writeback *, uint32_t place, uint32_t likely_size);
 
 /* Frees one page of the oldest sealed batch, and says whether it has more. */
 bool writeback_retire_page(struct writeback *, struct backlog *);

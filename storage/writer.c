@@ -36,8 +36,19 @@ static void capture(struct store *store) {
     pthread_mutex_lock(&storage->lock);
 }
 
-static struct stored_row row_at(void *buffer, uint32_t place) {
-    return writeback_row(buffer, place);
+struct sorted_batch {
+    const struct writeback *buffer;
+    const struct ordered *rows;
+    size_t count;
+};
+
+static struct stored_row row_at(void *context, size_t at) {
+    enum { AHEAD = 4 };
+    const struct sorted_batch *batch = context;
+    struct stored_row row = writeback_row(batch->buffer, batch->rows[at].place);
+    if (at + AHEAD < batch->count)
+        writeback_prefetch(batch->buffer, batch->rows[at + AHEAD].place, row.size);
+    return row;
 }
 
 static embc_status make_run(struct store *store, const struct batch *batch, struct run **run,
@@ -47,8 +58,9 @@ static embc_status make_run(struct store *store, const struct batch *batch, stru
     if (!rows)
         return FAIL_NO_MEMORY(error, "sorting rows");
     writeback_list(buffer, batch, rows);
-    embc_status status = database_add_run(store->database, order_rows(rows, batch->rows),
-                                          batch->rows, row_at, buffer, run, error);
+    struct sorted_batch sorted = {buffer, order_rows(rows, batch->rows), batch->rows};
+    embc_status status =
+        database_add_run(store->database, batch->rows, row_at, &sorted, run, error);
     free(rows);
     if (status == EMBC_OK)
         store_update_shape(store);

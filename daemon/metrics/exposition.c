@@ -52,7 +52,7 @@ static const struct family families[] = {
     {"disk_read_bytes_total", ENGINE(storage.disk_read_bytes), U64, 0, "Read from the store."},
     {"disk_written_bytes_total", ENGINE(storage.disk_written_bytes), U64, 0,
      "Written to the store, compaction included."},
-    {"storage_index_bytes", ENGINE(storage.index_bytes), U64, 0, "Indexes and filters in RAM."},
+    {"storage_index_bytes", ENGINE(storage.index_bytes), U64, 0, "Indexes of the rows on disk, in RAM."},
     {"storage_failing", ENGINE(storage_failing), FLAG, 0, "1 while the disk is full or failing."},
     {"storage_io_uring", ENGINE(storage.io_uring), FLAG, 0, "1 if io_uring is in use."},
     {"storage_direct_io", ENGINE(storage.direct_io), FLAG, 0, "1 if direct I/O is in use."},

@@ -5,6 +5,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 static void commit_now(struct store_trial *trial, const char *snapshot) {
@@ -156,6 +157,31 @@ static void a_view_outlives_its_snapshot(void **state) {
     assert_int_equal(store_delete_snapshot(trial->store, "s", &trial->error), EMBC_NOT_FOUND);
 }
 
+static size_t count_in(const char *folder) {
+    struct listing listing;
+    assert_int_equal(disk_list(folder, &listing, NULL), EMBC_OK);
+    size_t count = (size_t)listing.count;
+    listing_free(&listing);
+    return count;
+}
+
+/* Storage allows itself a quarter of the limit that it starts under. */
+static void reads_take_turns_with_a_few_descriptors(void **state) {
+    struct store_trial *trial = *state;
+    struct rlimit usual;
+    getrlimit(RLIMIT_NOFILE, &usual);
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){count_in("/proc/self/fd") + 4, usual.rlim_max});
+    embc_status status = store_trial_open(trial);
+    setrlimit(RLIMIT_NOFILE, &usual);
+    assert_ok(trial, status);
+    assert_ok(trial, store_trial_put_some(trial, 6000));
+    merge_all(trial);
+    assert_ok(trial, store_trial_put_some(trial, 1500));
+    commit_now(trial, NULL);
+    assert_true(count_in(store_trial_path(trial, "").text) > 20);
+    assert_ok(trial, store_trial_check_reads(trial));
+}
+
 static void a_model_opens_only_for_its_owner(void **state) {
     struct store_trial *trial = *state;
     assert_ok(trial, store_trial_open(trial));
@@ -194,6 +220,7 @@ int main(void) {
         STORE_TEST(an_expired_row_does_not_uncover_an_older_version),
         STORE_TEST(dropping_gives_the_space_back),
         STORE_TEST(a_view_outlives_its_snapshot),
+        STORE_TEST(reads_take_turns_with_a_few_descriptors),
         STORE_TEST(a_model_opens_only_for_its_owner),
         STORE_TEST(a_second_daemon_is_refused),
     };

@@ -95,7 +95,7 @@ def test_keys_that_were_never_stored_cost_next_to_no_disk_reads(make_daemon):
             client.lookup([unpooled(table, batch)], train=False)
         return client.stats()["disk_read_bytes"] - before
 
-    bytes_read_for(stored[:10_000])  # brings the filters and the indexes in
+    bytes_read_for(stored[:10_000])  # brings the guides in
     row_bytes = 10_000 * 256
     assert bytes_read_for(stored[10_000:20_000]) >= row_bytes
     # Merges that the restart interrupted read too, until they end.

@@ -81,14 +81,13 @@ def stored_evenly(daemon, rows):
     return client, counting_table(client, dim=1)
 
 
-def test_keys_that_were_never_stored_cost_next_to_no_reads(daemon):
-    client, table = stored_evenly(daemon, 100_000)
-    keys = np.arange(100_000) * 2 + 1
+def test_a_row_that_a_guide_names_by_chance_is_not_taken_for_the_key(daemon):
+    client, table = stored_evenly(daemon, 200_000)
+    keys = np.arange(200_000) * 2 + 1
     assert not table.read(keys[:20_000])["weight"].any()  # brings the guides in
     before = client.stats()["disk_read_bytes"]
     assert not table.read(keys[20_000:])["weight"].any()
-    # Some tags do match by chance, and those rows are told to be other keys'.
-    assert 0 < client.stats()["disk_read_bytes"] - before < 400 * 4096
+    assert client.stats()["disk_read_bytes"] > before, "no tag matched by chance"
 
 
 def test_rows_are_found_when_their_guides_do_not_fit_in_ram(make_daemon):

@@ -8,10 +8,10 @@ from bench.cold.peers import Baseline, resumed, stopped
 from bench.report import alternate, duration
 
 
-def race(report, ours, rounds, baseline_timed_steps=None):
-    """`rounds` has the batches of each; the first is a warm-up. With `baseline_timed_steps`, the
-    baseline skips the reads of all but a round's last steps, and is timed on those alone, starting
-    with no compaction owed. That favours it: ours is always timed with all of its merges."""
+def race(report, ours, rounds, baseline_timed_steps):
+    """`rounds` has the batches of each; the first is a warm-up. The baseline skips the reads of all
+    but a round's last steps, and is timed on those alone, starting with no compaction owed. That
+    favours it: ours is timed on every step, with all of its merges."""
     steps = []
 
     def our_round(number):
@@ -24,9 +24,8 @@ def race(report, ours, rounds, baseline_timed_steps=None):
         batches = rounds[number]
         if not number:
             return baseline.run(Baseline.AGE, batches)
-        if baseline_timed_steps:
-            untimed, batches = np.split(batches, [-baseline_timed_steps])
-            baseline.run(Baseline.AGE, untimed)
+        untimed, batches = np.split(batches, [-baseline_timed_steps])
+        baseline.run(Baseline.AGE, untimed)
         return baseline.run(Baseline.TRAIN, batches) / len(batches)
 
     with (

@@ -1,7 +1,4 @@
-"""Training with the table on disk, at full size: speed, memory, commits and crashes.
-
-There is no time here for whole cycles of merges; "cold_steady" has those.
-"""
+"""Training with the table on disk, at full size: speed, memory, commits and crashes."""
 
 import statistics
 import tempfile
@@ -19,8 +16,10 @@ from embcache import Feature
 
 
 def step_rate(report, ours, stream):
-    rounds = [stream.take(steps) for steps in (50, 60, 60, 60, 60)]
-    race(report, ours, rounds, baseline_timed_steps=6)
+    """The timed rounds together cover a whole cycle of merges."""
+    steps = 30 if report.quick else 300
+    rounds = [stream.take(count) for count in (steps // 3, *[steps] * 4)]
+    race(report, ours, rounds, baseline_timed_steps=steps // 6)
     report.data["stats after training"] = ours.client.stats()
 
 

@@ -41,7 +41,7 @@ def load(client, rows):
 
 
 def run(report: Report) -> None:
-    rows = 50_000 if report.quick else 250_000
+    rows = 50_000 if report.quick else 1_000_000
     settings = {"server.threads": THREADS, "cache.device": "cpu", "cache.size": "192MiB"}
     with Daemon(settings, variant="release") as daemon:
         load(daemon.start().connect(), rows)
