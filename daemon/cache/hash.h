@@ -6,8 +6,9 @@
 #include <stdint.h>
 
 static inline uint64_t hash_key(uint64_t key, uint64_t seed) {
-    unsigned __int128 product = (unsigned __int128)(key ^ seed) * UINT64_C(0x9e3779b97f4a7c15);
-    return ((uint64_t)product ^ (uint64_t)(product >> 64)) * UINT64_C(0xd1342543de82ef95);
+    const uint64_t factor = UINT64_C(0x9e3779b97f4a7c15);
+    uint64_t high = (uint64_t)((unsigned __int128)(key ^ seed) * factor >> 64);
+    return ((key ^ seed) * factor ^ high) * UINT64_C(0xd1342543de82ef95);
 }
 
 #endif

@@ -2,7 +2,10 @@
 
 #include "daemon/engine/state.h"
 
-enum { AHEAD = 16 };
+enum {
+    AHEAD = 16,
+    BLOCK_ROWS = 256, /* few enough that their slots stay in the first-level cache and the TLB */
+};
 
 struct search {
     struct engine *engine;
@@ -25,25 +28,32 @@ static void find_again(const struct cache *cache, uint32_t table, const uint64_t
     }
 }
 
-static void locate_range(void *context, uint32_t index, uint32_t thread) {
-    (void)thread;
-    const struct search *search = context;
+/* A block's own arrays would otherwise wait for memory behind its random accesses. */
+static void prefetch_arrays(const struct plan *plan, size_t row) {
+    __builtin_prefetch(&plan->batch.row_keys[row]);
+    __builtin_prefetch(&plan->uses[row]);
+    __builtin_prefetch(&plan->slots[row]);
+    __builtin_prefetch(&plan->places[row]);
+}
+
+static void locate_block(const struct search *search, struct row_range *range, size_t begin,
+                         size_t end) {
     const struct plan *plan = search->plan;
     const struct cache *cache = &search->engine->tiers[TIER_DEVICE];
     const struct policy policy = search->engine->policy;
     const struct names *names = &search->engine->names;
-    struct row_range *range = &plan->ranges[index];
     const struct table *table = plan->tables[range->table].table;
-    (plan->searched ? find_again
-                    : cache_find_many)(cache, table->number, plan->batch.row_keys + range->begin,
-                                       range->end - range->begin, plan->slots + range->begin);
+    (plan->searched ? find_again : cache_find_many)(
+        cache, table->number, plan->batch.row_keys + begin, end - begin, plan->slots + begin);
     uint32_t slot_bytes = table->layout.slot_bytes;
     uint32_t name = plan->name;
     bool newest = name == names->newest;
     bool touch = search->touch;
     uint32_t missing = 0;
     uint32_t loading = 0;
-    for (uint32_t i = range->begin, end = range->end; i < end; i++) {
+    for (size_t i = begin; i < end; i++) {
+        if (i % 8 == 0)
+            prefetch_arrays(plan, min_u64(i + BLOCK_ROWS, plan->batch.row_count - 1));
         uint32_t slot = plan->slots[i];
         if (slot == NO_SLOT) {
             missing++;
@@ -58,8 +68,17 @@ static void locate_range(void *context, uint32_t index, uint32_t thread) {
             row->name =
                 !newest && names_live(names, row->name) ? newer_name(row->name, name) : name;
     }
-    range->counts[0] = missing;
-    range->counts[1] = loading;
+    range->counts[0] += missing;
+    range->counts[1] += loading;
+}
+
+static void locate_range(void *context, uint32_t index, uint32_t thread) {
+    (void)thread;
+    const struct search *search = context;
+    struct row_range *range = &search->plan->ranges[index];
+    range->counts[0] = range->counts[1] = 0;
+    for (size_t begin = range->begin; begin < range->end; begin += BLOCK_ROWS)
+        locate_block(search, range, begin, min_u64(begin + BLOCK_ROWS, range->end));
 }
 
 struct whereabouts locate_rows(struct engine *engine, struct plan *plan, bool touch) {

@@ -18,9 +18,8 @@ struct uses {
     bool plain;    /* there is one feature, and nothing to scale or clamp */
 };
 
-SHARED struct uses uses_of(const struct row_range *range) {
+SHARED struct uses uses_of(const struct row_range *range, const struct coefficients *c) {
     const struct batch_table *table = range->table;
-    const struct coefficients *c = &range->coefficients;
     return (struct uses){
         .bags = range->batch->use_bags,
         .features = table->feature_count > 1 ? range->batch->use_features : NULL,
@@ -110,7 +109,7 @@ static double squared_norm(const lanes *values, uint32_t dim) {
 }
 
 static double measure(const struct row_range *range) {
-    struct uses uses = uses_of(range);
+    struct uses uses = uses_of(range, &range->coefficients);
     uint32_t dim = range->table->layout->weight.width;
     const uint32_t *row_uses = range->batch->row_uses;
     lanes g[MAX_ROW_VECTORS];

@@ -5,7 +5,7 @@
 
 #include "kernels/cpu/gradients.h"
 
-enum { UPDATE_BYTES_IN_FLIGHT = 2048, TOUCH_ROWS = 8 };
+enum { UPDATE_BYTES_IN_FLIGHT = 1024, TOUCH_ROWS = 8 };
 
 /* Constants where the code is specialised. */
 struct row_shape {
@@ -60,9 +60,24 @@ static void store_within_max_norm(char *row, embc_dtype dtype, uint32_t dim, dou
     }
 }
 
+SHARED void prefetch_column(const char *array, embc_dtype dtype, uint32_t column) {
+    if (column * dtype_bytes(dtype) % LINE_BYTES == 0)
+        __builtin_prefetch(array + column * dtype_bytes(dtype));
+}
+
+/* A core has few lines in flight, so a whole row's prefetches at once would stall it, and then
+ * leave memory idle during the arithmetic. Each column fetches its own share of a later row. */
+SHARED void prefetch_columns(const struct row_shape *shape, const char *later, uint32_t column) {
+    prefetch_column(later, shape->dtype, column);
+    for (uint32_t state = 0; state < elementwise_states(shape->optimizer); state++)
+        prefetch_column(later + shape->state_offsets[state], shape->state_dtype, column);
+}
+
 /* With max_norm, the new weights wait in `g` until their norm is known. */
 SHARED void update_columns(const struct row_shape *shape, const struct coefficients *c, char *row,
-                           uint32_t column, lanes *g, float factor, uint64_t noise) {
+                           const char *later, uint32_t column, lanes *g, float factor,
+                           uint64_t noise) {
+    prefetch_columns(shape, later, column);
     bool rowwise = is_rowwise(shape->optimizer);
     uint32_t states = elementwise_states(shape->optimizer);
     uint32_t count = lesser(shape->dim - column, LANES);
@@ -87,9 +102,11 @@ SHARED void update_columns(const struct row_shape *shape, const struct coefficie
 }
 
 SHARED void update_row(const struct row_shape *shape, const struct coefficients *c, char *row,
-                       lanes *g, uint64_t noise) {
+                       const char *later, lanes *g, uint64_t noise) {
+    if (is_rowwise(shape->optimizer) || !shape->aligned)
+        __builtin_prefetch(later + shape->bytes - 1);
     float factor = is_rowwise(shape->optimizer) ? decay_rowwise(shape, c, row, g) : 0;
-    FOR_COLUMNS(shape->dim, update_columns(shape, c, row, column, g, factor, noise));
+    FOR_COLUMNS(shape->dim, update_columns(shape, c, row, later, column, g, factor, noise));
     if (shape->max_norm)
         store_within_max_norm(row, shape->dtype, shape->dim,
                               max_norm_factor(c, squared_norm(g, shape->dim)), g, noise);
@@ -109,8 +126,8 @@ SHARED void touch_pages(const char *memory, const uint64_t *places, uint32_t beg
 SHARED void update_shaped(const struct row_range *range, const struct row_shape *shape, lanes *g) {
     /* Copies, which the compiler can keep in registers across the stores to rows. */
     const struct coefficients c = range->coefficients;
-    const struct uses uses = uses_of(range);
-    const struct uses passed_uses = uses;
+    const struct uses uses = uses_of(range, &c);
+    const struct uses passed_uses = uses_of(range, &range->coefficients);
     char *memory = range->memory;
     const uint64_t *places = range->places;
     const uint32_t *row_uses = range->batch->row_uses;
@@ -119,21 +136,26 @@ SHARED void update_shaped(const struct row_range *range, const struct row_shape 
 
     bool rounds = shape->dtype != EMBC_FP32 || shape->state_dtype != EMBC_FP32;
     uint32_t ahead = prefetch_distance(shape->bytes, UPDATE_BYTES_IN_FLIGHT);
+    touch_pages(memory, places, range->begin, lesser(range->begin + TOUCH_ROWS + ahead, end),
+                shape->bytes);
     for (uint32_t row = range->begin; row < lesser(range->begin + ahead, end); row++)
         prefetch_bytes(memory + places[row], shape->bytes, shape->aligned);
     for (uint32_t row = range->begin; row < end; row++) {
         if ((row - range->begin) % TOUCH_ROWS == 0)
             touch_pages(memory, places, row + TOUCH_ROWS + ahead,
                         lesser(row + 2 * TOUCH_ROWS + ahead, end), shape->bytes);
-        prefetch_bytes(memory + places[lesser(row + ahead, end - 1)], shape->bytes, shape->aligned);
+        const char *later = memory + places[lesser(row + ahead, end - 1)];
         uint64_t noise = rounds ? row_noise(c.noise, row_keys[row]) : 0;
-        if (IS_FIXED(shape->dim) && shape->dim <= MAX_BLOCK_VECTORS * LANES && uses.plain) {
+        if (IS_FIXED(shape->dim) && shape->dim <= MAX_BLOCK_VECTORS * LANES) {
             lanes in_registers[MAX_BLOCK_VECTORS] = {0};
-            sum_row(&uses, true, shape->dim, row_uses[row], row_uses[row + 1], in_registers);
-            update_row(shape, &c, memory + places[row], in_registers, noise);
+            if (uses.plain)
+                sum_row(&uses, true, shape->dim, row_uses[row], row_uses[row + 1], in_registers);
+            else
+                sum_row(&uses, false, shape->dim, row_uses[row], row_uses[row + 1], in_registers);
+            update_row(shape, &c, memory + places[row], later, in_registers, noise);
         } else {
             sum_any_row(&passed_uses, shape->dim, row_uses[row], row_uses[row + 1], g);
-            update_row(shape, &c, memory + places[row], g, noise);
+            update_row(shape, &c, memory + places[row], later, g, noise);
         }
     }
 }
