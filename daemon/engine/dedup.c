@@ -16,6 +16,7 @@ enum {
     HASH_AHEAD = 16,
     STREAM_AHEAD = 256,
     LINE_ENTRIES = 16,
+    SCATTER_USES = 256,
 };
 
 uint64_t dedup_table_size(uint32_t key_count) {
@@ -101,20 +102,25 @@ uint32_t dedup_keys(const struct dedup *d) {
     return row_count;
 }
 
-INLINE void scatter(const struct transpose *t, struct use_arrays out) {
-    uint32_t *restrict rows = t->rows;
+/* Places uses `begin` to `end`, which come before all that have been placed. Their lines are
+ * fetched while the positions are worked out, since stores wait for theirs one after another. */
+static void scatter(const struct transpose *t, size_t begin, size_t end) {
+    const uint32_t *restrict rows = t->rows + begin;
     uint32_t *restrict starts = t->starts;
     const struct use_arrays in = t->in;
-    uint32_t first_row = t->first_row;
-    for (size_t i = t->count; i-- > 0;) {
-        uint32_t to = --starts[rows[i]];
-        rows[i] += first_row;
-        out.bags[to] = in.bags[i];
-        if (out.features)
-            out.features[to] = in.features[i];
-        if (out.scales)
-            out.scales[to] = in.scales[i];
+    const struct use_arrays out = t->out;
+    size_t count = end - begin;
+    uint32_t to[SCATTER_USES];
+    for (size_t i = count; i-- > 0;) {
+        to[i] = --starts[rows[i]];
+        __builtin_prefetch(&out.bags[to[i]], 1);
     }
+    for (size_t i = 0; i < count; i++)
+        out.bags[to[i]] = in.bags[begin + i];
+    for (size_t i = 0; out.features && i < count; i++)
+        out.features[to[i]] = in.features[begin + i];
+    for (size_t i = 0; out.scales && i < count; i++)
+        out.scales[to[i]] = in.scales[begin + i];
 }
 
 /* The scatter would wait for each line of its output in turn, so they are fetched meanwhile. */
@@ -144,13 +150,14 @@ uint32_t dedup_transpose(const struct transpose *t) {
         total += uses;
     }
 
-    if (t->out.features || t->out.scales) {
-        scatter(t, t->out);
-    } else if (t->out.bags) {
-        scatter(t, (struct use_arrays){.bags = t->out.bags});
-    } else {
-        for (uint32_t i = 0, count = t->count, first_row = t->first_row; i < count; i++)
-            t->rows[i] += first_row;
+    uint32_t *rows = t->rows;
+    uint32_t first_row = t->first_row;
+    for (size_t end = t->count, begin; end > 0; end = begin) {
+        begin = end - min_u64(end, SCATTER_USES);
+        if (t->out.bags)
+            scatter(t, begin, end);
+        for (size_t i = begin; i < end; i++)
+            rows[i] += first_row;
     }
     return most;
 }
