@@ -7,6 +7,7 @@ import csv
 import gzip
 import io
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,6 +19,9 @@ Keys = npt.NDArray[np.int64]
 
 COUNTS, CATEGORIES = 13, 26
 NO_ID = -1  # the key of an empty cell
+
+# A spreadsheet's error in the first cell, such as #N/A, is no comment.
+_COMMENT = re.compile(r"#(?![A-Z][A-Z/0]+[!?]?[\t;,|:])|sep=")
 
 
 class DataError(ValueError):
@@ -36,7 +40,7 @@ def _records(path: Path) -> Iterator[tuple[int, list[str]]]:
     separator = None
     try:
         for number, line in enumerate(_lines(path), 1):
-            if not line.strip(" \t\n,;\x1a") or line.startswith(("#", "sep=")):
+            if not line.strip(" \t\n,;\x1a") or _COMMENT.match(line):
                 continue
             line = line.rstrip("\n").replace("::", "\t")
             separator = separator or next((s for s in "\t;,|" if s in line), " ")
@@ -56,9 +60,16 @@ def _number(cell: str, what: str) -> float:
     return value
 
 
+def _count(cell: str) -> float:
+    """pandas writes 5 as 5.0. In 1.382 or 1.000, the point may mark thousands."""
+    if "." in cell.removesuffix(".0"):
+        raise ValueError(f'a count must be a whole number without separators, not "{cell}"')
+    return _number(cell or "0", "a count")
+
+
 def _key(cell: str, base: int, what: str) -> int:
     try:
-        value = int(cell, base)
+        value = int(cell.removesuffix(".0"), base)
     except ValueError:
         value = -1
     if not 0 <= value < 2**64:
@@ -85,7 +96,7 @@ def read_criteo(path: Path, limit: int | None = None) -> tuple[Floats, Floats, K
             if _number(cells[0], "the label") not in (0, 1):
                 raise ValueError(f'the label must be 0 or 1, not "{cells[0]}"')
             labels.append(float(cells[0]))
-            counts.extend(_number(cell or "0", "a count") for cell in cells[1 : 1 + COUNTS])
+            counts.extend(map(_count, cells[1 : 1 + COUNTS]))
             hexadecimal = cells[1 + COUNTS :][:CATEGORIES]
             ids.extend(_key(cell, 16, "an id") if cell else NO_ID for cell in hexadecimal)
         except ValueError as error:

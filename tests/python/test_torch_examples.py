@@ -43,7 +43,7 @@ def test_example_learns_from_made_up_data_and_can_be_run_again(daemon, tmp_path,
     assert_runs_match(*runs, tolerance=0)
 
 
-CLICK = ["1", "3", "", *["-1"] * 11, "ffffffffffffffff", "", *["0a"] * 24]
+CLICK = ["1", "3.0", "", *["-1"] * 11, "ffffffffffffffff", "", *["0a"] * 24]
 
 
 def test_click_log_is_read_however_it_was_saved(tmp_path):
@@ -64,6 +64,7 @@ def test_click_log_is_read_however_it_was_saved(tmp_path):
 def test_ratings_are_read_in_every_movielens_format(tmp_path):
     for text in (
         "userId,movieId,rating,timestamp\n7,31,2.5,1260759144\n",
+        "# from pandas\n7.0,31.0,2.5\n",
         "7::31::2.5::978300760\n",
         "7\t31\t2.5\t881250949",
         "rating;user;item\r\n2,5;7;31\r\n",
@@ -81,6 +82,9 @@ def test_ratings_are_read_in_every_movielens_format(tmp_path):
         ("dlrm", "\t".join(CLICK) + "\n1\t2\n", "data:2: expected a label, 13 counts and 26 ids"),
         ("dlrm", "\t".join(["2", *CLICK[1:]]), 'data:1: the label must be 0 or 1, not "2"'),
         ("dlrm", "\t".join([*CLICK[:-1], "xyz"]), "an id must be a hexadecimal number"),
+        ("dlrm", "\t".join(["1", "1.382", *CLICK[2:]]), 'without separators, not "1.382"'),
+        ("dlrm", "\t".join(["#DIV/0!", *CLICK[1:]]), 'data:1: the label .* not "#DIV/0!"'),
+        ("movielens", "1,2,3\n#N/A,2,3\n", 'data:2: the user .* not "#N/A"'),
         ("movielens", "1,2,3\n1,2,nan\n", 'data:2: the rating must be a plain number, not "nan"'),
         ("movielens", "user,rating\n", "the header must name one movie column"),
     ],
