@@ -12,3 +12,9 @@ $(OUT)/embcached: $(OBJ)/daemon/main.o $(OUT)/libcore.a
 	$(CXX) $(ALL_LDFLAGS) $^ $(CORE_LIBS) -o $@
 
 all: $(OUT)/embcached
+
+# On Skylake a loop runs up to 15% slower if a jump in it happens to cross a 32-byte boundary.
+ALIGN_JUMPS := -Wa,-mbranches-within-32B-boundaries
+ifeq ($(shell $(CC) $(ALIGN_JUMPS) -c -x c /dev/null -o /dev/null 2>&1),)
+$(call objects,daemon/cache/*.c daemon/engine/*.c kernels/cpu/*.c): FILE_FLAGS += $(ALIGN_JUMPS)
+endif
