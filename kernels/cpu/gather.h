@@ -66,7 +66,7 @@ SHARED void pool_columns(const struct gather *g, struct bag bag, uint32_t column
 SHARED void pool_bag(const struct gather *g, struct bag bag) {
     uint32_t dim = g->shape.dim;
     uint32_t column = 0;
-    if (IS_FIXED(dim) && dim <= MAX_BLOCK_VECTORS * LANES) {
+    if (IS_FIXED(dim) && dim % LANES == 0 && dim <= MAX_BLOCK_VECTORS * LANES) {
         pool_columns(g, bag, 0, dim / LANES, LANES);
         return;
     }
@@ -116,8 +116,13 @@ static void gather(const struct bag_range *range) {
     const struct row_layout *layout = range->batch->tables[range->feature->table].layout;
     struct gather_shape shape = {layout->weight.width, layout->weight.dtype,
                                  range->feature->weighted, layout->slot_bytes % LINE_BYTES == 0};
-    bool common = SPECIALISED && shape.dtype == EMBC_FP32 && !shape.weighted && shape.aligned;
-    if (common && shape.dim == 16)
+    bool plain = SPECIALISED && shape.dtype == EMBC_FP32 && !shape.weighted;
+    bool common = plain && shape.aligned;
+    if (plain && shape.dim == 4) /* its MIN_SLOT_BYTES never reach into a second line */
+        gather_shaped(range, (struct gather_shape){4, EMBC_FP32, false, true});
+    else if (plain && shape.dim == 8)
+        gather_shaped(range, (struct gather_shape){8, EMBC_FP32, false, false});
+    else if (common && shape.dim == 16)
         gather_shaped(range, (struct gather_shape){16, EMBC_FP32, false, true});
     else if (common && shape.dim == 32)
         gather_shaped(range, (struct gather_shape){32, EMBC_FP32, false, true});

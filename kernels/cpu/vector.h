@@ -56,12 +56,22 @@ SHARED lane_bits bits_max(lane_bits a, lane_bits b) {
     return (lane_bits)_mm512_max_epu32((__m512i)a, (__m512i)b);
 }
 
+/* Lanes that are masked off still wait for their cache line, so few lanes take a narrow vector. */
 SHARED lanes load_some_floats(const void *from, uint32_t count) {
+    if (count <= 4)
+        return _mm512_zextps128_ps512(_mm_maskz_loadu_ps((1U << count) - 1, from));
+    if (count <= 8)
+        return _mm512_zextps256_ps512(_mm256_maskz_loadu_ps((1U << count) - 1, from));
     return _mm512_maskz_loadu_ps((1U << count) - 1, from);
 }
 
 SHARED void store_some_floats(void *to, uint32_t count, lanes value) {
-    _mm512_mask_storeu_ps(to, (1U << count) - 1, value);
+    if (count <= 4)
+        _mm_mask_storeu_ps(to, (1U << count) - 1, _mm512_castps512_ps128(value));
+    else if (count <= 8)
+        _mm256_mask_storeu_ps(to, (1U << count) - 1, _mm512_castps512_ps256(value));
+    else
+        _mm512_mask_storeu_ps(to, (1U << count) - 1, value);
 }
 
 SHARED lane_bits spread_halves(lane_halves halves) {
