@@ -269,6 +269,7 @@ embc_status merge_slices(database *self, const embc::Levels &levels, const merge
     options.compression = rocksdb::kNoCompression;
     options.output_file_size_limit =
         std::clamp(bytes / 32, SMALLEST_MERGED_BYTES, LARGEST_MERGED_BYTES);
+    trail().likely_bytes = std::min(options.output_file_size_limit, job->input_bytes);
     auto slices =
         job->new_runs ? std::vector{inputs_of(levels, job)} : embc::slices_of(levels, job->first);
     for (const auto &slice : slices) {
@@ -328,9 +329,11 @@ embc_status database_capture(database *self, image *into, embc_error *error) {
     return status;
 }
 
-embc_status database_add_run(database *self, size_t count, stored_row (*row_at)(void *, size_t),
-                             void *context, run **out, embc_error *error) {
+embc_status database_add_run(database *self, size_t count, uint64_t bytes,
+                             stored_row (*row_at)(void *, size_t), void *context, run **out,
+                             embc_error *error) {
     trail().clear();
+    trail().likely_bytes = bytes;
     Status status;
     {
         rocksdb::SstFileWriter writer(rocksdb::EnvOptions(self->options), self->options, nullptr,

@@ -25,8 +25,9 @@ void database_close(struct database *);
 /* Fills the manifest and the runs of an empty image. */
 embc_status database_capture(struct database *, struct image *, embc_error *);
 
-/* Writes rows as the newest run, and gives a hold on it. `row_at` is asked for each in turn. */
-embc_status database_add_run(struct database *, size_t count,
+/* Writes rows, of about `bytes` in all, as the newest run, and gives a hold on it. `row_at` is
+ * asked for each in turn. */
+embc_status database_add_run(struct database *, size_t count, uint64_t bytes,
                              struct stored_row (*row_at)(void *context, size_t), void *context,
                              struct run **, embc_error *);
 

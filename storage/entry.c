@@ -33,9 +33,11 @@ struct stored_row entry_row(const char *key, const char *value, size_t value_byt
                                be64toh(row.key), head.stamp, value + sizeof head};
 }
 
-enum entry_verdict entry_check(const struct entry_start *start, const struct row_read *row) {
+enum entry_verdict entry_check(const struct entry_start *start, uint16_t proof,
+                               const struct row_read *row) {
     struct entry_key wanted = entry_key_of(row->table, row->key);
-    if (start->head.checksum != head_checksum(start->key, start->head))
+    if (start->head.checksum != head_checksum(start->key, start->head) ||
+        entry_proof(start->head) != proof)
         return ENTRY_DAMAGED;
     if (memcmp(&start->key, &wanted, sizeof wanted) != 0)
         return ENTRY_OTHER;

@@ -45,10 +45,17 @@ struct entry_head entry_head_of(const struct stored_row *);
 /* From RocksDB's key and value. The row's bytes stay in the value. */
 struct stored_row entry_row(const char *key, const char *value, size_t value_bytes);
 
+/* A run may be written over a dead one, whose entries are whole and lie at the same offsets. If the
+ * drive loses a write, this is what tells them from those that the guide was made for. */
+static inline uint16_t entry_proof(struct entry_head head) {
+    return (uint16_t)head.checksum;
+}
+
 enum entry_verdict { ENTRY_WANTED, ENTRY_OTHER, ENTRY_DAMAGED };
 
 /* Judges what was read from a file: `start`, and after it the bytes that are now in `row`. */
-enum entry_verdict entry_check(const struct entry_start *, const struct row_read *row);
+enum entry_verdict entry_check(const struct entry_start *, uint16_t proof,
+                               const struct row_read *row);
 
 #ifdef __cplusplus
 }

@@ -288,7 +288,7 @@ IOStatus FileSystem::NewWritableFile(Path path, FileOptions,
         *result = std::make_unique<TextWriter>(find(path).text);
         return IOStatus::OK();
     }
-    std::shared_ptr<run> table(run_new(runs_), run_release);
+    std::shared_ptr<run> table(run_new(runs_, trail().likely_bytes), run_release);
     if (!table)
         return outcome(ENOMEM, "create", "a run");
     struct path real = run_path(table.get());

@@ -20,6 +20,7 @@ struct Trail {
     embc_error error;      /* the first */
     std::string last_path; /* that was read */
     guide_draft *draft;    /* of the run that was last begun */
+    uint64_t likely_bytes; /* of the next; the thread sets it */
     void clear() {
         error.status = EMBC_OK;
     }

@@ -166,7 +166,7 @@ struct quest {
     const struct source *source;
     struct guide_spot spot;
     const struct guide_page *page;
-    uint32_t offset;
+    struct guide_lead lead;
     struct entry_start start;
     const struct file_read *read; /* of its page; or of its start, followed by that of its row */
 };
@@ -196,9 +196,9 @@ static const struct source *source_for(const struct lineup *lineup, const struct
 }
 
 static void consult_page(struct quest *quest) {
-    quest->offset = guide_candidate(quest->page, quest->spot, quest->passed);
-    quest->state = quest->offset ? QUEST_HAS_CANDIDATE : QUEST_LOOKING;
-    if (!quest->offset) {
+    quest->lead = guide_candidate(quest->page, quest->spot, quest->passed);
+    quest->state = quest->lead.offset ? QUEST_HAS_CANDIDATE : QUEST_LOOKING;
+    if (!quest->lead.offset) {
         quest->layer++;
         quest->passed = 0;
     }
@@ -259,8 +259,8 @@ static void ask_for_page(struct search *search, struct quest *quest) {
 }
 
 static void ask_for_entry(struct search *search, struct quest *quest) {
-    quest->read = add_read(search, quest, quest->offset, sizeof quest->start, &quest->start);
-    add_read(search, quest, quest->offset + sizeof quest->start, quest->row->size,
+    quest->read = add_read(search, quest, quest->lead.offset, sizeof quest->start, &quest->start);
+    add_read(search, quest, quest->lead.offset + sizeof quest->start, quest->row->size,
              quest->row->bytes);
 }
 
@@ -292,7 +292,7 @@ static embc_status take_entry(struct quest *quest, embc_error *error) {
     TRY(check_read(quest, &quest->read[0], error));
     TRY(check_read(quest, &quest->read[1], error));
     enum entry_verdict verdict = quest->read[0].size == sizeof quest->start
-                                     ? entry_check(&quest->start, quest->row)
+                                     ? entry_check(&quest->start, quest->lead.proof, quest->row)
                                      : ENTRY_DAMAGED;
     if (verdict == ENTRY_DAMAGED)
         return damaged(quest, "a row", error);

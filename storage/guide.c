@@ -7,49 +7,51 @@
 #include <stdlib.h>
 #include <xxhash.h>
 
-/* Three quarters of what a page holds, on average: seven deviations short of filling it. */
-enum { ROWS_PER_PAGE = 480, MOST_TRIES = 16 };
+/* Three quarters of what a page holds, on average: six deviations short of filling it. */
+enum { ROWS_PER_PAGE = 378, MOST_TRIES = 16 };
 
 _Static_assert(sizeof(struct guide_page) == 4096, "a bucket is a cache line");
 
 struct guide_note {
     struct entry_key key;
-    uint32_t offset;
+    struct guide_lead lead;
 };
 
 struct guide_spot guide_spot_of(const struct entry_key *key, uint64_t seed, uint32_t page_count) {
     uint64_t hash = XXH3_64bits_withSeed(key, sizeof *key, seed);
     return (struct guide_spot){(uint32_t)((hash >> 32) * page_count >> 32),
-                               (hash >> 16) % GUIDE_PAGE_BUCKETS, (uint16_t)hash};
+                               (uint16_t)(hash >> 16) * GUIDE_PAGE_BUCKETS >> 16, (uint16_t)hash};
 }
 
-static uint32_t page_checksum(const struct guide_page *page, uint64_t seed, uint32_t number) {
-    return (uint32_t)XXH3_64bits_withSeed(page, sizeof *page - sizeof(uint32_t), seed + number);
+static uint64_t page_checksum(const struct guide_page *page, uint64_t seed, uint32_t number) {
+    return XXH3_64bits_withSeed(page, offsetof(struct guide_page, checksum), seed + number);
 }
 
 bool guide_page_is_whole(const struct guide_page *page, uint64_t seed, uint32_t number) {
-    return page->buckets[GUIDE_PAGE_BUCKETS - 1].checksum == page_checksum(page, seed, number);
+    return page->checksum == page_checksum(page, seed, number);
 }
 
 static bool is_full(const struct guide_bucket *bucket) {
     return bucket->offsets[GUIDE_BUCKET_ENTRIES - 1] != 0;
 }
 
-uint32_t guide_candidate(const struct guide_page *page, struct guide_spot spot, uint32_t passed) {
+struct guide_lead guide_candidate(const struct guide_page *page, struct guide_spot spot,
+                                  uint32_t passed) {
     for (uint32_t step = 0; step < GUIDE_PAGE_BUCKETS; step++) {
         const struct guide_bucket *bucket =
             &page->buckets[(spot.bucket + step) % GUIDE_PAGE_BUCKETS];
-#pragma GCC unroll 10
+#pragma GCC unroll 8
         for (uint32_t i = 0; i < GUIDE_BUCKET_ENTRIES; i++)
             if (bucket->tags[i] == spot.tag && passed-- == 0)
-                return bucket->offsets[i];
+                return (struct guide_lead){bucket->offsets[i], bucket->proofs[i]};
         if (!is_full(bucket))
             break;
     }
-    return 0;
+    return (struct guide_lead){0};
 }
 
-void guide_draft_add(struct guide_draft *draft, const struct entry_key *key, uint64_t offset) {
+void guide_draft_add(struct guide_draft *draft, const struct entry_key *key, uint64_t offset,
+                     uint16_t proof) {
     if (offset > UINT32_MAX)
         draft->error = EFBIG;
     if (!draft->error && draft->count == draft->capacity) {
@@ -61,10 +63,10 @@ void guide_draft_add(struct guide_draft *draft, const struct entry_key *key, uin
             draft->error = ENOMEM;
     }
     if (!draft->error)
-        draft->notes[draft->count++] = (struct guide_note){*key, (uint32_t)offset};
+        draft->notes[draft->count++] = (struct guide_note){*key, {(uint32_t)offset, proof}};
 }
 
-static bool enter(struct guide_page *page, struct guide_spot spot, uint32_t offset) {
+static bool enter(struct guide_page *page, struct guide_spot spot, struct guide_lead lead) {
     for (uint32_t step = 0; step < GUIDE_PAGE_BUCKETS; step++) {
         struct guide_bucket *bucket = &page->buckets[(spot.bucket + step) % GUIDE_PAGE_BUCKETS];
         uint32_t used = 0;
@@ -72,7 +74,8 @@ static bool enter(struct guide_page *page, struct guide_spot spot, uint32_t offs
             used += bucket->offsets[i] != 0;
         if (used < GUIDE_BUCKET_ENTRIES) {
             bucket->tags[used] = spot.tag;
-            bucket->offsets[used] = offset;
+            bucket->proofs[used] = lead.proof;
+            bucket->offsets[used] = lead.offset;
             return true;
         }
     }
@@ -91,7 +94,7 @@ static bool enter_all(const struct guide_draft *draft, uint64_t seed, struct gui
             __builtin_prefetch(pages[spots[i].page].buckets[spots[i].bucket].offsets, 1);
         }
         for (size_t i = 0; i < count; i++)
-            if (!enter(&pages[spots[i].page], spots[i], notes[i].offset))
+            if (!enter(&pages[spots[i].page], spots[i], notes[i].lead))
                 return false;
     }
     return true;
@@ -107,8 +110,7 @@ int guide_draft_finish(const struct guide_draft *draft, uint64_t seed, struct by
             return ENOMEM;
         if (enter_all(draft, seed, pages, count)) {
             for (uint32_t i = 0; i < count; i++)
-                pages[i].buckets[GUIDE_PAGE_BUCKETS - 1].checksum =
-                    page_checksum(&pages[i], seed, i);
+                pages[i].checksum = page_checksum(&pages[i], seed, i);
             *out = (struct bytes){pages, count * sizeof *pages};
             return 0;
         }

@@ -12,20 +12,27 @@ extern "C" {
 #endif
 
 enum {
-    GUIDE_BUCKET_ENTRIES = 10,
-    GUIDE_PAGE_BUCKETS = 64,
-    GUIDE_DRAFT_BYTES_PER_ROW = 25, /* of RAM, while its run is written */
+    GUIDE_BUCKET_ENTRIES = 8,
+    GUIDE_PAGE_BUCKETS = 63,
+    GUIDE_DRAFT_BYTES_PER_ROW = 31, /* of RAM, while its run is written */
 };
 
 /* A key whose own bucket is full is in the next one that was not, going round within the page. */
 struct guide_bucket {
     uint16_t tags[GUIDE_BUCKET_ENTRIES];
+    uint16_t proofs[GUIDE_BUCKET_ENTRIES];  /* see entry_proof() */
     uint32_t offsets[GUIDE_BUCKET_ENTRIES]; /* filled from the first; 0 where there is none */
-    uint32_t checksum;                      /* in a page's last bucket: of the page up to here */
 };
 
 struct guide_page {
     struct guide_bucket buckets[GUIDE_PAGE_BUCKETS];
+    char zeros[56];
+    uint64_t checksum; /* of the page up to here */
+};
+
+struct guide_lead {
+    uint32_t offset; /* of an entry in the file */
+    uint16_t proof;
 };
 
 /* ---- Reading ---- */
@@ -40,9 +47,9 @@ struct guide_spot {
 struct guide_spot guide_spot_of(const struct entry_key *, uint64_t seed, uint32_t page_count);
 bool guide_page_is_whole(const struct guide_page *, uint64_t seed, uint32_t number);
 
-/* The offset of an entry that may be the key's, after passing over `passed` such; or 0. About one
- * look in 7,000 gives another key's. */
-uint32_t guide_candidate(const struct guide_page *, struct guide_spot, uint32_t passed);
+/* An entry that may be the key's, after passing over `passed` such; or offset 0. About one look in
+ * 7,000 gives another key's. */
+struct guide_lead guide_candidate(const struct guide_page *, struct guide_spot, uint32_t passed);
 
 /* ---- Writing ---- */
 
@@ -53,7 +60,8 @@ struct guide_draft {
     int error; /* the first, as an errno value */
 };
 
-void guide_draft_add(struct guide_draft *, const struct entry_key *, uint64_t offset);
+void guide_draft_add(struct guide_draft *, const struct entry_key *, uint64_t offset,
+                     uint16_t proof);
 /* Gives 0 or an errno value. Release the pages with free(). */
 int guide_draft_finish(const struct guide_draft *, uint64_t seed, struct bytes *pages);
 void guide_draft_free(struct guide_draft *);

@@ -8,8 +8,8 @@
 static bool has_too_many(struct store *store, uint64_t room_bytes) {
     struct runs_usage usage = runs_usage(store->runs);
     uint64_t soon_taken = YOUNG_RUNS * store->storage->options.write_buffer_bytes * 5 / 8;
-    return usage.has_spares &&
-           usage.spare_bytes >= min_u64(min_u64(soon_taken, usage.held_bytes / 8), room_bytes);
+    uint64_t limit = min_u64(min_u64(soon_taken, usage.held_bytes / 8), room_bytes);
+    return usage.has_leftovers || (usage.has_spares && usage.spare_bytes >= limit);
 }
 
 void janitor_wake(void *argument) {

@@ -75,7 +75,9 @@ static embc_status run_merge(struct job *job, struct merge merge, const struct f
     struct store *store = job->store;
     const char *path = store->storage->directory.path;
     /* Its output is seldom under half of its input, and filling the disk would stop the writer. */
-    if (!job->forced && disk_room(path) < merge.input_bytes / 2)
+    uint64_t needed = merge.input_bytes / 2;
+    if (!job->forced &&
+        disk_room(path) < needed - min_u64(needed, runs_usage(store->runs).spare_bytes))
         return FAIL(error, EMBC_IO, "%s has no space left to merge %s", path,
                     size_text(merge.input_bytes).text);
     embc_status status =

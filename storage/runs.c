@@ -23,7 +23,7 @@ struct run {
     struct runs *runs;
     struct run_facts facts;
     uint64_t holders; /* under the lock */
-    bool durable;
+    bool durable, leftover;
     LIST_ENTRY(run) bucket; /* or among the spares */
 };
 
@@ -33,7 +33,7 @@ struct runs {
     uint64_t last_id;
     bool deleting;
     LIST_HEAD(, run) buckets[BUCKETS], spares;
-    uint64_t held_bytes, spare_bytes;
+    uint64_t held_bytes, spare_bytes, leftovers;
     void (*on_spare)(void *context);
     void *context;
     char directory[];
@@ -68,22 +68,33 @@ static void add_spare(struct runs *runs, struct run *spare) {
     pthread_mutex_lock(&runs->lock);
     LIST_INSERT_HEAD(&runs->spares, spare, bucket);
     runs->spare_bytes += spare->facts.size;
+    runs->leftovers += spare->leftover;
     pthread_mutex_unlock(&runs->lock);
 }
 
-/* The newest, or NULL. One that has another name, as in a backup made with hard links, must not be
- * changed. It is deleted, which frees nothing. */
-static struct run *take_spare(struct runs *runs) {
+/* One that has another name, as in a backup made with hard links, must not be changed. */
+static bool may_change(const struct run *spare) {
+    struct stat about;
+    return lstat(run_path(spare).text, &about) == 0 && S_ISREG(about.st_mode) &&
+           about.st_uid == geteuid() && (about.st_mode & S_IWUSR) &&
+           (about.st_nlink == 1 || fault_sabotaged("link-check"));
+}
+
+/* The newest that suits, or NULL. If that may not be changed, it is deleted. */
+static struct run *take_spare(struct runs *runs, bool leftover, uint64_t most_bytes) {
     pthread_mutex_lock(&runs->lock);
-    struct run *spare = LIST_FIRST(&runs->spares);
+    struct run *spare;
+    LIST_FOREACH(spare, &runs->spares, bucket) {
+        if (spare->leftover == leftover && spare->facts.size <= most_bytes)
+            break;
+    }
     if (spare) {
         LIST_REMOVE(spare, bucket);
         runs->spare_bytes -= spare->facts.size;
+        runs->leftovers -= leftover;
     }
     pthread_mutex_unlock(&runs->lock);
-    struct stat about;
-    if (spare && (lstat(run_path(spare).text, &about) != 0 || !S_ISREG(about.st_mode) ||
-                  (about.st_nlink > 1 && !fault_sabotaged("link-check")))) {
+    if (spare && !may_change(spare)) {
         unlink(run_path(spare).text);
         free(spare);
         return NULL;
@@ -92,7 +103,7 @@ static struct run *take_spare(struct runs *runs) {
 }
 
 void runs_trim(struct runs *runs) {
-    struct run *spare = take_spare(runs);
+    struct run *spare = take_spare(runs, runs_usage(runs).has_leftovers, UINT64_MAX);
     if (!spare)
         return;
     struct path path = run_path(spare);
@@ -106,8 +117,8 @@ void runs_trim(struct runs *runs) {
     fault_point("spare.deleted");
 }
 
-static void reuse_spare(struct run *run) {
-    struct run *spare = take_spare(run->runs);
+static void reuse_spare(struct run *run, uint64_t likely_bytes) {
+    struct run *spare = take_spare(run->runs, false, likely_bytes + TRIM_BYTES);
     if (!spare)
         return;
     if (rename(run_path(spare).text, run_path(run).text) != 0)
@@ -118,7 +129,8 @@ static void reuse_spare(struct run *run) {
 
 struct runs_usage runs_usage(struct runs *runs) {
     pthread_mutex_lock(&runs->lock);
-    struct runs_usage usage = {runs->held_bytes, runs->spare_bytes, !LIST_EMPTY(&runs->spares)};
+    struct runs_usage usage = {runs->held_bytes, runs->spare_bytes, !LIST_EMPTY(&runs->spares),
+                               runs->leftovers > 0};
     pthread_mutex_unlock(&runs->lock);
     return usage;
 }
@@ -127,7 +139,8 @@ static void sweep_file(struct runs *runs, uint64_t id, const char *path) {
     struct run *spare = memory_new(1, sizeof *spare);
     struct stat about;
     if (spare && stat(path, &about) == 0) {
-        *spare = (struct run){.runs = runs, .facts = {.id = id, .size = (uint64_t)about.st_size}};
+        *spare = (struct run){
+            .runs = runs, .facts = {.id = id, .size = (uint64_t)about.st_size}, .leftover = true};
         add_spare(runs, spare);
     } else {
         free(spare);
@@ -184,12 +197,12 @@ static struct run *add(struct runs *runs, struct run_facts facts, bool durable) 
     return run;
 }
 
-struct run *run_new(struct runs *runs) {
+struct run *run_new(struct runs *runs, uint64_t likely_bytes) {
     pthread_mutex_lock(&runs->lock);
     struct run *run = add(runs, (struct run_facts){.id = runs->last_id + 1}, false);
     pthread_mutex_unlock(&runs->lock);
     if (run)
-        reuse_spare(run);
+        reuse_spare(run, likely_bytes);
     return run;
 }
 

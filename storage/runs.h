@@ -33,7 +33,8 @@ struct run_facts {
  * is called for each new spare, by whoever let it go. */
 struct runs *runs_create(struct io *, const char *directory, void (*on_spare)(void *context),
                          void *context);
-/* Makes spares of the files in the listing that nothing holds, unless they are to be kept. */
+/* Makes leftovers of the files in the listing that nothing holds, unless they are to be kept. They
+ * are spares that are only deleted, since a dead daemon's last writes may still be on their way. */
 void runs_sweep(struct runs *, const struct listing *, bool keep);
 /* From now on the files stay when they are let go. */
 void runs_keep_files(struct runs *);
@@ -43,14 +44,15 @@ struct io *runs_io(const struct runs *);
 
 struct runs_usage {
     uint64_t held_bytes, spare_bytes;
-    bool has_spares;
+    bool has_spares, has_leftovers;
 };
 struct runs_usage runs_usage(struct runs *);
 /* Deletes a spare, or some mebibytes of one. */
 void runs_trim(struct runs *);
 
-/* Both return a held run, or NULL when out of memory. A new one may have a spare as its file. */
-struct run *run_new(struct runs *);
+/* Both return a held run, or NULL when out of memory. A new one may have a spare as its file, one
+ * that is not much larger than it is likely to be. */
+struct run *run_new(struct runs *, uint64_t likely_bytes);
 struct run *run_find(struct runs *, struct run_facts);
 
 struct run *run_hold(struct run *);

@@ -24,9 +24,12 @@ class Surveyor final : public rocksdb::TablePropertiesCollector {
         for (size_t rest = value.size() >> 7; rest; rest >>= 7)
             used_++;
         /* The newest version comes first. A deletion hides nothing that may still be asked for. */
-        if (key != last_key_ && type == rocksdb::kEntryPut)
+        if (key != last_key_ && type == rocksdb::kEntryPut) {
+            entry_head head;
+            memcpy(&head, value.data(), sizeof head);
             guide_draft_add(draft_, reinterpret_cast<const entry_key *>(key.data()),
-                            block_offset + used_);
+                            block_offset + used_, entry_proof(head));
+        }
         last_key_.assign(key.data(), key.size());
         used_ += offsetof(entry_start, head) + value.size();
         return Status::OK();

@@ -220,6 +220,7 @@ bool writeback_put(struct writeback *buffer, struct backlog *backlog, const stru
         *link = place;
         (*open)->last->used_bytes += bytes;
         (*open)->rows++;
+        (*open)->bytes += bytes;
     }
     struct entry *entry = entry_at(buffer, *link);
     assert(entry->size == row->size);

@@ -20,6 +20,7 @@ struct batch {
     struct page *first, *last;
     uint32_t pages;
     size_t rows;
+    uint64_t bytes;
     STAILQ_ENTRY(batch) queue;
 };
 

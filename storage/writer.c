@@ -60,7 +60,7 @@ static embc_status make_run(struct store *store, const struct batch *batch, stru
     writeback_list(buffer, batch, rows);
     struct sorted_batch sorted = {buffer, order_rows(rows, batch->rows), batch->rows};
     embc_status status =
-        database_add_run(store->database, batch->rows, row_at, &sorted, run, error);
+        database_add_run(store->database, batch->rows, batch->bytes, row_at, &sorted, run, error);
     free(rows);
     if (status == EMBC_OK)
         store_update_shape(store);

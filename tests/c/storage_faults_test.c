@@ -153,6 +153,29 @@ static void a_flipped_bit_never_gives_a_wrong_row(void **state) {
     assert_ok(trial, store_trial_check_reads(trial));
 }
 
+/* As if the second run had been written over the first, and the drive had lost its rows. */
+static void what_a_spare_held_is_never_taken_for_a_row(void **state) {
+    struct store_trial *trial = *state;
+    enum { ENTRY_BYTES = 808 };
+    struct bytes files[2];
+    struct path paths[] = {store_trial_path(trial, "000001.sst"),
+                           store_trial_path(trial, "000002.sst")};
+    trial->keys = 8;
+    assert_ok(trial, store_trial_open(trial));
+    for (int i = 0; i < 2; i++) {
+        for (uint32_t index = 0; index < trial->keys; index++)
+            assert_ok(trial, store_trial_put(trial, 1, index, false));
+        assert_ok(trial, store_trial_cut(trial, 0));
+        assert_ok(trial, store_trial_commit(trial, NULL));
+        assert_ok(trial, disk_read(paths[i].text, &files[i], &trial->error));
+    }
+    memcpy(files[1].data, files[0].data, trial->keys * ENTRY_BYTES);
+    assert_ok(trial, disk_write(paths[1].text, files[1], &trial->error));
+    free(files[0].data);
+    free(files[1].data);
+    require_named(trial, store_trial_check_reads(trial), paths[1].text);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         STORE_TEST(a_failed_allocation_is_a_clean_error),
@@ -160,6 +183,7 @@ int main(void) {
         STORE_TEST(a_failed_write_is_a_clean_error),
         STORE_TEST(a_failed_sync_is_a_clean_error),
         STORE_TEST(a_flipped_bit_never_gives_a_wrong_row),
+        STORE_TEST(what_a_spare_held_is_never_taken_for_a_row),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

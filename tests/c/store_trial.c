@@ -37,7 +37,8 @@ static void check_row(uint32_t table, uint32_t index, uint64_t expected, uint64_
 int store_trial_begin(void **state) {
     struct store_trial *trial = *state = calloc(1, sizeof *trial);
     log_configure(LEVEL_ERROR - 1, false);
-    snprintf(trial->folder, sizeof trial->folder, "/tmp/embc-store-XXXXXX");
+    const char *parent = getenv("TMPDIR");
+    snprintf(trial->folder, sizeof trial->folder, "%s/embc-store-XXXXXX", parent ? parent : "/tmp");
     trial->keys = TRIAL_KEYS;
     sem_init(&trial->room, 0, 0);
     return mkdtemp(trial->folder) ? 0 : -1;

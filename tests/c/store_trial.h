@@ -20,7 +20,7 @@ struct stamps {
 };
 
 struct store_trial {
-    char folder[64];
+    char folder[256];
     struct storage *storage;
     struct store *store;
     uint32_t keys; /* of each table that are in use */

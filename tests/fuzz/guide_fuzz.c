@@ -7,7 +7,7 @@
 static bool is_candidate(const struct guide_page *page, struct guide_spot spot, uint32_t offset) {
     for (uint32_t passed = 0;; passed++) {
         REQUIRE(passed <= GUIDE_PAGE_BUCKETS * GUIDE_BUCKET_ENTRIES);
-        uint32_t found = guide_candidate(page, spot, passed);
+        uint32_t found = guide_candidate(page, spot, passed).offset;
         if (!found || found == offset)
             return found != 0;
     }
@@ -17,7 +17,7 @@ static void find_again(const struct entry_key *keys, uint32_t count, uint64_t se
     struct guide_draft draft = {0};
     struct bytes pages;
     for (uint32_t i = 0; i < count; i++)
-        guide_draft_add(&draft, &keys[i], i + 1);
+        guide_draft_add(&draft, &keys[i], i + 1, 0);
     if (guide_draft_finish(&draft, seed, &pages) == 0) { /* one key may be there too often */
         uint32_t page_count = (uint32_t)(pages.size / sizeof(struct guide_page));
         for (uint32_t i = 0; i < count; i++) {
@@ -48,6 +48,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     struct row_read read = {row.table, row.size, row.key, (void *)row.bytes, 0, false};
     bool whole =
         right.checksum == start.head.checksum && right.row_checksum == start.head.row_checksum;
-    REQUIRE(entry_check(&start, &read) == (whole ? ENTRY_WANTED : ENTRY_DAMAGED));
+    REQUIRE(entry_check(&start, entry_proof(right), &read) ==
+            (whole ? ENTRY_WANTED : ENTRY_DAMAGED));
     return 0;
 }
