@@ -15,6 +15,6 @@ all: $(OUT)/embcached
 
 # On Skylake a loop runs up to 15% slower if a jump in it happens to cross a 32-byte boundary.
 ALIGN_JUMPS := -Wa,-mbranches-within-32B-boundaries
-ifeq ($(shell $(CC) $(ALIGN_JUMPS) -c -x c /dev/null -o /dev/null 2>&1),)
+ifeq ($(shell $(CC) $(ALIGN_JUMPS) -c -x c /dev/null -o /dev/null 2>/dev/null && echo yes),yes)
 $(call objects,daemon/cache/*.c daemon/engine/*.c kernels/cpu/*.c): FILE_FLAGS += $(ALIGN_JUMPS)
 endif
