@@ -324,6 +324,10 @@ void file_read(struct file_read *reads, unsigned count) {
 
 /* ---- Writing ---- */
 
+/* Some drives serve no reads while they flush their cache. If all of that were left to a commit,
+ * training would stop for it. */
+enum { FLUSH_BYTES = 32 << 20 };
+
 struct file_writer {
     struct file *file;
     uint64_t size; /* appended so far */
@@ -412,8 +416,11 @@ static void write_chunk(struct file_writer *writer, uint64_t offset, uint32_t si
                                        .size = padded,
                                        .offset = offset};
     ring_start(writer->ring, &writer->flight, 1);
-    writer->file->io->written_bytes += padded;
+    uint64_t before = atomic_fetch_add(&writer->file->io->written_bytes, padded);
     writer->file->io->ring_writes += writer->ring != NULL;
+    if (before / FLUSH_BYTES != (before + padded) / FLUSH_BYTES &&
+        fdatasync(writer->descriptor) != 0)
+        writer->error = errno;
 }
 
 int writer_append(struct file_writer *writer, const char *data, size_t size) {

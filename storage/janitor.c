@@ -4,11 +4,13 @@
 
 #include "protocol/base/util.h"
 
-/* A young merge frees about as much as the runs before the next one take. */
+/* A young merge frees about as much as the runs before the next one take. Spares must not make the
+ * model take more of the disk than it has had to before. */
 static bool has_too_many(struct store *store, uint64_t room_bytes) {
     struct runs_usage usage = runs_usage(store->runs);
     uint64_t soon_taken = YOUNG_RUNS * store->storage->options.write_buffer_bytes * 5 / 8;
     uint64_t limit = min_u64(min_u64(soon_taken, usage.held_bytes / 8), room_bytes);
+    limit = min_u64(limit, usage.most_held_bytes - usage.held_bytes + 1);
     return usage.has_leftovers || (usage.has_spares && usage.spare_bytes >= limit);
 }
 

@@ -33,7 +33,7 @@ struct runs {
     uint64_t last_id;
     bool deleting;
     LIST_HEAD(, run) buckets[BUCKETS], spares;
-    uint64_t held_bytes, spare_bytes, leftovers;
+    uint64_t held_bytes, most_held_bytes, spare_bytes, leftovers;
     void (*on_spare)(void *context);
     void *context;
     char directory[];
@@ -129,8 +129,8 @@ static void reuse_spare(struct run *run, uint64_t likely_bytes) {
 
 struct runs_usage runs_usage(struct runs *runs) {
     pthread_mutex_lock(&runs->lock);
-    struct runs_usage usage = {runs->held_bytes, runs->spare_bytes, !LIST_EMPTY(&runs->spares),
-                               runs->leftovers > 0};
+    struct runs_usage usage = {runs->held_bytes, runs->most_held_bytes, runs->spare_bytes,
+                               !LIST_EMPTY(&runs->spares), runs->leftovers > 0};
     pthread_mutex_unlock(&runs->lock);
     return usage;
 }
@@ -186,6 +186,11 @@ struct io *runs_io(const struct runs *runs) {
 
 /* ---- One run ---- */
 
+static void count_held(struct runs *runs, uint64_t bytes) {
+    runs->held_bytes += bytes;
+    runs->most_held_bytes = max_u64(runs->most_held_bytes, runs->held_bytes);
+}
+
 static struct run *add(struct runs *runs, struct run_facts facts, bool durable) {
     struct run *run = memory_new(1, sizeof *run);
     if (!run)
@@ -193,7 +198,7 @@ static struct run *add(struct runs *runs, struct run_facts facts, bool durable) 
     *run = (struct run){.runs = runs, .facts = facts, .holders = 1, .durable = durable};
     LIST_INSERT_HEAD(&runs->buckets[facts.id % BUCKETS], run, bucket);
     runs->last_id = max_u64(runs->last_id, facts.id);
-    runs->held_bytes += facts.size;
+    count_held(runs, facts.size);
     return run;
 }
 
@@ -261,8 +266,11 @@ void run_set_facts(struct run *run, struct run_facts facts) {
     run->facts.checksum = facts.checksum;
     run->facts.table_bytes = facts.table_bytes;
     run->facts.tail_checksum = facts.tail_checksum;
-    run->runs->held_bytes += facts.size;
+    count_held(run->runs, facts.size);
+    bool has_spares = !LIST_EMPTY(&run->runs->spares);
     pthread_mutex_unlock(&run->runs->lock);
+    if (has_spares)
+        run->runs->on_spare(run->runs->context);
 }
 
 embc_status run_sync(struct run *run, embc_error *error) {

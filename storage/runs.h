@@ -30,7 +30,7 @@ struct run_facts {
 };
 
 /* NULL when out of memory. Until runs_sweep(), no file is deleted and none may be made. `on_spare`
- * is called for each new spare, by whoever let it go. */
+ * is called, from any thread, when there may be more spares than are wanted. */
 struct runs *runs_create(struct io *, const char *directory, void (*on_spare)(void *context),
                          void *context);
 /* Makes leftovers of the files in the listing that nothing holds, unless they are to be kept. They
@@ -43,7 +43,7 @@ void runs_destroy(struct runs *);
 struct io *runs_io(const struct runs *);
 
 struct runs_usage {
-    uint64_t held_bytes, spare_bytes;
+    uint64_t held_bytes, most_held_bytes, spare_bytes;
     bool has_spares, has_leftovers;
 };
 struct runs_usage runs_usage(struct runs *);

@@ -2,7 +2,10 @@
 
 One table of the "cold" workload's rows (dim 64, Adam) is exported with its state from a snapshot,
 with none of it cached, onto the disk that holds the store. The time ends when the files are
-durable. fio reads a file of the same size with direct I/O in 1 MiB blocks over io_uring, at the
+durable. Since that disk then has both to read and to write, it is also exported to a file system in
+RAM, which stands for another disk.
+
+fio reads a file of the same size with direct I/O in 1 MiB blocks over io_uring, at the
 best of several depths. It also reads and writes at once, as an export must; that rate is one way.
 """
 
@@ -10,7 +13,10 @@ import json
 import shutil
 import statistics
 import subprocess
+import tempfile
 import time
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -21,6 +27,7 @@ from harness.daemon import Daemon
 DIM = 64
 WRITTEN_AT_ONCE = 50_000
 DEPTHS = (4, 16, 64)
+ELSEWHERE = "/dev/shm"
 
 
 def fio_seconds(path, size, mode, depth):
@@ -43,7 +50,10 @@ def load(client, rows):
 def run(report: Report) -> None:
     rows = 50_000 if report.quick else 1_000_000
     settings = {"server.threads": THREADS, "cache.device": "cpu", "cache.size": "192MiB"}
-    with Daemon(settings, variant="release") as daemon:
+    with (
+        Daemon(settings, variant="release") as daemon,
+        tempfile.TemporaryDirectory(dir=ELSEWHERE) as elsewhere,
+    ):
         load(daemon.start().connect(), rows)
         client = daemon.restart().connect()
         folder, peer = daemon.folder / "export", daemon.folder / "fio"
@@ -54,8 +64,8 @@ def run(report: Report) -> None:
         np.testing.assert_equal(*(c.open_table("rows").read(keys) for c in (client, copy)))
         copy.drop_model()
 
-        def export(_: int) -> float:
-            shutil.rmtree(folder)
+        def export(folder: Path, _: int) -> float:
+            shutil.rmtree(folder, ignore_errors=True)
             start = time.perf_counter()
             assert client.export(folder, snapshot="rows").rows == rows
             return time.perf_counter() - start
@@ -64,17 +74,27 @@ def run(report: Report) -> None:
         depths = DEPTHS[1:2] if report.quick else DEPTHS
         depth = min(depths, key=lambda depth: fio_seconds(peer, size, "read", depth))
         contenders = {
-            "export": export,
+            "export": partial(export, folder),
             "read": lambda _: fio_seconds(peer, size, "read", depth),
             "read-and-write": lambda _: fio_seconds(peer, size, "readwrite", depth),
         }
+        if shutil.disk_usage(elsewhere).free > 2 * size:
+            contenders["export to RAM"] = partial(export, Path(elsewhere, "export"))
         times = alternate(contenders, 1 if report.quick else 3)
 
     rates = {name: size / statistics.median(own) / 1e6 for name, own in times.items()}
-    for mode, target in (("read", 0.5), ("read-and-write", None)):
+    for name, mode, target in (
+        ("export", "read", 0.5),
+        ("export", "read-and-write", None),
+        ("export to RAM", "read", 0.5),
+    ):
+        label = f"{name} ÷ fio's sequential {mode}, in rate"
+        if name not in times:
+            report.skip(label, f"{ELSEWHERE} is too small")
+            continue
         report.add(
-            f"export rate ÷ fio's sequential {mode} rate",
-            [theirs / ours for theirs, ours in zip(times[mode], times["export"])],
+            label,
+            [theirs / ours for theirs, ours in zip(times[mode], times[name])],
             at_least=target,
-            detail=f"{rates['export']:,.0f} MB/s ÷ {rates[mode]:,.0f} MB/s",
+            detail=f"{rates[name]:,.0f} MB/s ÷ {rates[mode]:,.0f} MB/s",
         )
