@@ -26,6 +26,7 @@ using rocksdb::Status;
 struct database {
     struct finder *finder;
     std::mutex finder_lock;
+    std::string merged_key; /* how far the full merges have come */
     struct runs *runs;
     std::shared_ptr<embc::FileSystem> files;
     std::shared_ptr<embc::Fences> fences = std::make_shared<embc::Fences>();
@@ -215,14 +216,14 @@ bool capture_file(database *self, const std::string &name, uint64_t manifest_byt
     return data != nullptr;
 }
 
-embc::MergeSlice inputs_of(const embc::Levels &levels, const merge *job) {
-    embc::MergeSlice all = {{}, true};
+std::vector<std::string> inputs_of(const embc::Levels &levels, const merge *job) {
+    std::vector<std::string> all;
     const auto &newest_first = levels[0].files;
     for (unsigned i = 1; i <= job->new_runs; i++)
-        all.files.push_back(newest_first[newest_first.size() - i].name);
+        all.push_back(newest_first[newest_first.size() - i].name);
     for (unsigned level = job->first; level < job->end; level++)
         for (const auto &file : levels[level].files)
-            all.files.push_back(file.name);
+            all.push_back(file.name);
     return all;
 }
 
@@ -260,6 +261,15 @@ embc_status tell_finder(database *self, embc_error *error) {
     return finder_follow(self->finder, runs.data(), runs.size(), error);
 }
 
+embc_status merge_files(database *self, const rocksdb::CompactionOptions &options,
+                        const std::vector<std::string> &files, const merge *job,
+                        embc_error *error) {
+    TRY(checked(self, self->db->CompactFiles(options, files, int(job->output)), error));
+    TRY(tell_finder(self, error));
+    fault_point("merge.sliced");
+    return EMBC_OK;
+}
+
 embc_status merge_slices(database *self, const embc::Levels &levels, const merge *job,
                          embc_error *error) {
     uint64_t bytes = 0;
@@ -270,14 +280,15 @@ embc_status merge_slices(database *self, const embc::Levels &levels, const merge
     options.output_file_size_limit =
         std::clamp(bytes / 32, SMALLEST_MERGED_BYTES, LARGEST_MERGED_BYTES);
     trail().likely_bytes = std::min(options.output_file_size_limit, job->input_bytes);
-    auto slices =
-        job->new_runs ? std::vector{inputs_of(levels, job)} : embc::slices_of(levels, job->first);
-    for (const auto &slice : slices) {
-        if (!slice.has_newer_rows && !merge_floors->count)
-            continue;
-        TRY(checked(self, self->db->CompactFiles(options, slice.files, int(job->output)), error));
-        TRY(tell_finder(self, error));
-        fault_point("merge.sliced");
+    if (job->new_runs)
+        return merge_files(self, options, inputs_of(levels, job), job, error);
+    uint64_t taken_bytes = 0;
+    for (const auto &slice : embc::slices_of(levels, job->first, self->merged_key)) {
+        if (slice.newer_bytes || merge_floors->count)
+            TRY(merge_files(self, options, slice.files, job, error));
+        self->merged_key = slice.last_key;
+        if ((taken_bytes += slice.newer_bytes) > job->enough_bytes)
+            break;
     }
     return EMBC_OK;
 }

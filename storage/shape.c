@@ -4,7 +4,7 @@
 
 enum {
     FEWEST_RUNS = 4,     /* that are worth a merge */
-    CROWDED_LEVELS = 14, /* each costs every read a look at a guide */
+    CROWDED_LEVELS = 20, /* each costs every read a look at a guide */
     FEW_FREE_LEVELS = 16,
 };
 
@@ -29,7 +29,6 @@ static unsigned count_used(const struct shape *shape, unsigned end) {
     return count;
 }
 
-/* This share sets both the bytes written for each byte put, and the disk that stale rows take. */
 static bool outweighs(uint64_t newer, uint64_t older) {
     return newer >= older / 8 * 7;
 }
@@ -66,16 +65,20 @@ static struct merge next_young(const struct shape *shape, const struct merge *fu
     return merge;
 }
 
+/* The share at which one is due sets both the bytes written for each byte put, and the disk that
+ * stale rows take. The keys whose turn it is then have about twice that share. */
 static struct merge next_full(const struct shape *shape, const struct merge *young, bool forced) {
     unsigned first = next_used(shape, 1);
     if (first == LEVELS || (young->output && young->end > first))
         return (struct merge){0};
-    if (!forced && !outweighs(shape_bytes(shape, 1, LAST_LEVEL), shape->bytes[LAST_LEVEL]))
+    uint64_t newer = shape_bytes(shape, 1, LAST_LEVEL);
+    if (!forced && newer < shape->bytes[LAST_LEVEL] / 16 * 9)
         return (struct merge){0};
     return (struct merge){.first = first,
                           .end = LEVELS,
                           .output = LAST_LEVEL,
-                          .input_bytes = shape_bytes(shape, 1, LEVELS)};
+                          .input_bytes = shape_bytes(shape, 1, LEVELS),
+                          .enough_bytes = forced ? UINT64_MAX : newer / 8};
 }
 
 struct merge shape_next_merge(const struct shape *shape, enum merge_kind kind,

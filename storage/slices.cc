@@ -56,7 +56,8 @@ Fences::CreatePartitioner(const rocksdb::SstPartitioner::Context &) const {
     return std::make_unique<Partitioner>(keys_);
 }
 
-std::vector<MergeSlice> slices_of(const Levels &levels, unsigned first) {
+std::vector<MergeSlice> slices_of(const Levels &levels, unsigned first,
+                                  const std::string &done_key) {
     std::vector<std::pair<const rocksdb::SstFileMetaData *, bool>> files;
     for (size_t level = first; level < levels.size(); level++)
         for (const auto &file : levels[level].files)
@@ -71,8 +72,12 @@ std::vector<MergeSlice> slices_of(const Levels &levels, unsigned first) {
             slices.emplace_back();
         largest = std::max(largest, file->largestkey);
         slices.back().files.push_back(file->name);
-        slices.back().has_newer_rows |= newer;
+        slices.back().newer_bytes += newer ? file->size : 0;
+        slices.back().last_key = largest;
     }
+    auto next = std::find_if(slices.begin(), slices.end(),
+                             [&](const auto &slice) { return slice.last_key > done_key; });
+    std::rotate(slices.begin(), next, slices.end());
     return slices;
 }
 

@@ -34,11 +34,13 @@ class Fences final : public rocksdb::SstPartitionerFactory {
 
 struct MergeSlice {
     std::vector<std::string> files;
-    bool has_newer_rows = false; /* than the last level's */
+    uint64_t newer_bytes = 0; /* above the last level */
+    std::string last_key;
 };
 
-/* The files of the levels from `first` on, in groups whose keys do not overlap. */
-std::vector<MergeSlice> slices_of(const Levels &, unsigned first);
+/* The files of the levels from `first` on, in groups whose keys do not overlap. They begin
+ * with the first that ends beyond `done_key`, and go round. */
+std::vector<MergeSlice> slices_of(const Levels &, unsigned first, const std::string &done_key);
 
 } // namespace embc
 #endif
