@@ -83,7 +83,7 @@ class RunReader final : public rocksdb::FSRandomAccessFile {
     file *file_;
 };
 
-/* Nothing is synced until a commit needs it. */
+/* What is synced, and when, is not for RocksDB to say. */
 class Unsynced : public rocksdb::FSWritableFile {
   public:
     IOStatus Flush(const IOOptions &, IODebugContext *) override {

@@ -1,7 +1,7 @@
-/* A full merge goes through the keys a slice at a time, and frees each slice's inputs as it ends,
- * so it needs little spare disk. Merges end their files at the same few keys, the fences, which
- * makes such slices exist. Fences are a hint, and are not stored: files that cross one only make
- * for a larger slice. */
+/* Full merges go round the keys a slice at a time, and free each slice's inputs as it ends, so they
+ * need little spare disk. Merges end their files at the same few keys, the fences, which makes such
+ * slices exist. Fences are a hint, and are not stored: files that cross one only make for a larger
+ * slice. */
 #ifndef EMBC_STORAGE_SLICES_H
 #define EMBC_STORAGE_SLICES_H
 
