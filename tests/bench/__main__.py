@@ -24,6 +24,7 @@ from bench.report import Report
 from harness import builds
 
 HEADINGS = ["Section", "Measure", "Median", "Range", "Target", "Verdict", "Detail"]
+QUICK_SECTIONS = ["adam", "cold", "cold_misses", "cold_sizes", "hot", "sizes"]
 PEERS = ("torch", "fbgemm-gpu-cpu", "deepspeed", "torchrec")
 
 
@@ -76,7 +77,7 @@ def save(
 def main() -> int:
     known = [module.name for module in pkgutil.iter_modules(sections.__path__)]
     parser = argparse.ArgumentParser("bench", description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="small sizes, for a first look")
+    parser.add_argument("--quick", action="store_true", help="small sizes, and the main sections")
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(known)}; all by default")
     arguments = parser.parse_args()
     for name in set(arguments.sections) - set(known):
@@ -84,7 +85,7 @@ def main() -> int:
 
     folder = builds.folder() / "bench"
     reports, seconds, failed = {}, {}, []
-    for name in arguments.sections or known:
+    for name in arguments.sections or (QUICK_SECTIONS if arguments.quick else known):
         print(f"{name}:", file=sys.stderr, flush=True)
         start = time.monotonic()
         # A process each, so that no peer's threads or memory outlive its section.
