@@ -6,7 +6,7 @@
 
 #include <assert.h>
 
-void store_begin_cut(struct store *store) {
+void store_begin_checkpoint(struct store *store) {
     struct storage *storage = store->storage;
     pthread_mutex_lock(&storage->lock);
     assert(!store->cut.number);
@@ -40,7 +40,7 @@ embc_status cut_finish(struct store *store, struct image *image, embc_error *err
     return end_cut(store, true, image, error);
 }
 
-void store_abandon_cut(struct store *store) {
+void store_abandon_checkpoint(struct store *store) {
     struct image image;
     end_cut(store, false, &image, NULL);
 }

@@ -101,7 +101,7 @@ struct storage_stats storage_stats(struct storage *storage) {
     return stats;
 }
 
-uint64_t storage_spare_bytes(struct storage *storage) {
+uint64_t storage_headroom_bytes(struct storage *storage) {
     return writeback_spare_bytes(storage->buffer);
 }
 

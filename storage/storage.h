@@ -102,12 +102,12 @@ struct stored_row {
 
 /* Quick. Copies a row into the write-back buffer, or returns false if there is no room or merges
  * are behind: `wake` follows when that may have changed. A row that was taken is never lost while
- * the store is open, whatever the disk does. `for_cut`: see store_begin_cut(); ignored while no cut
- * is open. */
-bool store_put(struct store *, const struct stored_row *, bool for_cut);
+ * the store is open, whatever the disk does. `for_checkpoint`: see store_begin_checkpoint();
+ * ignored while no cut is open. */
+bool store_put(struct store *, const struct stored_row *, bool for_checkpoint);
 
 /* Quick. How many bytes of rows can be put now while leaving ample room for evictions. */
-uint64_t storage_spare_bytes(struct storage *);
+uint64_t storage_headroom_bytes(struct storage *);
 
 /* Quick. EMBC_OK, or why the rows that fill the buffer cannot be written at present. Storage keeps
  * trying by itself, and calls `wake` when the answer changes. */
@@ -148,18 +148,18 @@ embc_status store_drop_table(struct store *, uint32_t table, embc_error *);
 /* ---- Cuts ---- */
 
 /* Quick. Begins a cut; a store has one at a time. The cut holds every row put so far, and those put
- * from now on with `for_cut`. A key is put `for_cut` once at most, and before any other put of it
- * since this call. Such a put is an ordinary one too: the row is written once, and serves both.
- * One of the next three calls ends the cut, also when it fails. */
-void store_begin_cut(struct store *);
+ * from now on with `for_checkpoint`. A key is put `for_checkpoint` once at most, and before any
+ * other put of it since this call. Such a put is an ordinary one too: the row is written once, and
+ * serves both. One of the next three calls ends the cut, also when it fails. */
+void store_begin_checkpoint(struct store *);
 
 /* Slow. Makes the cut the newest commit, durably, and a snapshot too unless `snapshot` is NULL. */
 embc_status store_commit(struct store *, const struct catalog *, const char *snapshot, bool replace,
                          embc_error *);
 /* Slow. Opens the cut for reading, and commits nothing. */
-embc_status store_view_cut(struct store *, struct store_view **, embc_error *);
+embc_status store_view_checkpoint(struct store *, struct store_view **, embc_error *);
 /* Slow. */
-void store_abandon_cut(struct store *);
+void store_abandon_checkpoint(struct store *);
 
 /* ---- Snapshots ---- */
 

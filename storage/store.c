@@ -87,11 +87,11 @@ struct store_stats store_stats(struct store *store) {
     return (struct store_stats){store->rows_read, store->rows_written, store->progress};
 }
 
-bool store_put(struct store *store, const struct stored_row *row, bool for_cut) {
+bool store_put(struct store *store, const struct stored_row *row, bool for_checkpoint) {
     struct storage *storage = store->storage;
     bool sealed = false;
     pthread_mutex_lock(&storage->lock);
-    uint64_t cut = for_cut ? store->cut.number : 0;
+    uint64_t cut = for_checkpoint ? store->cut.number : 0;
     bool taken = (cut || !merger_holds_puts(store)) &&
                  writeback_put(storage->buffer, &store->backlog, row, cut, &sealed);
     for (int kind = 0; taken && !cut && kind < MERGE_KINDS; kind++)

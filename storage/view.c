@@ -25,7 +25,8 @@ static embc_status view_image(struct store *store, const struct image *image,
     return status;
 }
 
-embc_status store_view_cut(struct store *store, struct store_view **view, embc_error *error) {
+embc_status store_view_checkpoint(struct store *store, struct store_view **view,
+                                  embc_error *error) {
     struct image image;
     TRY(cut_finish(store, &image, error));
     embc_status status = view_image(store, &image, view, error);

@@ -27,7 +27,7 @@ static bool renew_slot(void *context, enum tier tier, uint32_t slot) {
 }
 
 static embc_status abandon_in_store(struct job *job) {
-    store_abandon_cut(job->model->store);
+    store_abandon_checkpoint(job->model->store);
     return job->error.status;
 }
 
@@ -73,7 +73,7 @@ static embc_status sweep_rows(struct job *job) {
         fault_point("cut_rows_put");
         return job_next(job, job->model->then);
     }
-    uint64_t spare_bytes = storage_spare_bytes(engine->storage);
+    uint64_t spare_bytes = storage_headroom_bytes(engine->storage);
     cut->spare_bytes = spare_bytes - min_u64(spare_bytes, engine->outflow.bytes);
     struct sweep before = cut->sweep;
     enum sweep_end end = sweep_slice(engine, &cut->sweep, save_slot, job->model);
@@ -94,7 +94,7 @@ static embc_status begin(struct job *job) {
     free(cut->catalog.bytes);
     cut->catalog = (struct catalog){0};
     TRY(model_encode(model, &cut->catalog, &job->error));
-    store_begin_cut(model->store);
+    store_begin_checkpoint(model->store);
     cut->mark = MARKS_TOGETHER - cut->mark;
     cut->changes = model->changes;
     cut->sweep = (struct sweep){0};

@@ -27,7 +27,7 @@ static embc_status save(struct store_trial *trial, const char *snapshot) {
 static embc_status scan(struct store_trial *trial) {
     struct store_view *view;
     TRY(store_trial_cut(trial, 0));
-    TRY(store_view_cut(trial->store, &view, &trial->error));
+    TRY(store_view_checkpoint(trial->store, &view, &trial->error));
     return store_trial_check_view(trial, view, &trial->cut);
 }
 

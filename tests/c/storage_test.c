@@ -41,11 +41,11 @@ static void random_use_matches_the_model(void **state) {
         assert_ok(trial, store_trial_cut(trial, store_trial_random(trial, 400)));
         switch (round % 6) {
         case 0:
-            store_abandon_cut(trial->store);
+            store_abandon_checkpoint(trial->store);
             check_snapshot(trial, "s", &snapshot);
             break;
         case 1:
-            assert_ok(trial, store_view_cut(trial->store, &view, &trial->error));
+            assert_ok(trial, store_view_checkpoint(trial->store, &view, &trial->error));
             assert_ok(trial, store_trial_put_some(trial, 1000));
             assert_ok(trial, store_trial_check_view(trial, view, &trial->cut));
             break;
@@ -54,7 +54,7 @@ static void random_use_matches_the_model(void **state) {
             committed = snapshot = trial->cut;
             break;
         case 3:
-            store_abandon_cut(trial->store);
+            store_abandon_checkpoint(trial->store);
             if (round % 12 == 9) {
                 assert_ok(trial, store_promote_snapshot(trial->store, "s", &trial->error));
                 committed = snapshot;

@@ -88,12 +88,12 @@ void store_trial_close(struct store_trial *trial) {
 }
 
 embc_status store_trial_put(struct store_trial *trial, uint32_t table, uint32_t index,
-                            bool for_cut) {
+                            bool for_checkpoint) {
     char bytes[LARGEST_ROW];
     uint64_t stamp = ++trial->last_stamp;
     fill(bytes, table, index, stamp);
     struct stored_row row = {table + 1, row_bytes[table], key_of(index), stamp, bytes};
-    while (!store_put(trial->store, &row, for_cut)) {
+    while (!store_put(trial->store, &row, for_checkpoint)) {
         TRY(storage_health(trial->storage, &trial->error));
         sem_wait(&trial->room);
     }
@@ -126,11 +126,11 @@ static embc_status put_around_cut(struct store_trial *trial, uint32_t count) {
 }
 
 embc_status store_trial_cut(struct store_trial *trial, uint32_t count) {
-    store_begin_cut(trial->store);
+    store_begin_checkpoint(trial->store);
     trial->cut = trial->now;
     embc_status status = put_around_cut(trial, count);
     if (status != EMBC_OK)
-        store_abandon_cut(trial->store);
+        store_abandon_checkpoint(trial->store);
     return status;
 }
 

@@ -49,7 +49,8 @@ embc_status store_trial_open(struct store_trial *);
 void store_trial_close(struct store_trial *);
 
 /* Tables count from 0 here. These wait for room, unless storage says that it is failing. */
-embc_status store_trial_put(struct store_trial *, uint32_t table, uint32_t index, bool for_cut);
+embc_status store_trial_put(struct store_trial *, uint32_t table, uint32_t index,
+                            bool for_checkpoint);
 embc_status store_trial_put_some(struct store_trial *, uint32_t count);
 
 /* Begins a cut, and mixes `count` rows for it with later ones. `cut` is then what it holds. */

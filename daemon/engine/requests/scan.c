@@ -66,7 +66,7 @@ static embc_status open_view(struct job *job) {
     if (snapshot[0])
         TRY(store_view_snapshot(model->store, snapshot, &catalog, &view, &job->error));
     else
-        TRY(store_view_cut(model->store, &view, &job->error));
+        TRY(store_view_checkpoint(model->store, &view, &job->error));
     scan->view = view;
     const struct catalog *tables = snapshot[0] ? &catalog : &model->cut.catalog;
     embc_status status = catalog_decode(tables->bytes, tables->size, &scan->record, &job->error);
