@@ -54,7 +54,7 @@ struct row_move {
     uint32_t bytes;  /* the row's slot_bytes */
 };
 
-struct row_birth {
+struct row_init {
     uint64_t place;
     uint64_t key;
 };
@@ -90,7 +90,7 @@ struct backend_ops {
                    const struct span *gradients, const struct step_rule *rules);
 
     /* Gives rows their initial weights and state. */
-    void (*initialize)(struct backend *, const struct row_layout *, const struct row_birth *,
+    void (*initialize)(struct backend *, const struct row_layout *, const struct row_init *,
                        uint32_t count);
     void (*upload)(struct backend *, const struct buffer *staging, const struct row_move *,
                    uint32_t count);

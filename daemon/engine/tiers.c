@@ -87,7 +87,7 @@ void births_add(struct engine *engine, struct births *births, const struct table
     if (births->count == BIRTH_BATCH || (births->count && births->table != table))
         births_flush(engine, births);
     births->table = table;
-    births->rows[births->count++] = (struct row_birth){
+    births->rows[births->count++] = (struct row_init){
         cache_place(cache, slot, table->layout.slot_bytes), cache->slots[slot].key};
 }
 

@@ -34,7 +34,7 @@ struct evictor evictor_for(struct engine *, enum tier, bool spare_named);
 struct births {
     const struct table *table;
     uint32_t count;
-    struct row_birth rows[BIRTH_BATCH];
+    struct row_init rows[BIRTH_BATCH];
 };
 
 void births_add(struct engine *, struct births *, const struct table *, uint32_t slot);

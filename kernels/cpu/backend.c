@@ -216,7 +216,7 @@ struct rows_call {
     struct item_size size;
     const struct cpu_routines *routines;
     const struct row_layout *layout;
-    const struct row_birth *births;
+    const struct row_init *births;
     const struct row_move *moves;
     char *staging;
     bool upload;
@@ -243,7 +243,7 @@ static void initialize_piece(void *context, struct piece piece) {
 }
 
 static void initialize(struct backend *backend, const struct row_layout *layout,
-                       const struct row_birth *births, uint32_t count) {
+                       const struct row_init *births, uint32_t count) {
     struct cpu *cpu = cpu_of(backend);
     uint64_t cost = (uint64_t)count * (layout->weight.width * INITIAL_VALUE_COST + LINE_COST);
     struct rows_call call = {

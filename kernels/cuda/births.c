@@ -15,7 +15,7 @@ enum {
 struct births {
     uint32_t count;
     uint32_t job_count;
-    struct row_birth rows[MAX_BIRTHS];
+    struct row_init rows[MAX_BIRTHS];
     struct job jobs[MAX_LAYOUTS];
     struct row_layout layouts[MAX_LAYOUTS];
 
@@ -64,7 +64,7 @@ static uint32_t index_slot(const struct births *b, uint64_t place) {
 }
 
 void cuda_initialize(struct backend *backend, const struct row_layout *layout,
-                     const struct row_birth *rows, uint32_t count) {
+                     const struct row_init *rows, uint32_t count) {
     struct cuda *cuda = cuda_of(backend);
     struct births *b = cuda->births;
     for (uint32_t i = 0; i < count; i++) {

@@ -76,7 +76,7 @@ void launch_update(cudaStream_t stream, const device_batch *batch, bool plain, g
 }
 
 void launch_initialize(cudaStream_t stream, char *rows, grid work, const row_layout *layouts,
-                       const row_birth *births) {
+                       const row_init *births) {
     launch(stream, initialize_rows, work.block_count, BLOCK_THREADS, rows, work.jobs,
            work.job_count, layouts, births);
 }

@@ -142,7 +142,7 @@ void launch_update(cudaStream_t, const struct device_batch *, bool plain, struct
 
 /* Items are births, one a group. */
 void launch_initialize(cudaStream_t, char *rows, struct grid, const struct row_layout *,
-                       const struct row_birth *);
+                       const struct row_init *);
 
 /* `outer` is the staging buffer or the rows, whichever the leg names. */
 void launch_move(cudaStream_t, enum move_leg, char *outer, char *packed, const struct device_move *,

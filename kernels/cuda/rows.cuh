@@ -19,13 +19,13 @@ static DEVICE void clear_gaps(const row_layout &layout, char *slot) {
 
 static __global__ void __launch_bounds__(BLOCK_THREADS)
     initialize_rows(char *rows, const job *jobs, uint32_t job_count, const row_layout *layouts,
-                    const row_birth *births) {
+                    const row_init *births) {
     job work = job_of_block(jobs, job_count);
     const row_layout &layout = layouts[work.owner];
     Group group(quads_of(layout.weight.width));
     if (!has_item(work, group.item(work)))
         return;
-    row_birth birth = births[work.first_item + group.item(work)];
+    row_init birth = births[work.first_item + group.item(work)];
     char *slot = rows + birth.place;
     float state = initial_state(&layout);
     for (uint32_t quad = group.lane(); quad < quads_of(layout.weight.width);

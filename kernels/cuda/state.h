@@ -45,7 +45,7 @@ void cuda_update(struct backend *, const struct batch *, const uint64_t *places,
 /* births.c */
 struct births *births_create(void);
 void births_launch(struct cuda *);
-void cuda_initialize(struct backend *, const struct row_layout *, const struct row_birth *,
+void cuda_initialize(struct backend *, const struct row_layout *, const struct row_init *,
                      uint32_t count);
 
 /* transfers.c */

@@ -379,9 +379,9 @@ static void initial_rows_have_the_same_bits_as_on_the_host(void **state) {
         trial_start(&trial, &rig);
         for (uint32_t t = 0; t < trial.table_count; t++) {
             const struct batch_table *table = &trial.batch.tables[t];
-            struct row_birth births[4];
+            struct row_init births[4];
             for (uint32_t i = 0, row = table->first_row; i < table->row_count; i++, row++)
-                births[i] = (struct row_birth){trial.places[row], trial.batch.row_keys[row]};
+                births[i] = (struct row_init){trial.places[row], trial.batch.row_keys[row]};
             rig.backend->ops->initialize(rig.backend, table->layout, births, table->row_count);
         }
         trial_download(&trial);

@@ -157,11 +157,11 @@ static void the_last_row_born_in_a_slot_is_the_one_that_stays(void **state) {
     embc_table_spec spec = {4, .init = EMBC_UNIFORM, .init_scale = 1};
     struct row_layout layout = row_layout_of("t", &spec);
     assert_int_equal(ops->resize(backend, SLOTS * layout.slot_bytes, NULL), EMBC_OK);
-    static struct row_birth births[BIRTHS];
+    static struct row_init births[BIRTHS];
     static struct row_move moves[SLOTS];
     for (uint32_t i = 0; i < BIRTHS; i++) {
         uint32_t slot = i < BIRTHS - 10 ? i % SLOTS : 0;
-        births[i] = (struct row_birth){(uint64_t)slot * layout.slot_bytes, i};
+        births[i] = (struct row_init){(uint64_t)slot * layout.slot_bytes, i};
         moves[slot] = (struct row_move){births[i].place, slot * layout.slot_bytes, 16};
     }
     ops->initialize(backend, &layout, births, BIRTHS);
@@ -284,7 +284,7 @@ static void a_fence_wakes_its_caller(void **state) {
         EMBC_OK);
     struct row_layout layout = row_layout_of("t", &(embc_table_spec){.dim = 4});
     assert_int_equal(ops->resize(own, MIB, NULL), EMBC_OK);
-    ops->initialize(own, &layout, &(struct row_birth){0, 0}, 1);
+    ops->initialize(own, &layout, &(struct row_init){0, 0}, 1);
     uint64_t fence = ops->fence(own);
     for (uint64_t start = monotonic_ns(); !wakes && monotonic_ns() - start < 60e9;)
         nanosleep(&(struct timespec){.tv_nsec = 100000}, NULL);
@@ -299,7 +299,7 @@ static void run_whole_step(void) {
     assert_int_equal(ops->attach(backend, &trial.batch, NULL), EMBC_OK);
     ops->upload(backend, &trial.staging, trial.moves, 2 * trial.batch.row_count);
     for (uint32_t t = 0; t < trial.table_count; t++) {
-        struct row_birth birth = {trial.places[trial.batch.tables[t].first_row], 1};
+        struct row_init birth = {trial.places[trial.batch.tables[t].first_row], 1};
         ops->initialize(backend, &trial.layouts[t], &birth, 1);
     }
     ops->lookup(backend, &trial.batch, trial.places, trial.outputs);

@@ -97,8 +97,7 @@ static void place_rows(struct setup *s) {
     MUST(backend->ops->resize(backend, slots * layout->slot_bytes, &error));
     for (uint64_t row = 0; row < batch->row_count; row++) {
         s->plan->places[row] = row * SCATTER % slots * layout->slot_bytes;
-        backend->ops->initialize(backend, layout, &(struct row_birth){s->plan->places[row], row},
-                                 1);
+        backend->ops->initialize(backend, layout, &(struct row_init){s->plan->places[row], row}, 1);
     }
     batch->places_version = 1;
     size_t bytes = (size_t)batch->features[0].bag_count * layout->weight.width * sizeof(float);
