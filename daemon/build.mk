@@ -1,8 +1,8 @@
 CORE_OBJECTS += $(filter-out $(OBJ)/daemon/main.o, \
-	$(call objects,daemon/*.c daemon/*.cc daemon/*/*.c daemon/*/*/*.c daemon/*/*.cc))
+	$(call objects,daemon/*.c daemon/*.cc daemon/*/*.c daemon/*/*.cc))
 CORE_LIBS += -luv -lsystemd -lmicrohttpd -lxxhash
 
-$(OBJ)/daemon/engine/planner.o $(OBJ)/daemon/engine/dedup.o: FILE_FLAGS += -ftree-vectorize
+$(OBJ)/daemon/plan/planner.o $(OBJ)/daemon/plan/dedup.o: FILE_FLAGS += -ftree-vectorize
 
 $(OUT)/libcore.a: $(CORE_OBJECTS)
 	@rm -f $@
@@ -16,5 +16,5 @@ all: $(OUT)/embcached
 # On Skylake a loop runs up to 15% slower if a jump in it happens to cross a 32-byte boundary.
 ALIGN_JUMPS := -Wa,-mbranches-within-32B-boundaries
 ifeq ($(shell $(CC) $(ALIGN_JUMPS) -c -x c /dev/null -o /dev/null 2>/dev/null && echo yes),yes)
-$(call objects,daemon/cache/*.c daemon/engine/*.c kernels/cpu/*.c): FILE_FLAGS += $(ALIGN_JUMPS)
+$(call objects,daemon/cache/*.c daemon/plan/*.c daemon/tiering/*.c kernels/cpu/*.c): FILE_FLAGS += $(ALIGN_JUMPS)
 endif

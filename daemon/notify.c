@@ -1,5 +1,6 @@
 #include "daemon/notify.h"
 
+#include "protocol/base/log.h"
 #include "protocol/base/util.h"
 
 #include <inttypes.h>
@@ -10,7 +11,7 @@
 #include <systemd/sd-daemon.h>
 #include <unistd.h>
 
-enum { MAX_PERIOD_MS = 1000 };
+enum { MAX_PERIOD_MS = 1000, MAX_PATIENCE_MS = 30 * 1000 };
 
 /* A stop is ended by force once its commit has made no progress for this long. */
 #define EXTENSION "EXTEND_TIMEOUT_USEC=120000000"
@@ -20,6 +21,12 @@ static void on_tick(uv_timer_t *timer) {
     struct engine_pulse pulse = engine_pulse(notifier->engine);
     bool advanced = pulse.progress != notifier->progress;
     notifier->progress = pulse.progress;
+    bool was_patient = notifier->stuck_ms < notifier->patience_ms;
+    notifier->stuck_ms = advanced || !pulse.busy ? 0 : notifier->stuck_ms + notifier->period_ms;
+    if (was_patient && notifier->stuck_ms >= notifier->patience_ms) {
+        log_line(LEVEL_WARNING, "no work has got on for %g s", (double)notifier->stuck_ms / 1e3);
+        engine_log_waiting(notifier->engine);
+    }
     if (notifier->watchdog && (advanced || !pulse.busy))
         sd_notify(0, "WATCHDOG=1");
     if (notifier->stopping && advanced)
@@ -31,10 +38,12 @@ void notifier_start(struct notifier *notifier, uv_loop_t *loop, const struct eng
     uv_timer_init(loop, &notifier->timer);
     uint64_t watchdog_us = 0;
     notifier->watchdog = sd_watchdog_enabled(0, &watchdog_us) > 0;
-    uint64_t period_ms =
+    notifier->period_ms =
         notifier->watchdog ? min_u64(divide_up(watchdog_us, 4000), MAX_PERIOD_MS) : MAX_PERIOD_MS;
-    if (getenv("NOTIFY_SOCKET"))
-        uv_timer_start(&notifier->timer, on_tick, period_ms, period_ms);
+    notifier->patience_ms = notifier->watchdog
+                                ? min_u64(divide_up(watchdog_us, 2000), MAX_PATIENCE_MS)
+                                : MAX_PATIENCE_MS;
+    uv_timer_start(&notifier->timer, on_tick, notifier->period_ms, notifier->period_ms);
 }
 
 void notifier_begin_stop(struct notifier *notifier) {

@@ -36,7 +36,7 @@ static const double advice_memory = 8, trial_memory = 4;
 struct entry {
     uint64_t hash;
     uint32_t next;   /* in its bucket, or among the free */
-    uint32_t lookup; /* the last that named it */
+    uint32_t lookup; /* the last that used it */
     uint32_t slot_bytes;
     uint32_t holders;
     uint16_t places[MINIATURES]; /* from 1 */
@@ -214,11 +214,11 @@ struct advisor *advisor_create(uint64_t cache_bytes) {
     struct advisor *advisor = memory_new(1, sizeof *advisor);
     if (!advisor)
         return NULL;
-    size_t rows = 0, spare = 1 + LOOKUP_ROWS;
+    size_t rows = 0, extra = 1 + LOOKUP_ROWS;
     for (unsigned m = 0; m < MINIATURES; m++)
         rows += designs[m].rows;
-    advisor->entries = memory_new(rows + spare, sizeof *advisor->entries);
-    advisor->place_memory = memory_new(2 * (rows + MINIATURES * spare), sizeof(uint32_t));
+    advisor->entries = memory_new(rows + extra, sizeof *advisor->entries);
+    advisor->place_memory = memory_new(2 * (rows + MINIATURES * extra), sizeof(uint32_t));
     if (!advisor->entries || !advisor->place_memory) {
         advisor_destroy(advisor);
         return NULL;
@@ -232,7 +232,7 @@ struct advisor *advisor_create(uint64_t cache_bytes) {
             miniature->policy.half_life = designs[m].half_life;
         miniature->capacity_bytes = advisor->cache_bytes * designs[m].eighths / 8;
         miniature->unit_bytes = divide_up(miniature->capacity_bytes, designs[m].rows);
-        size_t places = designs[m].rows + spare;
+        size_t places = designs[m].rows + extra;
         miniature->heats = memory;
         miniature->entries = memory + places;
         memory += 2 * places;

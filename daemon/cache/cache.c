@@ -8,9 +8,10 @@
 #include <stdlib.h>
 #include <sys/random.h>
 
-embc_status cache_init(struct cache *cache, const struct policy *policy, const struct names *names,
-                       embc_error *error) {
-    *cache = (struct cache){.policy = policy, .names = names, .first_unused_chunk = NO_CHUNK};
+embc_status cache_init(struct cache *cache, const struct policy *policy,
+                       const struct reservations *reservations, embc_error *error) {
+    *cache = (struct cache){
+        .policy = policy, .reservations = reservations, .first_unused_chunk = NO_CHUNK};
     if (getrandom(&cache->index.seed, sizeof cache->index.seed, GRND_NONBLOCK) < 0)
         cache->index.seed = monotonic_ns();
     cache->classes = memory_new(CLASS_COUNT, sizeof *cache->classes);

@@ -1,15 +1,16 @@
 /* One tier of the cache: which row is in which slot, and where that slot's bytes are.
  * It never touches the bytes, so the same code serves device memory and the RAM tier.
  *
- * The budget is dealt out in pages. A class, all rows of one size, takes them in spans: the fewest
- * adjacent pages that waste little. A span's slots are numbered in chunks of up to 64, so the slot
- * array is dense whatever the mix of sizes. One thread changes it. */
+ * It is a slab allocator, as memcached's is. The budget is dealt out in pages. A class, all rows of
+ * one size, takes them in spans: the fewest adjacent pages that waste little. A span's slots are
+ * numbered in chunks of up to 64, so the slot array is dense whatever the mix of sizes. One thread
+ * changes it. */
 #ifndef EMBC_CACHE_H
 #define EMBC_CACHE_H
 
 #include "daemon/cache/index.h"
-#include "daemon/cache/names.h"
 #include "daemon/cache/policy.h"
+#include "daemon/cache/reservations.h"
 #include "kernels/layout.h"
 #include "protocol/base/error.h"
 
@@ -45,17 +46,17 @@ struct row_class {
     uint64_t slot_count;
     uint64_t free_count;
 
-    /* Eviction's. */
-    uint64_t needed; /* rows of the request in hand, cached or not */
-    uint64_t wanted; /* free slots that it asks for */
-    uint64_t last_needed;
-    uint32_t hand;
-    int32_t coldness;
+    /* For evict.c. */
+    uint64_t needed;      /* rows of the request in hand, cached or not */
+    uint64_t wanted;      /* free slots that it asks for */
+    uint64_t last_needed; /* the most that recent requests needed, fading */
+    uint32_t hand;        /* where in `chunks` the sweep is */
+    int32_t coldness;     /* the rank at which it would evict, when that was last sampled */
 };
 
 struct cache {
     const struct policy *policy;
-    const struct names *names;
+    const struct reservations *reservations;
     struct index index;
 
     struct slot *slots;     /* [chunk_count * CHUNK_SLOTS] */
@@ -78,12 +79,13 @@ struct cache {
     uint64_t slot_count;
     uint64_t row_count;
     uint64_t used_bytes;
-    uint64_t removals; /* while this stands still, slots found earlier are still right */
+    uint64_t removals; /* rows ever dropped; while it stays the same, rows stay in their slots */
     uint64_t random;
 };
 
 /* Starts with no pages. */
-embc_status cache_init(struct cache *, const struct policy *, const struct names *, embc_error *);
+embc_status cache_init(struct cache *, const struct policy *, const struct reservations *,
+                       embc_error *);
 void cache_free(struct cache *);
 
 /* The most host memory that a cache of this size takes for its bookkeeping. */

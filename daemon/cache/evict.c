@@ -12,10 +12,10 @@ enum {
     VICTIM_BATCH = 2 * CHUNK_SLOTS,
 };
 
-/* Ranks beyond the policy's. */
+/* Ranks outside the range that the policy gives. */
 #define RANK_FREE INT32_MIN
 #define RANK_WARMEST (INT32_MAX - 2)
-#define RANK_NAMED (INT32_MAX - 1)
+#define RANK_RESERVED (INT32_MAX - 1)
 #define RANK_HELD INT32_MAX
 
 static struct row_class *used_class(const struct cache *cache, uint32_t i) {
@@ -52,7 +52,8 @@ bool evict_fits(const struct cache *cache) {
 }
 
 uint64_t evict_size_needed(const struct cache *cache) {
-    /* The size decides the page size and that the waste, after a restart as after a reload. */
+    /* The cache's size decides its page size, which decides how much is wasted. The answer must
+     * hold whether the new size comes with a restart or with a reload.  */
     for (uint64_t size = bytes_needed(cache, cache->page_bytes);;) {
         size = round_up(size, size > GIB ? GIB / 2 : MIB);
         uint64_t needed = max_u64(bytes_needed(cache, page_bytes_for(size)),
@@ -63,10 +64,11 @@ uint64_t evict_size_needed(const struct cache *cache) {
     }
 }
 
+/* The eviction rule: a row with a lower rank goes first. */
 static int32_t rank_of(const struct cache *cache, const struct slot *slot) {
     int32_t rank = policy_rank(cache->policy, slot->heat);
     rank = rank < RANK_WARMEST ? rank : RANK_WARMEST;
-    rank = names_live(cache->names, slot->name) ? RANK_NAMED : rank;
+    rank = reservation_is_live(cache->reservations, slot->reservation) ? RANK_RESERVED : rank;
     return slot->pins | (slot->flags & SLOT_LOADING) ? RANK_HELD : rank;
 }
 
@@ -92,7 +94,8 @@ static void sample_ranks(struct cache *cache, const struct row_class *class, int
     qsort(ranks, SAMPLES, sizeof *ranks, compare_ranks);
 }
 
-/* Where among the sampled ranks to draw the line, for one turn of the hand to be ample. */
+/* Which of the sampled ranks to take as the threshold, so that one turn of the hand finds enough.
+ */
 static uint32_t quantile_for(const struct row_class *class) {
     uint64_t shortfall = class->wanted - min_u64(class->wanted, class->free_count);
     return (uint32_t)min_u64(max_u64(USUAL_QUANTILE, shortfall * SAMPLES / class->slot_count + 2),
@@ -111,19 +114,19 @@ static bool evict_slots(struct cache *cache, const uint32_t *slots, uint32_t cou
     return true;
 }
 
-/* Appends the rows of a chunk that rank at or below the line. */
-static uint32_t list_victims(const struct cache *cache, uint32_t number, int32_t line,
+/* Appends the rows of a chunk that rank at or below the threshold. */
+static uint32_t list_victims(const struct cache *cache, uint32_t number, int32_t threshold,
                              uint32_t *victims, uint32_t count) {
     const struct chunk *chunk = &cache->chunks[number];
     for (uint64_t bits = chunk->all & ~chunk->free; bits; bits &= bits - 1) {
         victims[count] = number * CHUNK_SLOTS + (uint32_t)__builtin_ctzll(bits);
-        count += rank_of(cache, &cache->slots[victims[count]]) <= line;
+        count += rank_of(cache, &cache->slots[victims[count]]) <= threshold;
     }
     return count;
 }
 
-/* One turn of the hand at most. */
-static enum room sweep(struct cache *cache, struct row_class *class, int32_t line,
+/* Evicts rows at or below the threshold, for one turn of the hand at most. */
+static enum room sweep(struct cache *cache, struct row_class *class, int32_t threshold,
                        const struct evictor *evictor) {
     for (uint32_t visited = 0; class->free_count < class->wanted;) {
         if (visited == class->chunk_count)
@@ -133,7 +136,7 @@ static enum room sweep(struct cache *cache, struct row_class *class, int32_t lin
         uint32_t count = 0;
         for (; count < min_u64(shortfall, CHUNK_SLOTS) && visited < class->chunk_count; visited++) {
             class->hand = class->hand + 1 < class->chunk_count ? class->hand + 1 : 0;
-            count = list_victims(cache, class->chunks[class->hand], line, victims, count);
+            count = list_victims(cache, class->chunks[class->hand], threshold, victims, count);
         }
         if (!evict_slots(cache, victims, (uint32_t)min_u64(count, shortfall), evictor))
             return ROOM_LATER;
@@ -141,8 +144,8 @@ static enum room sweep(struct cache *cache, struct row_class *class, int32_t lin
     return ROOM_MADE;
 }
 
-static int32_t highest_line(const struct evictor *evictor) {
-    return evictor->spare_named ? RANK_WARMEST : RANK_NAMED;
+static int32_t highest_threshold(const struct evictor *evictor) {
+    return evictor->keep_reserved ? RANK_WARMEST : RANK_RESERVED;
 }
 
 static enum room evict_within(struct cache *cache, struct row_class *class,
@@ -155,8 +158,8 @@ static enum room evict_within(struct cache *cache, struct row_class *class,
         room = sweep(cache, class, ranks[at], evictor);
     if (room == ROOM_NONE)
         room = sweep(cache, class, RANK_WARMEST, evictor);
-    if (room == ROOM_NONE && !evictor->spare_named)
-        room = sweep(cache, class, RANK_NAMED, evictor);
+    if (room == ROOM_NONE && !evictor->keep_reserved)
+        room = sweep(cache, class, RANK_RESERVED, evictor);
     return room;
 }
 
@@ -164,7 +167,7 @@ static enum room evict_span(struct cache *cache, uint32_t first, const struct ev
     bool emptied = true;
     for (uint32_t at = cache->pages[first].chunk; at != NO_CHUNK; at = cache->chunks[at].sibling) {
         uint32_t victims[CHUNK_SLOTS + 1];
-        uint32_t count = list_victims(cache, at, highest_line(evictor), victims, 0);
+        uint32_t count = list_victims(cache, at, highest_threshold(evictor), victims, 0);
         if (!evict_slots(cache, victims, count, evictor))
             return ROOM_LATER;
         emptied = emptied && cache->chunks[at].free == cache->chunks[at].all;
@@ -193,15 +196,15 @@ enum room evict_pages_from(struct cache *cache, uint32_t first_page,
 
 /* Whether a class can lose spans and keep what the request needs; unless `forced`, also a margin
  * over what recent requests did, so that pages do not go back and forth. */
-static bool can_spare(const struct row_class *class, uint32_t spans, bool forced) {
+static bool can_give_up(const struct row_class *class, uint32_t spans, bool forced) {
     uint64_t keep = forced ? class->needed : 2 * max_u64(class->needed, class->last_needed);
     return class->slot_count >= keep + (uint64_t)spans * class->span_slots;
 }
 
-/* How many rows it costs to give `taker` the pages from `first` on, where a row above `line` counts
- * for much more than one below. UINT64_MAX if they cannot be had. */
+/* How many rows it costs to give `taker` the pages from `first` on, where a row above `threshold`
+ * counts for much more than one below. UINT64_MAX if they cannot be had. */
 static uint64_t window_cost(const struct cache *cache, const struct row_class *taker,
-                            uint32_t first, int32_t line, bool forced,
+                            uint32_t first, int32_t threshold, bool forced,
                             const struct evictor *evictor) {
     if (first + taker->span_pages > cache->page_count)
         return UINT64_MAX;
@@ -212,16 +215,16 @@ static uint64_t window_cost(const struct cache *cache, const struct row_class *t
         if (span == NO_PAGE || (page != first && page != span))
             continue;
         const struct row_class *owner = pages_owner(cache, span);
-        if (owner == taker || !can_spare(owner, ++spans, forced))
+        if (owner == taker || !can_give_up(owner, ++spans, forced))
             return UINT64_MAX;
         for (uint32_t at = cache->pages[span].chunk; at != NO_CHUNK; at = cache->chunks[at].sibling)
             for (uint64_t bits = cache->chunks[at].all & ~cache->chunks[at].free; bits;
                  bits &= bits - 1) {
                 int32_t rank =
                     rank_of(cache, &cache->slots[at * CHUNK_SLOTS + __builtin_ctzll(bits)]);
-                if (rank > (forced ? highest_line(evictor) : RANK_WARMEST))
+                if (rank > (forced ? highest_threshold(evictor) : RANK_WARMEST))
                     return UINT64_MAX;
-                cost += rank > line ? 16 : 1;
+                cost += rank > threshold ? 16 : 1;
             }
     }
     return cost;
@@ -232,7 +235,7 @@ static const struct row_class *coldest_donor(const struct cache *cache,
     const struct row_class *coldest = NULL;
     for (uint32_t i = 0; i < cache->used_class_count; i++) {
         const struct row_class *class = used_class(cache, i);
-        if (class != taker && can_spare(class, 1, forced) &&
+        if (class != taker && can_give_up(class, 1, forced) &&
             (!coldest || class->coldness < coldest->coldness))
             coldest = class;
     }

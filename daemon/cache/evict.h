@@ -1,6 +1,8 @@
 /* Making room in a tier: which rows go, and which class gives up pages to which.
- * Pinned and loading rows never go, and named ones go last. A call that cannot finish keeps what it
- * has freed, so calling again carries on. */
+ * It is CLOCK with a sampled threshold. A random sample of ranks (policy.h) gives a threshold that
+ * about a sixteenth of the rows are under. A hand then sweeps over the slots, and takes those.
+ * Pinned and loading rows never go, and reserved ones go last. A call that cannot finish keeps what
+ * it has freed, so calling again carries on. */
 #ifndef EMBC_EVICT_H
 #define EMBC_EVICT_H
 
@@ -14,14 +16,16 @@ enum room {
 };
 
 struct evictor {
-    /* Takes what it needs of a victim, just before it is dropped. False: not now. */
+    /* Saves a victim, just before it is dropped. It returns false if the row has nowhere to go yet,
+     * and must not change any cache. */
     bool (*release)(void *context, uint32_t slot);
     void *context;
-    bool spare_named;
+    bool keep_reserved; /* reserved rows may not go either */
 };
 
-/* A request is told to the cache piece by piece: it has `rows` rows of this size, of which
- * `missing` need a slot. It stands until the next evict_begin(). */
+/* Describe a request to the cache with evict_begin(), and then evict_want() for each of its tables:
+ * it has `rows` rows of this size, of which `missing` need a slot. The calls below are about the
+ * request that was described last. */
 void evict_begin(struct cache *);
 void evict_want(struct cache *, uint32_t slot_bytes, uint64_t rows, uint64_t missing);
 

@@ -1,4 +1,5 @@
-/* The index from (table, key) to slot: open addressing over buckets of one cache line.
+/* The index from (table, key) to slot: open addressing over buckets of one cache line, with
+ * overflow counts in place of tombstones, as in Folly's F14.
  * A bucket holds tag bytes and slot numbers; the keys are in the slots. Many threads may look
  * things up while none changes it. */
 #ifndef EMBC_INDEX_H

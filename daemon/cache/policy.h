@@ -1,8 +1,9 @@
 /* The eviction policy: how much a row is worth keeping, in the 32 bits that a slot has for it.
  *
- * A row's worth is the count of its uses, each of which fades with a half-life. A long half-life
- * keeps the rows that are used most, and lets a scan pass through; a short one keeps those used
- * last, and follows popularity that drifts. The advisor chooses between them.
+ * It is LRFU (Lee et al., 2001): a row's worth is the count of its uses, each of which fades with a
+ * half-life. A long half-life keeps the rows that are used most, and lets a scan pass through; a
+ * short one keeps those used last, and follows popularity that drifts. The advisor chooses between
+ * them.
  *
  * A slot holds its row's heat: the logarithm of that count, plus a clock that counts half-lives.
  * So all rows fade as the clock moves, and none has to be visited. The inline functions only read
@@ -50,7 +51,7 @@ static inline uint32_t policy_fresh(const struct policy *policy) {
     return policy->clock - 2 * POLICY_HALF_LIFE;
 }
 
-/* The heat of a row after a lookup that names it `uses` times. */
+/* The heat of a row after a lookup that has its key `uses` times. */
 static inline uint32_t policy_touch(const struct policy *policy, uint32_t heat, uint32_t uses) {
     /* The bits of a float are its logarithm to within 0.09, and rise with it, which is all that a
      * ranking needs. So the way to a count and back is a scale and an offset. */

@@ -8,19 +8,19 @@
 #define NO_SLOT UINT32_MAX
 
 enum slot_flag {
-    SLOT_EXISTS = 1,  /* else it holds the initial value of a row that does not exist */
+    SLOT_EXISTS = 1,  /* the row exists; without this flag, the slot holds its initial value */
     SLOT_LOADING = 2, /* claimed, and its bytes are on their way */
-    SLOT_LOST = 4,    /* out of the index, and freed when its last pin goes */
+    SLOT_LOST = 4,    /* its row was dropped while pinned; it is freed when its last pin goes */
 };
 
 struct slot {
     uint64_t key;
-    uint64_t stamp;
-    uint32_t table; /* the engine's number for it; 0 in a free slot */
-    uint32_t heat;  /* the policy's */
-    uint32_t name;  /* the newest plan that named it: see names.h */
-    uint16_t pins;
-    uint8_t dirty; /* 0 if the store has these bytes; else the mark of the commit it is dirty for */
+    uint64_t stamp;       /* the table's step count when the row last changed */
+    uint32_t table;       /* its number in the table registry; 0 in a free slot */
+    uint32_t heat;        /* how much it is worth keeping: see policy.h */
+    uint32_t reservation; /* the newest that includes it: see reservations.h */
+    uint16_t pins;        /* how many claims keep it from being evicted */
+    uint8_t dirty;        /* 0 if the store has these bytes; else a mark, 1 or 2 */
     uint8_t flags;
 };
 

@@ -1,6 +1,6 @@
 #include "daemon/engine/buffers.h"
 
-#include "daemon/engine/holding.h"
+#include "daemon/engine/plans.h"
 #include "daemon/engine/state.h"
 #include "protocol/base/memory.h"
 #include "protocol/limits.h"
@@ -21,7 +21,7 @@ static void free_buffer(struct connection *connection, struct shared_buffer *sha
     struct backend *backend = connection->engine->backend;
     if (shared->buffer.bytes)
         backend->ops->destroy_buffer(backend, &shared->buffer);
-    budget_give(&connection->model->account, shared->charged_bytes);
+    budget_give(&connection->served->account, shared->charged_bytes);
     free(shared);
 }
 
@@ -30,7 +30,7 @@ static embc_status charge(struct connection *connection, struct shared_buffer *s
     bytes = max_u64(bytes, connection->engine->budget.limit / MOST_BUFFERS_IN_ALL);
     if (bytes <= shared->charged_bytes)
         return EMBC_OK;
-    TRY(budget_take(&connection->model->account, bytes - shared->charged_bytes, false,
+    TRY(budget_take(&connection->served->account, bytes - shared->charged_bytes, false,
                     "this buffer", error));
     shared->charged_bytes = bytes;
     return EMBC_OK;

@@ -1,7 +1,8 @@
 /* A connection inside the engine: what it holds, and the order of its requests.
  *
  * They run one at a time. One that has had its effect, and only waits for the device or the disk to
- * confirm it, may step aside for the next. A prefetch changes nothing, so it need not wait. */
+ * confirm it, lets the next begin. A prefetch changes no result, so it may pass a lookup or a step
+ * that waits. */
 #ifndef EMBC_CONNECTION_H
 #define EMBC_CONNECTION_H
 
@@ -15,14 +16,15 @@ struct connection {
     connection_reply *reply;
     void *context;
     bool greeted;
-    bool closed;         /* it is freed when its last job ends */
-    struct model *model; /* it holds a reference; NULL if it has none */
-    const char *stale;   /* what happened to the model, once that has ended the connection's use */
-    TAILQ_ENTRY(connection) link; /* in the model, unless stale */
+    bool closed;                 /* it is freed when its last job ends */
+    struct served_model *served; /* it holds a reference; NULL if it has none */
+    const char
+        *stale; /* NULL, or what happened to the model that ended this connection's use of it */
+    TAILQ_ENTRY(connection) link; /* among the model's connections, unless it is stale */
 
-    struct job_list queue; /* not begun */
-    struct job *current;
-    uint32_t running; /* `current`, and those that stepped aside */
+    struct job_list queue; /* the requests that have not begun */
+    struct job *current;   /* the one that has begun, and not yet had its effect */
+    uint32_t running;      /* how many have begun and not ended */
     uint32_t buffer_users;
 
     struct handles buffers;
@@ -33,18 +35,13 @@ struct connection {
     uint32_t prefetch_count;
 };
 
-/* Fails if it is closed or stale. */
-embc_status connection_check(const struct connection *, embc_error *);
+/* Takes over the request and its arrays, and queues a job of this kind for it. */
+void connection_submit(struct connection *, const struct job_kind *, struct request *);
 
-void connection_join(struct connection *, struct model *);
+void connection_join(struct connection *, struct served_model *);
 /* Ends its tickets, prefetches and scans. */
 void connection_forget(struct connection *);
 /* Likewise, and refuses what it asks from now on. `event`: "restored", say. */
 void connection_make_stale(struct connection *, const char *event);
-
-void connection_step_aside(struct job *);
-void connection_report_progress(struct job *);
-void connection_answer(struct job *);
-void connection_job_ended(struct job *);
 
 #endif

@@ -1,6 +1,5 @@
 /* The engine's life, and the pump that drives it. */
-#include "daemon/engine/requests/requests.h"
-#include "daemon/engine/resize.h"
+#include "daemon/engine/commit.h"
 #include "daemon/engine/sizing.h"
 #include "daemon/engine/state.h"
 #include "protocol/base/log.h"
@@ -15,6 +14,17 @@ static void stop_advance(struct engine *);
 
 /* ---- The pump ---- */
 
+static void check_invariants(const struct engine *engine) {
+    (void)engine;
+#ifdef EMBC_FAULTS
+    embc_error error;
+    if (tiering_check(engine->tiering, &error) != EMBC_OK) {
+        log_line(LEVEL_ERROR, "%s", error.message);
+        abort();
+    }
+#endif
+}
+
 void engine_pump(struct engine *engine) {
     engine->moved = true;
     if (engine->pumping || engine->stop.closing)
@@ -23,12 +33,14 @@ void engine_pump(struct engine *engine) {
     for (uint32_t round = 0; engine->moved; round++) {
         engine->progress += round > 0;
         engine->moved = false;
-        outflow_advance(engine);
-        inflow_advance(engine);
+        tiering_advance(engine->tiering);
         jobs_advance(engine);
+        engine->moved |= tiering_changed(engine->tiering);
         if (!engine->moved)
             prefetches_advance(engine);
+        engine->moved |= tiering_changed(engine->tiering);
     }
+    check_invariants(engine);
     engine->pumping = false;
     if (engine->stop.stopped)
         stop_advance(engine);
@@ -52,43 +64,30 @@ static void wake(void *context) {
 
 static void on_wake(uv_async_t *handle) {
     struct engine *engine = CONTAINER_OF(handle, struct engine, wake);
-    outflow_unblock(engine);
+    tiering_unblock(engine->tiering);
     engine_pump(engine);
-}
-
-static void report_progress(struct engine *engine) {
-    struct job *job;
-    TAILQ_FOREACH(job, &engine->jobs, link) {
-        if (!job->connection || !(job->kind->flags & JOB_LONG))
-            continue;
-        uint64_t progress = progress_of(engine, job->model);
-        if (progress != job->reported_progress)
-            connection_report_progress(job);
-        job->reported_progress = progress;
-    }
 }
 
 static void on_tick(uv_timer_t *tick) {
     struct engine *engine = CONTAINER_OF(tick, struct engine, tick);
     uint64_t interval_ms = engine->commit_interval_ms;
     uv_timer_start(tick, on_tick, interval_ms ? min_u64(interval_ms, TICK_MS) : TICK_MS, 0);
-    report_progress(engine);
+    jobs_report_progress(engine);
     if (interval_ms && !engine->stop.stopped)
         commits_start_due(engine);
     on_wake(&engine->wake);
 }
 
-struct engine_pulse engine_pulse(const struct engine *constant) {
-    struct engine *engine = (struct engine *)constant;
+struct engine_pulse engine_pulse(const struct engine *engine) {
     if (engine->stop.closing)
         return (struct engine_pulse){engine->progress, true};
     embc_error ignored;
-    struct engine_pulse pulse = {engine->progress + progress_of(engine, NULL),
+    struct engine_pulse pulse = {engine->progress + served_progress(engine, NULL),
                                  !TAILQ_EMPTY(&engine->jobs) &&
                                      storage_health(engine->storage, &ignored) == EMBC_OK};
-    const struct model *model;
-    TAILQ_FOREACH(model, &engine->models, link) {
-        pulse.progress += progress_of(engine, model);
+    const struct served_model *served;
+    TAILQ_FOREACH(served, &engine->models, link) {
+        pulse.progress += served_progress(engine, served);
     }
     return pulse;
 }
@@ -111,17 +110,12 @@ static void destroy(struct engine *engine) {
         storage_close(engine->storage);
     if (backend) {
         backend->ops->wait(backend, backend->ops->fence(backend));
-        outflow_free(engine);
-        inflow_free(engine);
-        row_stagings_free(engine);
+        tiering_destroy(engine->tiering);
+        row_stagings_free(&engine->stagings, backend);
         backend->ops->destroy(backend);
     }
     while (!TAILQ_EMPTY(&engine->models))
-        model_free(TAILQ_FIRST(&engine->models));
-    for (enum tier tier = 0; tier < TIER_COUNT; tier++)
-        cache_free(&engine->tiers[tier]);
-    memory_unmap(engine->host_rows, engine->tier_memory_bytes[TIER_HOST]);
-    advisor_destroy(engine->advisor);
+        served_free(TAILQ_FIRST(&engine->models));
     budget_free_idle(&engine->budget);
     free(engine->tables.tables);
     pool_destroy(engine->pool);
@@ -138,10 +132,10 @@ static void destroy(struct engine *engine) {
 
 static void close_stores(uv_work_t *thread) {
     struct engine *engine = CONTAINER_OF(thread, struct engine, stop.thread);
-    const struct model *model;
-    TAILQ_FOREACH(model, &engine->models, link) {
-        if (model->store)
-            store_close(model->store);
+    const struct served_model *served;
+    TAILQ_FOREACH(served, &engine->models, link) {
+        if (served->model.store)
+            store_close(served->model.store);
     }
 }
 
@@ -152,20 +146,20 @@ static void after_closing(uv_work_t *thread, int cancelled) {
 
 /* Requests that were under way end first, then the last commits are made. */
 static void stop_advance(struct engine *engine) {
-    if (!TAILQ_EMPTY(&engine->jobs) || engine->inflow.loading)
+    if (!TAILQ_EMPTY(&engine->jobs) || tiering_is_loading(engine->tiering))
         return;
-    struct model *model;
+    struct served_model *served;
     if (!engine->stop.committing) {
         engine->stop.committing = true;
-        TAILQ_FOREACH(model, &engine->models, link) {
-            if (model->store && !model_is_committed(model))
-                commit_start(model);
+        TAILQ_FOREACH(served, &engine->models, link) {
+            if (served->model.store && !served_is_committed(served))
+                commit_start(served);
         }
         engine_pump_soon(engine);
         return;
     }
-    TAILQ_FOREACH(model, &engine->models, link) {
-        engine->stop.failed |= model->store && !model_is_committed(model);
+    TAILQ_FOREACH(served, &engine->models, link) {
+        engine->stop.failed |= served->model.store && !served_is_committed(served);
     }
     engine->stop.closing = true;
     uv_timer_stop(&engine->tick);
@@ -200,15 +194,14 @@ static embc_status start(struct engine *engine, const struct engine_options *opt
     struct storage *storage;
     TRY(storage_open(&storage_options, &storage, error));
     engine->storage = storage;
-    engine->counters.write_buffer_limit_bytes = storage_options.write_buffer_bytes;
+    engine->write_buffer_bytes = storage_options.write_buffer_bytes;
 
-    for (enum tier tier = 0; tier < TIER_COUNT; tier++)
-        TRY(cache_init(&engine->tiers[tier], &engine->policy, &engine->names, error));
-    engine->transfer_bytes = transfer_bytes_for(cache_bytes);
-    TRY(outflow_init(engine, error));
-    TRY(inflow_init(engine, error));
-    TRY(row_stagings_init(engine, error));
-    TRY(resize_at_start(engine, options, error));
+    uint32_t transfer_bytes = transfer_bytes_for(cache_bytes);
+    TRY(tiering_create(&(struct tiering_options){engine->pool, backend, storage, &engine->tables,
+                                                 transfer_bytes, wake, engine},
+                       &engine->tiering, error));
+    TRY(row_stagings_init(&engine->stagings, backend, transfer_bytes, error));
+    TRY(engine_configure(engine, options, error));
     log_line(LEVEL_INFO, "the cache has %s on %s, with %u threads", size_text(cache_bytes).text,
              backend->name, pool_threads(engine->pool));
     return EMBC_OK;
@@ -228,10 +221,8 @@ embc_status engine_create(uv_loop_t *loop, const struct engine_options *options,
     engine->budget = (struct budget){.shed = prefetch_shed, .shed_context = engine};
     TAILQ_INIT(&engine->jobs);
     TAILQ_INIT(&engine->models);
-    TAILQ_INIT(&engine->claims.queue);
-    TAILQ_INIT(&engine->prefetches);
-    TAILQ_INIT(&engine->all_prefetches);
-    policy_init(&engine->policy);
+    TAILQ_INIT(&engine->prefetches.wanting);
+    TAILQ_INIT(&engine->prefetches.all);
     embc_status status = start(engine, options, error);
     if (status != EMBC_OK) {
         destroy(engine);

@@ -1,4 +1,4 @@
-/* The engine: models, plans and the cache, behind requests and replies.
+/* The engine: it schedules the requests of all connections over models, plans and tiering.
  *
  * It lives on the server's libuv loop, and every function here is called from that thread. It
  * computes there, with the pool's help, but never waits there: a request that needs the disk or the
@@ -70,18 +70,17 @@ struct engine_pulse {
     bool busy;
 };
 struct engine_pulse engine_pulse(const struct engine *);
+/* Logs what each job waits for. */
+void engine_log_waiting(const struct engine *);
 
 /* Gets one answer for each request, and maybe progress replies before it, perhaps from inside
- * connection_submit(). The reply is borrowed. `descriptor` is -1, or is to be sent with the reply
- * and closed. It must not call the engine. */
+ * the call that hands the request in. The reply is borrowed. `descriptor` is -1, or is to be sent
+ * with the reply and closed. It must not call the engine. */
 typedef void connection_reply(void *context, const struct reply *, int descriptor);
 
 /* NULL when out of memory. */
 struct connection *connection_open(struct engine *, uint32_t uid, connection_reply *,
                                    void *context);
-
-/* Takes over a decoded request and its arrays. The engine validates it. */
-void connection_submit(struct connection *, struct request *);
 
 /* No reply comes after this. Requests that have not begun are dropped. */
 void connection_close(struct connection *);

@@ -1,9 +1,10 @@
 #include "daemon/engine/job.h"
 
 #include "daemon/engine/state.h"
+#include "protocol/base/log.h"
 #include "protocol/base/memory.h"
-#include "protocol/codec.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 struct job *job_create(struct engine *engine, const struct job_kind *kind) {
@@ -17,10 +18,10 @@ struct job *job_create(struct engine *engine, const struct job_kind *kind) {
     return job;
 }
 
-void job_begin(struct job *job, struct model *model) {
-    job->model = model;
-    if (model)
-        model->references++;
+void job_begin(struct job *job, struct served_model *served) {
+    job->served = served;
+    if (served)
+        served->references++;
     TAILQ_INSERT_TAIL(&job->engine->jobs, job, link);
     job->engine->moved = true;
 }
@@ -35,9 +36,14 @@ embc_status job_finish(struct job *job) {
     return job_next(job, NULL);
 }
 
+embc_status job_wait(struct job *job, const char *what) {
+    job->waits_for = what;
+    return EMBC_OK;
+}
+
 embc_status job_yield(struct job *job, job_phase *phase) {
     job->asleep = job->yielded = true;
-    job->model->progress++;
+    job->served->progress++;
     engine_pump_soon(job->engine);
     return job_next(job, phase);
 }
@@ -59,16 +65,16 @@ static void after_work(uv_work_t *thread, int cancelled) {
     (void)cancelled;
     struct job *job = CONTAINER_OF(thread, struct job, thread);
     job->asleep = false;
-    if (job->model)
-        job->model->store_users--;
+    if (job->served)
+        job->served->store_users--;
     engine_pump(job->engine);
 }
 
 embc_status job_offload(struct job *job, job_phase *work, job_phase *then) {
     job->work = work;
     job->asleep = true;
-    if (job->model)
-        job->model->store_users++;
+    if (job->served)
+        job->served->store_users++;
     job_next(job, then);
     uv_queue_work(job->engine->loop, &job->thread, do_work, after_work);
     return EMBC_OK;
@@ -80,37 +86,70 @@ embc_status job_conclude(struct job *job) {
 }
 
 embc_status job_wanted(struct job *job) {
-    return job->connection ? connection_check(job->connection, &job->error) : EMBC_OK;
+    return job->hooks ? job->hooks->check_wanted(job) : EMBC_OK;
+}
+
+void job_took_effect(struct job *job) {
+    if (job->hooks)
+        job->hooks->took_effect(job);
+}
+
+void jobs_report_progress(struct engine *engine) {
+    struct job *job;
+    TAILQ_FOREACH(job, &engine->jobs, link) {
+        if (!job->hooks || !(job->kind->flags & JOB_LONG))
+            continue;
+        uint64_t progress = served_progress(engine, job->served);
+        if (progress != job->reported_progress)
+            job->hooks->made_progress(job);
+        job->reported_progress = progress;
+    }
+}
+
+void engine_log_waiting(const struct engine *engine) {
+    enum { MOST_LINES = 32 };
+    uint32_t lines = 0;
+    const struct job *job;
+    TAILQ_FOREACH(job, &engine->jobs, link) {
+        if (lines++ < MOST_LINES)
+            log_line(LEVEL_WARNING, "%s (model \"%s\") waits for %s", job->kind->name,
+                     job->served ? job->served->model.name : "",
+                     job->waits_for ? job->waits_for : "the disk, on another thread");
+    }
+    if (lines > MOST_LINES)
+        log_line(LEVEL_WARNING, "%u more wait behind those", lines - MOST_LINES);
 }
 
 static void end_job(struct job *job) {
     TAILQ_REMOVE(&job->engine->jobs, job, link);
-    if (job->connection)
-        connection_answer(job);
+    if (job->hooks)
+        job->hooks->answer(job);
     if (job->kind->end)
         job->kind->end(job);
-    if (job->model && job->model->turn == job)
-        model_end_turn(job->model);
-    if (job->connection)
-        connection_job_ended(job);
-    if (job->model)
-        model_release(job->model);
-    request_clear(&job->request);
+    if (job->served && job->served->turn == job)
+        served_end_turn(job->served);
+    if (job->hooks)
+        job->hooks->ended(job);
+    if (job->served)
+        served_release(job->served);
     free(job);
 }
 
-/* Whether the job is over. */
+/* Calls its phases until it waits, and says whether it is over. */
 static bool advance(struct job *job) {
     while (!job->asleep) {
         job->moved = false;
+        job->waits_for = NULL;
         embc_status status = job->phase(job);
         if (status != EMBC_OK || !job->phase) {
             job->status = status;
             job->engine->moved = true;
             return true;
         }
-        if (!job->moved)
+        if (!job->moved) {
+            assert(job->waits_for);
             break;
+        }
         job->engine->moved = true;
     }
     return false;

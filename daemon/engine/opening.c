@@ -1,8 +1,7 @@
 #include "daemon/engine/opening.h"
 
-#include "daemon/engine/census.h"
-#include "daemon/engine/purge.h"
 #include "daemon/engine/state.h"
+#include "daemon/model/row_count.h"
 #include "protocol/base/fault.h"
 #include "protocol/base/log.h"
 
@@ -15,12 +14,12 @@ bool is_privileged(uint32_t uid) {
 }
 
 static embc_status close_store(struct job *job) {
-    store_close(job->model->opening.store);
+    store_close(job->served->opening.store);
     return job->status;
 }
 
 static embc_status open_commit(struct job *job) {
-    struct opening *opening = &job->model->opening;
+    struct opening *opening = &job->served->opening;
     TRY(store_open(job->engine->storage, &opening->asked, &opening->store, &job->error));
     struct catalog *catalog = &opening->asked.catalog;
     embc_error cause;
@@ -29,109 +28,111 @@ static embc_status open_commit(struct job *job) {
     if (status == EMBC_OK)
         return EMBC_OK;
     store_close(opening->store);
-    return FAIL(&job->error, status, "model \"%s\": %s", job->model->name, cause.message);
+    return FAIL(&job->error, status, "model \"%s\": %s", job->served->model.name, cause.message);
 }
 
 static embc_status open_store(struct job *job) {
-    struct opening *opening = &job->model->opening;
+    struct opening *opening = &job->served->opening;
     embc_status status = open_commit(job);
     if (status != EMBC_CORRUPT)
         return status;
     model_record_clear(&opening->record);
     error_set(&opening->damage, status,
               "%s; model \"%s\" does not open until that is mended, or a snapshot is restored",
-              job->error.message, job->model->name);
+              job->error.message, job->served->model.name);
     opening->asked.salvage = true;
     return store_open(job->engine->storage, &opening->asked, &opening->store, &job->error);
 }
 
-static embc_status add_tables(struct model *model, embc_error *error) {
-    struct model_record *record = &model->opening.record;
+static embc_status add_tables(struct served_model *served, embc_error *error) {
+    struct model_record *record = &served->opening.record;
     for (uint32_t i = 0; i < record->table_count; i++) {
         struct table *table;
-        TRY(model_add_table(model, &record->tables[i], &table, error));
-        if (table->record.census)
-            store_expire(model->opening.store, table->record.store_id,
+        TRY(model_add_table(&served->model, &record->tables[i], &table, error));
+        if (table->record.rows_by_stamp)
+            store_expire(served->opening.store, table->record.store_id,
                          oldest_live_stamp(&table->record.info));
     }
     return EMBC_OK;
 }
 
-static void start_serving(struct model *model) {
-    const struct opening *opening = &model->opening;
-    model->store = opening->store;
-    model->owner_uid = opening->asked.owner_uid;
-    model->step_count = model->counters.committed_step_count = opening->record.step_count;
-    model->last_store_id = opening->record.last_store_id;
-    model->counters.committed_unix_ns = opening->asked.committed_unix_ns;
-    model->committed_changes = model->changes;
-    model->last_commit_ns = monotonic_ns();
-    model->engine->counters.models++;
-    model->damage = opening->damage;
-    if (model->damage.status != EMBC_OK)
-        log_line(LEVEL_ERROR, "%s", model->damage.message);
+static void start_serving(struct served_model *served) {
+    const struct opening *opening = &served->opening;
+    served->model.store = opening->store;
+    served->owner_uid = opening->asked.owner_uid;
+    served->model.step_count = served->committed_step_count = opening->record.step_count;
+    served->model.last_store_id = opening->record.last_store_id;
+    served->committed_unix_ns = opening->asked.committed_unix_ns;
+    served->committed_changes = served->model.changes;
+    served->last_commit_ns = monotonic_ns();
+    served->engine->open_models++;
+    served->damage = opening->damage;
+    if (served->damage.status != EMBC_OK)
+        log_line(LEVEL_ERROR, "%s", served->damage.message);
     else
-        log_line(LEVEL_INFO, "model \"%s\" is open at step %" PRIu64, model->name,
-                 model->step_count);
+        log_line(LEVEL_INFO, "model \"%s\" is open at step %" PRIu64, served->model.name,
+                 served->model.step_count);
     fault_point("model_opened");
 }
 
 static embc_status opened(struct job *job) {
-    struct model *model = job->model;
+    struct served_model *served = job->served;
     bool has_store = job->status == EMBC_OK;
     job->engine->opening_models--;
     if (has_store)
-        job->status = add_tables(model, &job->error);
+        job->status = add_tables(served, &job->error);
     if (job->status == EMBC_OK)
-        start_serving(model);
-    model_record_clear(&model->opening.record);
+        start_serving(served);
+    model_record_clear(&served->opening.record);
     if (job->status == EMBC_OK)
-        return job_next(job, model->then);
+        return job_next(job, served->then);
     if (job->status != EMBC_NOT_FOUND && job->status != EMBC_DENIED)
-        log_line(LEVEL_ERROR, "cannot open model \"%s\": %s", model->name, job->error.message);
-    for (uint32_t i = 0; i < model->table_count; i++)
-        model->tables[i]->dead = true;
-    model_remove_dead_tables(model);
+        log_line(LEVEL_ERROR, "cannot open model \"%s\": %s", served->model.name,
+                 job->error.message);
+    for (uint32_t i = 0; i < served->model.table_count; i++)
+        served->model.tables[i]->dead = true;
+    model_remove_dead_tables(&served->model);
     return has_store ? job_offload(job, close_store, job_conclude) : job->status;
 }
 
-embc_status model_open(struct job *job, bool create, job_phase *then) {
-    struct model *model = job->model;
+embc_status served_open(struct job *job, bool create, job_phase *then) {
+    struct served_model *served = job->served;
     uint32_t uid = job->connection->uid;
-    model->changing = true;
-    model->then = then;
-    model->opening = (struct opening){
-        .asked = {
-            .name = model->name, .create = create, .uid = uid, .privileged = is_privileged(uid)}};
+    served->changing = true;
+    served->then = then;
+    served->opening = (struct opening){.asked = {.name = served->model.name,
+                                                 .create = create,
+                                                 .uid = uid,
+                                                 .privileged = is_privileged(uid)}};
     job->engine->opening_models++;
     return job_offload(job, open_store, opened);
 }
 
 static embc_status await_store(struct job *job) {
-    struct model *model = job->model;
-    if (model->store_users)
-        return EMBC_OK;
-    struct store_stats stats = store_stats(model->store);
-    model->counters.rows_read += stats.rows_read;
-    model->counters.rows_written += stats.rows_written;
-    job->engine->counters.rows_read += stats.rows_read;
-    job->engine->counters.rows_written += stats.rows_written;
-    job->engine->counters.models--;
-    model->opening.store = model->store;
-    model->store = NULL;
+    struct served_model *served = job->served;
+    if (served->store_users)
+        return job_wait(job, "scans and other calls on its store to end");
+    struct store_stats stats = store_stats(served->model.store);
+    served->model.statistics.rows_read += stats.rows_read;
+    served->model.statistics.rows_written += stats.rows_written;
+    job->engine->statistics.rows_read += stats.rows_read;
+    job->engine->statistics.rows_written += stats.rows_written;
+    job->engine->open_models--;
+    served->opening.store = served->model.store;
+    served->model.store = NULL;
     job->status = EMBC_OK;
-    return job_offload(job, close_store, model->then);
+    return job_offload(job, close_store, served->then);
 }
 
 static embc_status purge_tables(struct job *job) {
-    return purge_advance(job) ? job_next(job, await_store) : EMBC_OK;
+    return served_purge(job, await_store);
 }
 
-embc_status model_close(struct job *job, job_phase *then) {
-    struct model *model = job->model;
-    model->changing = true;
-    model->then = then;
-    for (uint32_t i = 0; i < model->table_count; i++)
-        purge_mark(model->tables[i]);
+embc_status served_close(struct job *job, job_phase *then) {
+    struct served_model *served = job->served;
+    served->changing = true;
+    served->then = then;
+    for (uint32_t i = 0; i < served->model.table_count; i++)
+        served_kill_table(served, served->model.tables[i]);
     return job_next(job, purge_tables);
 }

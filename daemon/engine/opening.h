@@ -3,10 +3,10 @@
 #ifndef EMBC_OPENING_H
 #define EMBC_OPENING_H
 
-#include "daemon/engine/catalog.h"
 #include "daemon/engine/job.h"
+#include "daemon/model/catalog.h"
 
-/* What another thread works on meanwhile. */
+/* What the thread that opens or closes the store works on. */
 struct opening {
     struct store_opening asked;
     struct store *store;
@@ -18,10 +18,10 @@ struct opening {
 bool is_privileged(uint32_t uid);
 
 /* Opens it at its newest commit, for the job's connection. On failure it is closed, but
- * a damaged commit is no failure: see model->damage. */
-embc_status model_open(struct job *, bool create, job_phase *then);
+ * a damaged commit is no failure: see served->damage. */
+embc_status served_open(struct job *, bool create, job_phase *then);
 
 /* Forgets all that is not committed. Its connections must hold no scan. It cannot fail. */
-embc_status model_close(struct job *, job_phase *then);
+embc_status served_close(struct job *, job_phase *then);
 
 #endif

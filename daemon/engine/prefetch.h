@@ -1,26 +1,30 @@
-/* Prefetches: plans that are kept for a lookup to come.
- * A prefetch's rows come in whenever no request needs room, and never push out rows that a ticket
- * or another prefetch names. Its memory is the first to be given back. */
+/* Prefetches: plans that a connection keeps for lookups to come.
+ * Their rows are reserved, and are preloaded in the order of each connection's prefetches. When
+ * server.request_memory runs short, prefetches are the first thing to go. */
 #ifndef EMBC_PREFETCH_H
 #define EMBC_PREFETCH_H
 
 #include "daemon/engine/engine.h"
-#include "daemon/engine/plan.h"
+#include "daemon/tiering/tiering.h"
 
 #include <sys/queue.h>
 
 struct prefetch {
     struct connection *connection;
     struct plan *plan;
-    uint32_t neglect;     /* rises with lookups that are not its own */
-    bool wanting;         /* some of its rows have no slot */
-    bool backed_up;       /* their victims wait for the outflow */
-    bool crowded;         /* or there were none, when ... */
-    uint64_t names_ended; /* ... this many plans had ended */
+    uint32_t neglect; /* rises with each lookup that passes it over */
+    bool wanting;     /* its preload is not finished */
+    struct preload preload;
     TAILQ_ENTRY(prefetch) connection_link, wanting_link, all_link;
 };
 
 TAILQ_HEAD(prefetch_list, prefetch);
+
+/* Those of all connections. */
+struct prefetches {
+    struct prefetch_list wanting; /* oldest first */
+    struct prefetch_list all;     /* newest first */
+};
 
 /* Takes over the plan's reference. */
 void prefetch_add(struct connection *, struct plan *);

@@ -64,15 +64,13 @@ static embc_status add_up(const struct engine_options *options, const struct bac
     uint64_t cache_bytes;
     TRY(cache_bytes_for(options, backend, &cache_bytes, error));
     struct storage_options storage = storage_options_for(options, cache_bytes);
-    uint64_t lists_bytes = TRANSFER_ROWS * (sizeof(struct departure) + sizeof(struct row_move));
+    uint32_t transfer_bytes = transfer_bytes_for(cache_bytes);
     *footprint = (struct engine_footprint){
         .on_gpu = is_gpu(backend),
         .cache_bytes = cache_bytes,
         .host_bytes = options->host_bytes,
-        .bookkeeping_bytes =
-            cache_overhead_bound(cache_bytes) + cache_overhead_bound(options->host_bytes),
-        .staging_bytes =
-            (2 * TRANSFERS + ROW_STAGINGS) * (transfer_bytes_for(cache_bytes) + lists_bytes),
+        .bookkeeping_bytes = tiering_bookkeeping_bound(cache_bytes, options->host_bytes),
+        .staging_bytes = tiering_staging_bound(transfer_bytes) + row_stagings_bound(transfer_bytes),
         .storage_bytes = storage_memory_bound(&storage),
         .request_bytes = options->request_bytes,
         .gpu_transfer_bytes = backend->transfer_bytes,

@@ -23,27 +23,29 @@ struct family {
     const char *help;
 };
 
-#define ENGINE(member) OF_ENGINE, offsetof(struct engine_counters, member)
-#define MODEL(member) OF_MODEL, offsetof(struct model_counters, member)
+#define ENGINE(member) OF_ENGINE, offsetof(struct engine_report, member)
+#define MODEL(member) OF_MODEL, offsetof(struct model_report, member)
 #define TABLE(member) OF_TABLE, offsetof(embc_table_info, member)
 #define TABLE_ROWS(member) OF_TABLE_ROWS, offsetof(struct row_counters, member)
-#define TIER_BYTES sizeof(((struct engine_counters *)NULL)->tiers[0])
+#define TIER_BYTES sizeof(((struct engine_report *)NULL)->tiers[0])
 
 static const struct family families[] = {
     {"uptime_seconds", ENGINE(uptime_ns), NANOSECONDS, 0, "Time since the daemon started."},
     {"threads", ENGINE(threads), U32, 0, "Threads that plan and compute."},
     {"connections", ENGINE(connections), U32, 0, "Open connections."},
     {"models", ENGINE(models), U32, 0, "Open models."},
-    {"requests_total", ENGINE(requests), U64, 0, "Requests received."},
-    {"refusals_total", ENGINE(refusals), U64, 0, "Requests answered with an error."},
+    {"requests_total", ENGINE(statistics.requests), U64, 0, "Requests received."},
+    {"refusals_total", ENGINE(statistics.refusals), U64, 0, "Requests answered with an error."},
     {"request_memory_bytes", ENGINE(request_bytes), U64, 0, "Held by buffers, plans and tickets."},
     {"request_memory_limit_bytes", ENGINE(request_limit_bytes), U64, 0, "server.request_memory."},
     {"cache_size_bytes", ENGINE(tiers[0].size_bytes), U64, TIER_BYTES, "The size of a tier."},
     {"cache_used_bytes", ENGINE(tiers[0].used_bytes), U64, TIER_BYTES, "Taken by rows."},
     {"cache_rows", ENGINE(tiers[0].rows), U64, TIER_BYTES, "Rows in a tier."},
-    {"cache_hits_total", ENGINE(rows.hits), U64, 8, "Distinct rows found in a tier."},
-    {"cache_misses_total", ENGINE(rows.misses), U64, 8, "Distinct rows not found in a tier."},
-    {"cache_evictions_total", ENGINE(rows.evictions), U64, 8, "Rows evicted from a tier."},
+    {"cache_hits_total", ENGINE(statistics.rows.hits), U64, 8, "Distinct rows found in a tier."},
+    {"cache_misses_total", ENGINE(statistics.rows.misses), U64, 8,
+     "Distinct rows not found in a tier."},
+    {"cache_evictions_total", ENGINE(statistics.rows.evictions), U64, 8,
+     "Rows evicted from a tier."},
     {"write_buffer_bytes", ENGINE(storage.buffered_bytes), U64, 0, "Rows on their way to disk."},
     {"write_buffer_limit_bytes", ENGINE(write_buffer_limit_bytes), U64, 0,
      "storage.write_buffer_size."},
@@ -66,15 +68,19 @@ static const struct family families[] = {
     {"model_dirty_rows", MODEL(dirty_rows), U64, 0, "Cached rows that are newer than on disk."},
     {"model_connections", MODEL(connections), U32, 0, "Open connections to the model."},
     {"model_tickets", MODEL(tickets), U32, 0, "Training lookups that wait for a step."},
-    {"model_steps_total", MODEL(steps), U64, 0, "Steps applied."},
-    {"model_lookups_total", MODEL(lookups), U64, 0, "Lookups served."},
-    {"model_prefetches_total", MODEL(prefetches), U64, 0, "Prefetches received."},
-    {"model_prefetched_rows_total", MODEL(prefetched_rows), U64, 0, "Rows fetched by prefetches."},
-    {"model_plans_reused_total", MODEL(plans_reused), U64, 0, "Lookups that a prefetch planned."},
-    {"model_commits_total", MODEL(commits), U64, 0, "Commits made."},
-    {"model_failed_commits_total", MODEL(failed_commits), U64, 0, "Commits that failed."},
-    {"model_rows_read_total", MODEL(rows_read), U64, 0, "Rows read from RocksDB."},
-    {"model_rows_written_total", MODEL(rows_written), U64, 0, "Rows written to RocksDB."},
+    {"model_steps_total", MODEL(statistics.steps), U64, 0, "Steps applied."},
+    {"model_lookups_total", MODEL(statistics.lookups), U64, 0, "Lookups served."},
+    {"model_prefetches_total", MODEL(statistics.prefetches), U64, 0, "Prefetches received."},
+    {"model_prefetched_rows_total", MODEL(statistics.prefetched_rows), U64, 0,
+     "Rows fetched by prefetches."},
+    {"model_plans_reused_total", MODEL(statistics.plans_reused), U64, 0,
+     "Lookups that a prefetch planned."},
+    {"model_commits_total", MODEL(statistics.commits), U64, 0, "Commits made."},
+    {"model_failed_commits_total", MODEL(statistics.failed_commits), U64, 0,
+     "Commits that failed."},
+    {"model_rows_read_total", MODEL(statistics.rows_read), U64, 0, "Rows read from RocksDB."},
+    {"model_rows_written_total", MODEL(statistics.rows_written), U64, 0,
+     "Rows written to RocksDB."},
 
     {"table_rows", TABLE(rows), U64, 0, "Rows that exist."},
     {"table_step", TABLE(step), U64, 0, "The table's step count."},
@@ -170,7 +176,7 @@ static void put_histogram(struct pass *pass, const char *stage, const struct lat
     end_sample(pass, U64, &latency->count);
 }
 
-static void visit_engine(void *context, const struct engine_counters *counters) {
+static void visit_engine(void *context, const struct engine_report *counters) {
     struct pass *pass = context;
     put_samples(pass, OF_ENGINE, counters, NULL, NULL);
     if (pass->family)
@@ -182,10 +188,10 @@ static void visit_engine(void *context, const struct engine_counters *counters) 
     end_sample(pass, FLAG, &(bool){true});
     begin_family(pass, "stage_duration_seconds", "histogram", "Time in each stage of a request.");
     for (int stage = 0; stage < STAGE_COUNT; stage++)
-        put_histogram(pass, stage_names[stage], &counters->stages[stage]);
+        put_histogram(pass, stage_names[stage], &counters->statistics.stages[stage]);
 }
 
-static void visit_model(void *context, const struct model_counters *counters) {
+static void visit_model(void *context, const struct model_report *counters) {
     put_samples(context, OF_MODEL, counters, counters->name, NULL);
 }
 
@@ -196,16 +202,16 @@ static void visit_table(void *context, const char *model, const embc_table_info 
 }
 
 char *exposition_render(struct engine *engine, size_t *size) {
-    static const struct counters_visitor visitor = {visit_engine, visit_model, visit_table};
+    static const struct report_visitor visitor = {visit_engine, visit_model, visit_table};
     char *text = NULL;
     struct pass pass = {.out = open_memstream(&text, size)};
     if (!pass.out)
         return NULL;
-    engine_visit_counters(engine, &visitor, &pass);
+    engine_visit_reports(engine, &visitor, &pass);
     for (pass.family = families; pass.family < families + COUNT_OF(families); pass.family++) {
         const char *name = pass.family->name;
         begin_family(&pass, name, strstr(name, "_total") ? "counter" : "gauge", pass.family->help);
-        engine_visit_counters(engine, &visitor, &pass);
+        engine_visit_reports(engine, &visitor, &pass);
     }
     bool failed = ferror(pass.out);
     if (fclose(pass.out) == 0 && !failed)

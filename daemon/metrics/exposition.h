@@ -2,7 +2,7 @@
 #ifndef EMBC_EXPOSITION_H
 #define EMBC_EXPOSITION_H
 
-#include "daemon/engine/counters.h"
+#include "daemon/engine/report.h"
 
 /* Release the text with free(). NULL when out of memory. */
 char *exposition_render(struct engine *, size_t *size);

@@ -1,5 +1,6 @@
 #include "daemon/server/peer.h"
 
+#include "daemon/requests/dispatch.h"
 #include "daemon/server/outbox.h"
 #include "protocol/base/log.h"
 #include "protocol/base/memory.h"
@@ -258,7 +259,7 @@ static void handle_frame(struct peer *peer) {
     peer->unanswered++;
     peer->largest_bytes = max_u64(peer->largest_bytes, size);
     set_unanswered_bytes(peer, peer->unanswered_bytes + size);
-    connection_submit(peer->connection, &request);
+    request_dispatch(peer->connection, &request);
 }
 
 /* ---- Turns ---- */

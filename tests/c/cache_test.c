@@ -11,7 +11,7 @@
 
 struct rig {
     struct policy policy;
-    struct names names;
+    struct reservations reservations;
     struct cache cache;
     struct evictor evictor;
     uint64_t evicted;
@@ -46,7 +46,7 @@ static int set_up(void **state) {
     policy_init(&rig->policy);
     rig->evictor = (struct evictor){release, rig, false};
     rig->outlet = UINT64_MAX;
-    assert_int_equal(cache_init(&rig->cache, &rig->policy, &rig->names, NULL), EMBC_OK);
+    assert_int_equal(cache_init(&rig->cache, &rig->policy, &rig->reservations, NULL), EMBC_OK);
     resize(rig, MIB);
     return 0;
 }
@@ -139,17 +139,18 @@ static void finding_many_agrees_with_finding_each(void **state) {
     assert_int_equal(count_cached(rig, 16, 0, COUNT), 0);
 }
 
-static void pinned_and_loading_rows_stay_and_named_ones_go_last(void **state) {
+static void pinned_and_loading_rows_stay_and_reserved_ones_go_last(void **state) {
     struct rig *rig = *state;
     add_rows(rig, 256, 0, 1024, (struct slot){.pins = 1});
     add_rows(rig, 256, 1024, 1024, (struct slot){.flags = SLOT_LOADING});
-    add_rows(rig, 256, 2048, 1024, (struct slot){.name = names_begin(&rig->names)});
+    add_rows(rig, 256, 2048, 1024,
+             (struct slot){.reservation = reservation_begin(&rig->reservations)});
     add_rows(rig, 256, 3072, 1024, (struct slot){0});
 
-    rig->evictor.spare_named = true;
+    rig->evictor.keep_reserved = true;
     assert_int_equal(want(rig, 256, 1025), ROOM_NONE);
     assert_int_equal(count_cached(rig, 256, 0, 4096), 3072);
-    rig->evictor.spare_named = false;
+    rig->evictor.keep_reserved = false;
     assert_int_equal(want(rig, 256, 1025), ROOM_MADE);
     assert_int_equal(want(rig, 256, 2049), ROOM_NONE);
     assert_int_equal(count_cached(rig, 256, 0, 2048), 2048);
@@ -222,7 +223,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(rows_of_any_sizes_never_overlap_through_evictions_and_resizes),
         TEST(finding_many_agrees_with_finding_each),
-        TEST(pinned_and_loading_rows_stay_and_named_ones_go_last),
+        TEST(pinned_and_loading_rows_stay_and_reserved_ones_go_last),
         TEST(a_few_free_slots_do_not_cost_a_hot_class_its_pages),
         TEST(eviction_carries_on_once_victims_have_somewhere_to_go),
         TEST(a_dropped_row_keeps_its_slot_until_its_last_pin_goes),

@@ -1,5 +1,5 @@
 #include "daemon/cache/hash.h"
-#include "daemon/engine/dedup.h"
+#include "daemon/plan/dedup.h"
 #include "protocol/base/util.h"
 
 #include <setjmp.h>

@@ -1,5 +1,5 @@
 #include "daemon/cache/hash.h"
-#include "daemon/engine/plan.h"
+#include "daemon/plan/plan.h"
 #include "protocol/base/util.h"
 
 #include <setjmp.h>
@@ -20,7 +20,6 @@ struct rig {
     uint64_t keys[FEATURES][MOST_KEYS];
     int64_t offsets[FEATURES][2 * MOST_KEYS + 2];
     float weights[FEATURES][MOST_KEYS];
-    uint64_t plans_made;
     uint64_t random;
 };
 
@@ -80,11 +79,10 @@ static void make_features(struct rig *rig, uint32_t most_keys) {
 
 static embc_status try_plan(struct rig *rig, uint32_t threads, struct plan **plan,
                             embc_error *error) {
-    struct planner planner = {.seed = hash_key(++rig->random, 2), .plans_made = rig->plans_made};
+    struct planner planner = {.seed = hash_key(++rig->random, 2)};
     assert_int_equal(pool_create(threads, &planner.pool, NULL), EMBC_OK);
     embc_status status =
         plan_make(&planner, &rig->account, rig->sources, FEATURES, PLAN_TRANSPOSE, plan, error);
-    rig->plans_made = planner.plans_made;
     pool_destroy(planner.pool);
     return status;
 }

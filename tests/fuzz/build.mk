@@ -25,7 +25,7 @@ $(OUT)/%_fuzz: $(OBJ)/tests/fuzz/%_fuzz.o $(SHARED_OBJECTS)
 
 # What each target links beside protocol/. One that needs a library sets its own FUZZ_LIBS.
 $(OUT)/config_fuzz: $(call objects,daemon/config/*.c daemon/config/*.cc)
-$(OUT)/catalog_fuzz: $(call objects,daemon/engine/catalog.c)
+$(OUT)/catalog_fuzz: $(call objects,daemon/model/catalog.c)
 $(OUT)/safetensors_fuzz $(OUT)/manifest_fuzz: $(LIBRARY_OBJECTS)
 $(OUT)/image_fuzz: $(call objects,$(addprefix storage/,image.c runs.c disk.c file.c readahead.c ring.c))
 $(OUT)/image_fuzz: FUZZ_LIBS := -luring -lxxhash

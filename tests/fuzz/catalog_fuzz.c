@@ -1,5 +1,5 @@
 /* A commit's list of tables. One that decodes must come through being written and read again. */
-#include "daemon/engine/catalog.h"
+#include "daemon/model/catalog.h"
 #include "tests/fuzz/fuzz.h"
 
 static void require_round_trip(const struct model_record *model) {

@@ -1,6 +1,7 @@
 """What the cache and request memory promise, seen from a client."""
 
 import re
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -229,3 +230,13 @@ def test_outputs_outlast_request_memory_and_the_daemon(make_daemon):
     daemon.kill()
     client.close()
     assert all((output == -step).all() for step, output in enumerate(outputs, 1))
+
+
+def test_a_test_build_aborts_when_a_dirty_count_is_wrong(make_daemon):
+    daemon = make_daemon(variant="check", env={"EMBC_FAULT_SABOTAGE": "dirty-count"})
+    client = daemon.connect()
+    with pytest.raises(embcache.Error):
+        train(client, counting_table(client), [1])
+        client.stats()
+    assert daemon.wait() == -signal.SIGABRT
+    assert "invariant 2 is broken" in daemon.log

@@ -349,6 +349,7 @@ def test_the_watchdog_goes_unfed_while_work_is_stuck(managed, tmp_path):
             commit = pool.submit(client.commit)
             daemon.wait_for_log("stalled sync")
             wait_until(systemd.is_silent, "the watchdog to go unfed", 30)
+            daemon.wait_for_log(r'commit \(model "default"\) waits for the disk')
             assert overview.stats()["connections"] == 2, "the loop itself runs"
             systemd.skip_heard()
         finally:

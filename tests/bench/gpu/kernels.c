@@ -2,13 +2,13 @@
  * small copies and launches around its main kernel. */
 #include "tests/bench/gpu/gpu.h"
 
-#include "daemon/engine/plan.h"
+#include "daemon/plan/plan.h"
 
 #include <string.h>
 
 enum { SCATTER = 1000003 }; /* a prime */
 
-struct shape {
+struct kernel_shape {
     const char *name;
     uint32_t dim;
     uint32_t bag;      /* keys in each, or 0 for no pooling */
@@ -58,7 +58,8 @@ double time_copies(const struct bench *bench) {
     return 1e9 * median(rates + 1, ROUNDS);
 }
 
-static void make_plan(struct setup *s, const struct workload *workload, const struct shape *shape) {
+static void make_plan(struct setup *s, const struct workload *workload,
+                      const struct kernel_shape *shape) {
     uint64_t *keys = allocated(calloc(TABLES, workload->keys * sizeof *keys));
     draw_keys(workload, 0, keys);
     memset(keys, 0, shape->hot_keys / s->bench->shrink * sizeof *keys);
@@ -96,8 +97,9 @@ static void place_rows(struct setup *s) {
     slots += slots % SCATTER == 0;
     MUST(backend->ops->resize(backend, slots * layout->slot_bytes, &error));
     for (uint64_t row = 0; row < batch->row_count; row++) {
-        s->plan->places[row] = row * SCATTER % slots * layout->slot_bytes;
-        backend->ops->initialize(backend, layout, &(struct row_init){s->plan->places[row], row}, 1);
+        s->plan->placement.places[row] = row * SCATTER % slots * layout->slot_bytes;
+        backend->ops->initialize(backend, layout,
+                                 &(struct row_init){s->plan->placement.places[row], row}, 1);
     }
     batch->places_version = 1;
     size_t bytes = (size_t)batch->features[0].bag_count * layout->weight.width * sizeof(float);
@@ -126,18 +128,18 @@ static double time_operation(struct setup *s, enum operation operation) {
     uint64_t start = monotonic_ns();
     for (uint32_t i = 0; i < repeats; i++) {
         if (operation == LOOKUP)
-            backend->ops->lookup(backend, batch, s->plan->places, s->spans);
+            backend->ops->lookup(backend, batch, s->plan->placement.places, s->spans);
         else if (operation == INSPECT)
             backend->ops->inspect(backend, batch, s->spans, s->largest);
         else
-            backend->ops->update(backend, batch, s->plan->places, s->spans, s->rules);
+            backend->ops->update(backend, batch, s->plan->placement.places, s->spans, s->rules);
     }
     finish(s->bench);
     return seconds_since(start) / repeats;
 }
 
 static double time_shape(const struct bench *bench, const struct workload *workload,
-                         const struct shape *shape, double copy_rate) {
+                         const struct kernel_shape *shape, double copy_rate) {
     static const char *const measures[] = {"lookup's share of copy bandwidth",
                                            "inspection's share of copy bandwidth",
                                            "update's share of copy bandwidth"};
@@ -172,7 +174,7 @@ static double time_shape(const struct bench *bench, const struct workload *workl
 }
 
 double time_kernels(const struct bench *bench, const struct workload *workload, double copy_rate) {
-    static const struct shape shapes[] = {
+    static const struct kernel_shape shapes[] = {
         {"dim 128", DIM, 0, 1, 0},
         {"dim 16", 16, 0, 1, 0},
         {"dim 1024", 1024, 0, 8, 0},

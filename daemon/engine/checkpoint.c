@@ -1,0 +1,53 @@
+#include "daemon/engine/checkpoint.h"
+
+#include "daemon/engine/state.h"
+#include "protocol/base/fault.h"
+
+#include <stdlib.h>
+
+static embc_status abandon_in_store(struct job *job) {
+    store_abandon_checkpoint(job->served->model.store);
+    return job->error.status;
+}
+
+static embc_status save_rows(struct job *job) {
+    struct engine *engine = job->engine;
+    struct served_model *served = job->served;
+    enum sweep_end end =
+        tiering_save_checkpoint(engine->tiering, &served->model, &served->checkpoint.sweep);
+    if (end == SWEEP_DONE) {
+        fault_point("checkpoint_rows_put");
+        return job_next(job, served->then);
+    }
+    if (end == SWEEP_PAUSED) {
+        fault_point("checkpoint_sweeping");
+        return job_yield(job, save_rows);
+    }
+    if (storage_health(engine->storage, &job->error) == EMBC_OK)
+        return job_wait(job, "its rows to go into the write-back buffer");
+    tiering_abandon_checkpoint(engine->tiering, &served->model);
+    return job_offload(job, abandon_in_store, job_conclude);
+}
+
+static embc_status begin(struct job *job) {
+    struct model *model = &job->served->model;
+    struct checkpoint *checkpoint = &job->served->checkpoint;
+    bool ready;
+    TRY(tiering_may_checkpoint(job->engine->tiering, model, &ready, &job->error));
+    if (!ready)
+        return job_wait(job, "the rows of a commit that failed to be written");
+    free(checkpoint->catalog.bytes);
+    *checkpoint = (struct checkpoint){.changes = model->changes};
+    TRY(model_encode(model, &checkpoint->catalog, &job->error));
+    tiering_begin_checkpoint(model);
+    fault_point("checkpoint_begun");
+    job_took_effect(job);
+    return job_next(job, save_rows);
+}
+
+embc_status checkpoint_take(struct job *job, job_phase *then) {
+    /* The disk may have been mended since the last write failed, so that must not count yet. */
+    storage_retry(job->engine->storage);
+    job->served->then = then;
+    return job_next(job, begin);
+}

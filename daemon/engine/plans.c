@@ -1,0 +1,52 @@
+#include "daemon/engine/plans.h"
+
+#include "daemon/engine/state.h"
+
+static void plan_detach(struct engine *engine, struct plan *plan) {
+    if (plan->attached)
+        engine->backend->ops->detach(engine->backend, &plan->batch);
+    plan->attached = false;
+}
+
+void plan_release(struct engine *engine, struct plan *plan) {
+    if (!plan || --plan->references)
+        return;
+    plan_detach(engine, plan);
+    tiering_unreserve(engine->tiering, plan);
+    plan_free(plan);
+}
+
+/* A ticket holds one reference to its plan. Any other is from a request that is using the plan. */
+static bool detach_idle_tickets(const struct connection *connection) {
+    bool any = false;
+    for (uint32_t i = 0; i < connection->tickets.count; i++) {
+        struct plan *plan = connection->tickets.items[i].object;
+        if (plan->attached && plan->references == 1) {
+            plan_detach(connection->engine, plan);
+            any = true;
+        }
+    }
+    return any;
+}
+
+bool device_shed(struct engine *engine) {
+    bool any = false;
+    struct served_model *served;
+    TAILQ_FOREACH(served, &engine->models, link) {
+        struct connection *connection;
+        TAILQ_FOREACH(connection, &served->connections, link) {
+            any |= detach_idle_tickets(connection);
+        }
+    }
+    return any || prefetch_shed(engine);
+}
+
+embc_status plan_attach(struct engine *engine, struct plan *plan, bool needed, embc_error *error) {
+    while (!plan->attached) {
+        embc_status status = engine->backend->ops->attach(engine->backend, &plan->batch, error);
+        plan->attached = status == EMBC_OK;
+        if (!plan->attached && !(needed && device_shed(engine)))
+            return status;
+    }
+    return EMBC_OK;
+}

@@ -1,0 +1,72 @@
+#include "daemon/engine/report.h"
+
+#include "daemon/engine/state.h"
+
+struct engine_report engine_report(const struct engine *engine) {
+    embc_error ignored;
+    struct engine_report report = {
+        .statistics = engine->statistics,
+        .device = engine->backend->name,
+        .threads = pool_threads(engine->pool),
+        .connections = engine->connection_count,
+        .models = engine->open_models,
+        .uptime_ns = monotonic_ns() - engine->started_ns,
+        .request_bytes = engine->budget.used,
+        .request_limit_bytes = engine->budget.limit,
+        .write_buffer_limit_bytes = engine->write_buffer_bytes,
+        .back_pressure_ns = tiering_back_pressure_ns(engine->tiering),
+        .storage_failing = storage_health(engine->storage, &ignored) != EMBC_OK,
+        .storage = storage_stats(engine->storage),
+    };
+    for (enum tier tier = 0; tier < TIER_COUNT; tier++)
+        report.tiers[tier] = tiering_usage(engine->tiering, tier);
+    const struct served_model *served;
+    TAILQ_FOREACH(served, &engine->models, link) {
+        if (!served->model.store)
+            continue;
+        struct store_stats stats = store_stats(served->model.store);
+        report.statistics.rows_read += stats.rows_read;
+        report.statistics.rows_written += stats.rows_written;
+    }
+    return report;
+}
+
+struct model_report model_report(const struct served_model *served) {
+    const struct model *model = &served->model;
+    struct model_report report = {
+        .statistics = model->statistics,
+        .name = model->name,
+        .step_count = model->step_count,
+        .committed_step_count = served->committed_step_count,
+        .committed_unix_ns = served->committed_unix_ns,
+        .uncommitted = !served_is_committed(served),
+    };
+    struct store_stats stats = store_stats(model->store);
+    report.statistics.rows_read += stats.rows_read;
+    report.statistics.rows_written += stats.rows_written;
+    for (uint32_t mark = FIRST_MARK; mark < MARK_END; mark++)
+        report.dirty_rows += model->dirty.counts[mark];
+    const struct connection *connection;
+    TAILQ_FOREACH(connection, &served->connections, link) {
+        report.connections++;
+        report.tickets += connection->tickets.count;
+    }
+    return report;
+}
+
+void engine_visit_reports(const struct engine *engine, const struct report_visitor *visitor,
+                          void *context) {
+    struct engine_report of_engine = engine_report(engine);
+    visitor->engine(context, &of_engine);
+    const struct served_model *served;
+    TAILQ_FOREACH(served, &engine->models, link) {
+        const struct model *model = &served->model;
+        if (!model->store || served->damage.status != EMBC_OK)
+            continue;
+        struct model_report of_model = model_report(served);
+        visitor->model(context, &of_model);
+        for (uint32_t i = 0; i < model->table_count; i++)
+            visitor->table(context, model->name, &model->tables[i]->record.info,
+                           &model->tables[i]->counters);
+    }
+}

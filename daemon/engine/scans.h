@@ -1,0 +1,25 @@
+/* The scans that connections hold: each is a view of the store, and a position in it. */
+#ifndef EMBC_SCANS_H
+#define EMBC_SCANS_H
+
+#include "daemon/engine/job.h"
+#include "daemon/model/catalog.h"
+
+struct scan {
+    struct job closer; /* the job that will close it, made now so that closing needs no memory */
+    struct served_model *served;
+    uint32_t references; /* from its connection, and from the request in hand */
+    struct store_view *view;
+    struct model_record record;
+    const struct table_record *table; /* the one that the view is in */
+    bool finished;                    /* that table has no more rows */
+    bool failed;
+};
+
+/* It has one reference and no view yet, and keeps the model's store open. NULL when out of memory.
+ */
+struct scan *scan_create(struct served_model *);
+/* NULL is allowed. */
+void scan_release(struct scan *);
+
+#endif

@@ -1,0 +1,97 @@
+#include "daemon/engine/served_model.h"
+
+#include "daemon/engine/state.h"
+#include "protocol/base/memory.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+struct served_model *served_find(struct engine *engine, const char *name) {
+    struct served_model *served;
+    TAILQ_FOREACH(served, &engine->models, link) {
+        if (strcmp(served->model.name, name) == 0)
+            break;
+    }
+    return served;
+}
+
+struct served_model *served_acquire(struct engine *engine, const char *name) {
+    struct served_model *served = served_find(engine, name);
+    if (served) {
+        served->references++;
+        return served;
+    }
+    served = memory_new(1, sizeof *served);
+    if (!served)
+        return NULL;
+    model_init(&served->model, name, &engine->tables, &engine->statistics);
+    served->engine = engine;
+    served->references = 1;
+    served->account.budget = &engine->budget;
+    TAILQ_INIT(&served->connections);
+    TAILQ_INSERT_TAIL(&engine->models, served, link);
+    return served;
+}
+
+void served_release(struct served_model *served) {
+    if (--served->references == 0 && !served->model.store)
+        served_free(served);
+}
+
+void served_free(struct served_model *served) {
+    model_clear(&served->model);
+    TAILQ_REMOVE(&served->engine->models, served, link);
+    free(served->checkpoint.catalog.bytes);
+    free(served);
+}
+
+bool served_take_turn(struct job *job) {
+    if (!job->served->turn)
+        job->served->turn = job;
+    return job->served->turn == job;
+}
+
+embc_status served_await_turn(struct job *job) {
+    return job_wait(job, "another commit, scan, drop, restore or opening of its model");
+}
+
+void served_end_turn(struct served_model *served) {
+    served->turn = NULL;
+    served->changing = false;
+    served->engine->moved = true;
+}
+
+void served_kill_table(struct served_model *served, struct table *table) {
+    tiering_kill_table(served->engine->tiering, table);
+    served->purge = (struct sweep){0};
+}
+
+embc_status served_purge(struct job *job, job_phase *then) {
+    struct served_model *served = job->served;
+    enum sweep_end end = tiering_purge(job->engine->tiering, &served->model, &served->purge);
+    if (end == SWEEP_BLOCKED)
+        return job_wait(job, "reads of the rows that it drops");
+    return end == SWEEP_DONE ? job_next(job, then) : job_yield(job, job->phase);
+}
+
+embc_status served_check_whole(const struct served_model *served, embc_error *error) {
+    if (served->damage.status != EMBC_OK)
+        *error = served->damage;
+    return served->damage.status;
+}
+
+uint32_t served_connection_count(const struct served_model *served) {
+    uint32_t count = 0;
+    const struct connection *connection;
+    TAILQ_FOREACH(connection, &served->connections, link) {
+        count++;
+    }
+    return count;
+}
+
+uint64_t served_progress(const struct engine *engine, const struct served_model *served) {
+    if (served && served->model.store)
+        return served->progress + store_stats(served->model.store).progress;
+    struct storage_stats stats = storage_stats(engine->storage);
+    return stats.disk_read_bytes + stats.disk_written_bytes;
+}

@@ -1,0 +1,27 @@
+/* The catalog: what a commit holds of a model apart from its rows. Storage keeps it as opaque
+ * bytes, under its own checksum. docs/storage.md has the format. */
+#ifndef EMBC_CATALOG_H
+#define EMBC_CATALOG_H
+
+#include "storage/storage.h"
+
+struct table_record {
+    embc_table_info info;
+    uint32_t store_id;       /* what the store calls it; never used for another table */
+    uint64_t *rows_by_stamp; /* [STAMP_RING], see row_count.h; NULL without expiry */
+};
+
+struct model_record {
+    uint64_t step_count;
+    uint32_t last_store_id;
+    uint32_t table_count;
+    struct table_record *tables; /* by rising info.id */
+};
+
+embc_status catalog_encode(const struct model_record *, struct catalog *, embc_error *);
+
+/* An empty catalog is a model with no tables. Clear the record afterwards, also after a failure. */
+embc_status catalog_decode(const void *bytes, size_t size, struct model_record *, embc_error *);
+void model_record_clear(struct model_record *);
+
+#endif

@@ -1,0 +1,95 @@
+#include "daemon/model/model.h"
+
+#include "daemon/model/row_count.h"
+#include "protocol/base/memory.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+void model_init(struct model *model, const char *name, struct table_registry *registry,
+                struct daemon_statistics *totals) {
+    *model = (struct model){.registry = registry, .dirty.mark = FIRST_MARK, .totals = totals};
+    snprintf(model->name, sizeof model->name, "%s", name);
+}
+
+void model_clear(struct model *model) {
+    for (uint32_t i = 0; i < model->table_count; i++)
+        table_retire(model->registry, model->tables[i]);
+    free(model->tables);
+}
+
+uint32_t model_position_of(const struct model *model, uint32_t id) {
+    uint32_t low = 0;
+    for (uint32_t high = model->table_count; low < high;) {
+        uint32_t middle = low + (high - low) / 2;
+        if (model->tables[middle]->record.info.id < id)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+struct table *model_table(const struct model *model, uint32_t id) {
+    uint32_t at = model_position_of(model, id);
+    bool found = at < model->table_count && model->tables[at]->record.info.id == id;
+    return found ? model->tables[at] : NULL;
+}
+
+embc_status model_need_table(const struct model *model, uint32_t id, struct table **table,
+                             embc_error *error) {
+    *table = model_table(model, id);
+    if (*table)
+        return table_check_alive(*table, error);
+    return FAIL(error, EMBC_NOT_FOUND,
+                "model \"%s\" has no table %u; it may have been dropped, or removed by a restore",
+                model->name, id);
+}
+
+embc_status model_add_table(struct model *model, struct table_record *record, struct table **table,
+                            embc_error *error) {
+    if (model->table_count == model->table_capacity) {
+        uint32_t capacity = 2 * model->table_capacity + 8;
+        struct table **tables = memory_resize(model->tables, capacity, sizeof(struct table *));
+        if (!tables)
+            return FAIL_NO_MEMORY(error, "a table");
+        model->tables = tables;
+        model->table_capacity = capacity;
+    }
+    TRY(table_create(model->registry, model, record, table, error));
+    uint32_t at = model_position_of(model, record->info.id);
+    memmove(&model->tables[at + 1], &model->tables[at],
+            (model->table_count++ - at) * sizeof(struct table *));
+    model->tables[at] = *table;
+    return EMBC_OK;
+}
+
+void model_remove_dead_tables(struct model *model) {
+    uint32_t kept = 0;
+    for (uint32_t i = 0; i < model->table_count; i++) {
+        if (model->tables[i]->dead)
+            table_retire(model->registry, model->tables[i]);
+        else
+            model->tables[kept++] = model->tables[i];
+    }
+    model->table_count = kept;
+}
+
+void model_advance_table(struct table *table, uint64_t step) {
+    struct table_record *record = &table->record;
+    if (row_count_advance(&record->info, record->rows_by_stamp, step))
+        store_expire(table->model->store, record->store_id, oldest_live_stamp(&record->info));
+}
+
+embc_status model_encode(const struct model *model, struct catalog *catalog, embc_error *error) {
+    struct model_record record = {model->step_count, model->last_store_id, model->table_count,
+                                  memory_new(model->table_count, sizeof *record.tables)};
+    if (!record.tables)
+        return FAIL_NO_MEMORY(error, "the list of tables");
+    for (uint32_t i = 0; i < model->table_count; i++)
+        record.tables[i] = model->tables[i]->record;
+    embc_status status = catalog_encode(&record, catalog, error);
+    free(record.tables);
+    return status;
+}

@@ -1,0 +1,59 @@
+/* A model as data: its tables, its step count, and the store that has its rows.
+ * Its connections, and who may open, commit or close it, are in engine/served_model.h. */
+#ifndef EMBC_MODEL_H
+#define EMBC_MODEL_H
+
+#include "daemon/model/table.h"
+
+/* A dirty row carries one of two marks, 1 or 2. A clean one has 0. */
+enum { FIRST_MARK = 1, MARK_END = 3 };
+
+/* A model's rows that the store does not have yet. Tiering keeps this: see tiering/tiering.h. */
+struct dirty_rows {
+    uint8_t mark;              /* the one that rows get when they change now */
+    uint64_t counts[MARK_END]; /* by mark, over both tiers and the eviction queue */
+    uint64_t barrier; /* the next checkpoint waits until that queue has delivered this many rows */
+};
+
+struct model {
+    char name[EMBC_MAX_NAME + 1];
+    struct store *store; /* NULL while it is closed */
+    uint64_t step_count;
+    uint64_t changes; /* rises with every change that a commit would have to save */
+
+    struct table_registry *registry;
+    struct table **tables; /* by rising id */
+    uint32_t table_count;
+    uint32_t table_capacity;
+    uint32_t last_store_id;
+
+    struct dirty_rows dirty;
+    struct model_statistics statistics;
+    struct daemon_statistics *totals;
+};
+
+/* It starts closed, with no tables. */
+void model_init(struct model *, const char *name, struct table_registry *,
+                struct daemon_statistics *totals);
+/* No slot may hold a row of it that will be looked at again. */
+void model_clear(struct model *);
+
+/* Where in `tables` the table with this id is, or would go. */
+uint32_t model_position_of(const struct model *, uint32_t id);
+/* NULL if there is none. */
+struct table *model_table(const struct model *, uint32_t id);
+/* Fails, with a message for the client, if there is none or it is being dropped. */
+embc_status model_need_table(const struct model *, uint32_t id, struct table **, embc_error *);
+
+/* Takes over the record's rows_by_stamp. Its id must be free. */
+embc_status model_add_table(struct model *, struct table_record *, struct table **, embc_error *);
+/* No slot may hold a row of a dead table any more. */
+void model_remove_dead_tables(struct model *);
+
+/* Raises a table's step count, and lets the store free the rows that expire by that. */
+void model_advance_table(struct table *, uint64_t step);
+
+/* Describes the model as it is now, for a commit. */
+embc_status model_encode(const struct model *, struct catalog *, embc_error *);
+
+#endif

@@ -1,0 +1,36 @@
+#include "daemon/model/statistics.h"
+
+#include "daemon/model/model.h"
+#include "protocol/base/util.h"
+
+const char *const stage_names[STAGE_COUNT] = {
+    [STAGE_PLAN] = "plan",     [STAGE_FIND] = "find",     [STAGE_ROOM] = "room",
+    [STAGE_FILL] = "fill",     [STAGE_LOOKUP] = "lookup", [STAGE_UPDATE] = "update",
+    [STAGE_COMMIT] = "commit",
+};
+
+uint64_t count_stage(struct model *model, enum stage stage, uint64_t began_ns) {
+    uint64_t now_ns = monotonic_ns();
+    uint64_t took_ns = now_ns - began_ns;
+    struct latency *latency = &model->totals->stages[stage];
+    latency->count++;
+    latency->total_ns += took_ns;
+    latency->buckets[min_u64(log2_up(divide_up(took_ns, 1000)), LATENCY_BUCKETS - 1)]++;
+    model->statistics.stage_ns[stage] += took_ns;
+    return now_ns;
+}
+
+void count_hits(struct table *table, enum tier tier, uint64_t hits, uint64_t misses) {
+    struct row_counters *all[] = {&table->counters, &table->model->statistics.rows,
+                                  &table->model->totals->rows};
+    for (size_t i = 0; i < COUNT_OF(all); i++) {
+        all[i]->hits[tier] += hits;
+        all[i]->misses[tier] += misses;
+    }
+}
+
+void count_evictions(struct table *table, enum tier tier, uint64_t rows) {
+    table->counters.evictions[tier] += rows;
+    table->model->statistics.rows.evictions[tier] += rows;
+    table->model->totals->rows.evictions[tier] += rows;
+}

@@ -1,0 +1,43 @@
+/* A table in memory, and the registry that leads from a slot to its table. */
+#ifndef EMBC_TABLE_H
+#define EMBC_TABLE_H
+
+#include "daemon/model/catalog.h"
+#include "daemon/model/statistics.h"
+#include "kernels/layout.h"
+
+struct model;
+
+struct table {
+    struct table_record record;
+    struct row_layout layout;
+    struct model *model;
+    uint32_t number;     /* what slots call it: unique among the tables of all models */
+    uint32_t references; /* from its model, from plans, and from reads and writes */
+    bool dead;           /* it was dropped, or its model closed; plans that use it fail */
+    struct row_counters counters;
+
+    /* Tiering keeps these two. */
+    bool spilled; /* some row of it may exist outside the first tier; else a miss is a new row */
+    uint64_t loading; /* how many of its slots wait for their bytes */
+};
+
+struct table_registry {
+    struct table **tables; /* by number; 0 is not used */
+    uint32_t capacity;
+    uint32_t lowest_free;
+};
+
+/* Takes over the record's rows_by_stamp. */
+embc_status table_create(struct table_registry *, struct model *, struct table_record *,
+                         struct table **, embc_error *);
+
+/* Gives up its number and the model's reference, once no slot holds a row of it. */
+void table_retire(struct table_registry *, struct table *);
+
+void table_release(struct table *);
+
+/* Fails, with a message for the client, if it is dead. */
+embc_status table_check_alive(const struct table *, embc_error *);
+
+#endif

@@ -1,0 +1,47 @@
+/* server.request_memory: the account of what shared buffers, plans and tickets take, and the blocks
+ * that plans are made of. Blocks are recycled, since fresh pages cost more than making a plan. */
+#ifndef EMBC_BUDGET_H
+#define EMBC_BUDGET_H
+
+#include "protocol/base/error.h"
+
+#include <stddef.h>
+
+enum { IDLE_BLOCKS = 16 };
+
+struct block {
+    char *bytes;
+    size_t size;
+};
+
+struct budget {
+    uint64_t limit;
+    uint64_t used;
+    /* Frees one thing that is held only for speed (a prefetch), and says whether there was one. */
+    bool (*shed)(void *context);
+    void *shed_context;
+    struct block idle[IDLE_BLOCKS]; /* oldest first */
+    uint32_t idle_count;
+    uint64_t idle_bytes;
+};
+
+/* One model's part. It may take seven eighths of what the other models leave, so that a new client
+ * always finds some room. */
+struct account {
+    struct budget *budget;
+    uint64_t used;
+};
+
+/* Charges the account. Where there is no room, it has things shed, unless the bytes are `optional`.
+ * `what` is for the message: "this buffer". */
+embc_status budget_take(struct account *, uint64_t bytes, bool optional, const char *what,
+                        embc_error *);
+void budget_give(struct account *, uint64_t bytes);
+
+/* A block's contents are undefined. Giving back one that was never taken does nothing. */
+embc_status block_take(struct account *, size_t size, bool optional, struct block *, embc_error *);
+void block_give(struct account *, struct block *);
+
+void budget_free_idle(struct budget *);
+
+#endif

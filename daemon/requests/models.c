@@ -1,0 +1,237 @@
+/* Requests that open, list, restore and drop models. */
+#include "daemon/engine/commit.h"
+#include "daemon/requests/requests.h"
+#include "protocol/base/fault.h"
+#include "protocol/base/log.h"
+#include "protocol/base/version.h"
+#include "protocol/limits.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* ---- Making way at the limit of open models ---- */
+
+static bool is_idle(const struct served_model *served) {
+    return served->model.store && TAILQ_EMPTY(&served->connections) && !served->turn;
+}
+
+static embc_status close_if_idle(struct job *job) {
+    if (!is_idle(job->served) || !served_is_committed(job->served) || !served_take_turn(job))
+        return job_finish(job);
+    return served_close(job, job_finish);
+}
+
+static void end_closing(struct job *job) {
+    job->served->has_own_job = false;
+}
+
+/* Commits an idle model, or closes it if it is committed. NULL if there is none. */
+static struct served_model *retire_idle_model(struct engine *engine) {
+    static const struct job_kind closing = {
+        .name = "closing", .start = close_if_idle, .end = end_closing};
+    struct served_model *served;
+    TAILQ_FOREACH(served, &engine->models, link) {
+        if (is_idle(served) && !served->has_own_job)
+            break;
+    }
+    struct job *job = served && served_is_committed(served) ? job_create(engine, &closing) : NULL;
+    if (job) {
+        served->has_own_job = true;
+        job_begin(job, served);
+    } else if (served) {
+        commit_start(served);
+    }
+    return served;
+}
+
+/* ---- HELLO ---- */
+
+struct hello {
+    struct job job;
+    struct served_model *leaving; /* the idle model that it waits for; it holds a reference */
+    uint32_t attempts;
+};
+
+static embc_status greet(struct job *job) {
+    const struct backend *backend = job->engine->backend;
+    struct reply *reply = &job->reply;
+    reply->hello.version = PROTOCOL_VERSION;
+    snprintf(reply->hello.release, sizeof reply->hello.release, "%s", EMBC_RELEASE);
+    snprintf(reply->hello.device, sizeof reply->hello.device, "%s", backend->name);
+    reply->hello.device_buffers = backend->device_buffers;
+    memcpy(reply->hello.gpu_uuid, backend->gpu_uuid, sizeof reply->hello.gpu_uuid);
+    reply->hello.request_bytes = job->engine->budget.limit;
+    job->connection->greeted = true;
+    return job_finish(job);
+}
+
+static embc_status join(struct job *job) {
+    uint32_t uid = job->connection->uid;
+    if (uid != job->served->owner_uid && !is_privileged(uid))
+        return FAIL(&job->error, EMBC_DENIED, "model \"%s\" belongs to uid %u, and you are uid %u",
+                    job->served->model.name, job->served->owner_uid, uid);
+    connection_join(job->connection, job->served);
+    return greet(job);
+}
+
+static void end_hello(struct job *job) {
+    struct hello *hello = (struct hello *)job;
+    if (hello->leaving)
+        served_release(hello->leaving);
+    hello->leaving = NULL;
+}
+
+static embc_status open_model(struct job *job) {
+    return served_open(job, job->request.hello.create, join);
+}
+
+static embc_status reach_model(struct job *job) {
+    enum { MOST_ATTEMPTS = 8 };
+    struct hello *hello = (struct hello *)job;
+    struct engine *engine = job->engine;
+    TRY(job_wanted(job));
+    /* The damage may have been mended since. */
+    if (job->served->damage.status != EMBC_OK && is_idle(job->served) && served_take_turn(job))
+        return served_close(job, open_model);
+    if (job->served->model.store && !job->served->changing)
+        return join(job);
+    if (job->served->turn)
+        return served_await_turn(job);
+    if (hello->leaving && hello->leaving->has_own_job)
+        return job_wait(job, "an idle model to close, at the limit of open models");
+    end_hello(job);
+    if (engine->open_models + engine->opening_models < MAX_OPEN_MODELS && served_take_turn(job))
+        return open_model(job);
+    if (hello->attempts++ == MOST_ATTEMPTS || !(hello->leaving = retire_idle_model(engine)))
+        return FAIL(&job->error, EMBC_LIMIT, "%d models are in use, which is the limit",
+                    MAX_OPEN_MODELS);
+    hello->leaving->references++;
+    return job_next(job, reach_model);
+}
+
+static embc_status start_hello(struct job *job) {
+    if (!job->request.hello.model[0])
+        return greet(job);
+    job->served = served_acquire(job->engine, job->request.hello.model);
+    return job->served ? job_next(job, reach_model) : FAIL_NO_MEMORY(&job->error, "a model");
+}
+
+const struct job_kind hello_request = {"hello", start_hello, JOB_NO_MODEL | JOB_LONG,
+                                       sizeof(struct hello), end_hello};
+
+/* ---- LIST_MODELS ---- */
+
+static embc_status list_in_storage(struct job *job) {
+    return storage_list_models(job->engine->storage, &job->reply.models.items,
+                               &job->reply.models.count, &job->error);
+}
+
+static embc_status show_own_models(struct job *job) {
+    TRY(job->status);
+    uint32_t uid = job->connection->uid;
+    embc_model_info *items = job->reply.models.items;
+    uint32_t count = 0;
+    for (uint32_t i = 0; i < job->reply.models.count; i++) {
+        const struct served_model *served = served_find(job->engine, items[i].name);
+        items[i].connections = served ? served_connection_count(served) : 0;
+        if (items[i].owner_uid == uid || is_privileged(uid))
+            items[count++] = items[i];
+    }
+    job->reply.models.count = count;
+    return job_finish(job);
+}
+
+static embc_status start_listing(struct job *job) {
+    return job_offload(job, list_in_storage, show_own_models);
+}
+
+static void end_listing(struct job *job) {
+    free(job->reply.models.items);
+}
+
+const struct job_kind list_models_request = {.name = "list models",
+                                             .start = start_listing,
+                                             .flags = JOB_NO_MODEL | JOB_AFTER_ALL | JOB_SALVAGES,
+                                             .end = end_listing};
+
+/* ---- RESTORE ---- */
+
+static void make_stale(struct served_model *served, const struct connection *except,
+                       const char *event) {
+    for (struct connection *connection = TAILQ_FIRST(&served->connections), *next; connection;
+         connection = next) {
+        next = TAILQ_NEXT(connection, link);
+        if (connection != except)
+            connection_make_stale(connection, event);
+    }
+}
+
+static embc_status restored(struct job *job) {
+    TRY(served_check_whole(job->served, &job->error));
+    log_line(LEVEL_INFO, "restored model \"%s\" to snapshot \"%s\"", job->served->model.name,
+             job->request.snapshot.name);
+    job->reply.handle = job->served->model.step_count;
+    return job_finish(job);
+}
+
+static embc_status reopen(struct job *job) {
+    fault_point("restore_closed");
+    return served_open(job, false, restored);
+}
+
+static embc_status promote(struct job *job) {
+    return store_promote_snapshot(job->served->model.store, job->request.snapshot.name,
+                                  &job->error);
+}
+
+static embc_status promoted(struct job *job) {
+    /* After a failure on the disk, either commit may be the newest: the next must not be skipped.
+     */
+    job->served->model.changes += job->status != EMBC_NOT_FOUND;
+    TRY(job->status);
+    fault_point("restore_promoted");
+    make_stale(job->served, job->connection, "restored by another connection");
+    connection_forget(job->connection);
+    return served_close(job, reopen);
+}
+
+static embc_status start_restore(struct job *job) {
+    TRY(job_wanted(job));
+    return served_take_turn(job) ? job_offload(job, promote, promoted) : served_await_turn(job);
+}
+
+static void end_restore(struct job *job) {
+    if (job->served && job->served->turn == job && !job->served->model.store)
+        connection_make_stale(job->connection, "restored, but could not be opened");
+}
+
+const struct job_kind restore_request = {.name = "restore",
+                                         .start = start_restore,
+                                         .flags = JOB_AFTER_ALL | JOB_LONG | JOB_SALVAGES,
+                                         .end = end_restore};
+
+/* ---- DROP_MODEL ---- */
+
+static embc_status drop_in_storage(struct job *job) {
+    TRY(storage_drop_model(job->engine->storage, job->served->model.name, &job->error));
+    log_line(LEVEL_INFO, "dropped model \"%s\"", job->served->model.name);
+    return EMBC_OK;
+}
+
+static embc_status drop_files(struct job *job) {
+    job->served->model.statistics = (struct model_statistics){0};
+    return job_offload(job, drop_in_storage, job_conclude);
+}
+
+static embc_status start_drop(struct job *job) {
+    TRY(job_wanted(job));
+    if (!served_take_turn(job))
+        return served_await_turn(job);
+    make_stale(job->served, NULL, "dropped");
+    return served_close(job, drop_files);
+}
+
+const struct job_kind drop_model_request = {
+    .name = "drop model", .start = start_drop, .flags = JOB_AFTER_ALL | JOB_LONG | JOB_SALVAGES};

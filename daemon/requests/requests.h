@@ -1,0 +1,63 @@
+/* The kinds of job that serve requests, by the file that has them, and what they share. */
+#ifndef EMBC_REQUESTS_H
+#define EMBC_REQUESTS_H
+
+#include "daemon/engine/state.h"
+
+/* models.c */
+extern const struct job_kind hello_request, list_models_request, restore_request,
+    drop_model_request;
+
+/* tables.c */
+extern const struct job_kind declare_table_request, describe_request, drop_table_request,
+    advance_request;
+
+/* handles.c */
+extern const struct job_kind create_buffer_request, destroy_buffer_request, release_request;
+
+/* lookup.c */
+extern const struct job_kind lookup_request, prefetch_request;
+
+/* step.c */
+extern const struct job_kind step_request, measure_request;
+
+/* rows.c */
+extern const struct job_kind read_request, write_request;
+
+/* scan.c */
+extern const struct job_kind open_scan_request, scan_request, close_scan_request;
+
+/* snapshots.c */
+extern const struct job_kind list_snapshots_request, delete_snapshot_request, verify_request;
+
+/* stats.c */
+extern const struct job_kind stats_request, advise_request;
+
+/* For a phase that uses a claim: as claim_advance(), but it fails if the job is no longer wanted.
+ * Unless the claim is `ready`, the job is then waiting for it. */
+static inline embc_status await_claim(struct job *job, struct claim *claim, bool *ready) {
+    *ready = false;
+    TRY(job_wanted(job));
+    TRY(claim_advance(job->engine->tiering, claim, ready));
+    return *ready ? EMBC_OK : job_wait(job, claim_waits_for(claim));
+}
+
+/* Whether the back end has reached the fence. If not, the job is waiting for it. */
+static inline bool await_fence(struct job *job, uint64_t fence) {
+    struct backend *backend = job->engine->backend;
+    bool reached = backend->ops->reached(backend, fence);
+    if (!reached)
+        job_wait(job, "the GPU");
+    return reached;
+}
+
+static inline struct claim claim_for(struct job *job, struct plan *plan,
+                                     enum claim_purpose purpose) {
+    return (struct claim){.model = &job->served->model,
+                          .plan = plan,
+                          .purpose = purpose,
+                          .what = job->kind->name,
+                          .error = &job->error};
+}
+
+#endif

@@ -1,0 +1,204 @@
+/* READ and WRITE. Both go through the first tier, a piece at a time, so they see what a lookup sees
+ * and have no size limit. */
+#include "daemon/engine/plans.h"
+#include "daemon/requests/requests.h"
+#include "daemon/requests/row_arrays.h"
+#include "protocol/base/memory.h"
+#include "protocol/base/optimizer.h"
+#include "protocol/validate.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct rows {
+    struct job job;
+    struct table *table; /* it holds a reference */
+    struct row_arrays arrays;
+    uint32_t done;     /* keys before the piece in hand */
+    struct plan *plan; /* of that piece */
+    struct claim claim;
+    struct row_staging *staging;
+    uint64_t fence;
+};
+
+static bool is_write(const struct rows *rows) {
+    return rows->job.request.type == MESSAGE_WRITE;
+}
+
+static char *staged_row(const struct rows *rows, uint32_t key) {
+    return rows->staging->buffer.host +
+           rows->staging->moves[rows->plan->batch.key_rows[key]].offset;
+}
+
+/* ---- Written values ---- */
+
+static embc_status check_values(const struct table *table, const struct row_arrays *values,
+                                uint64_t first, uint64_t count, embc_error *error) {
+    const struct optimizer_traits *traits = &optimizer_traits[table->layout.optimizer];
+    TRY(validate_values("weight", values->weight, first, count, table->layout.weight.width, false,
+                        error));
+    /* An optimizer's last state array holds squares. */
+    for (uint32_t s = 0; s < traits->state_count; s++)
+        if (values->states[s])
+            TRY(validate_values(traits->states[s].name, values->states[s], first, count,
+                                table->layout.states[s].width, s == traits->state_count - 1,
+                                error));
+    for (uint64_t i = 0; values->stamps && i < count; i++)
+        if (values->stamps[i] > table->record.info.step)
+            return FAIL(error, EMBC_INVALID,
+                        "stamps[%" PRIu64 "] is %" PRIu64 ", but table \"%s\" is at step %" PRIu64,
+                        first + i, values->stamps[i], table->record.info.name,
+                        table->record.info.step);
+    return EMBC_OK;
+}
+
+static float *copy_values(float *to, const float *array, uint64_t at, uint32_t width) {
+    return array ? memcpy(to, array + at * width, width * sizeof *to) : NULL;
+}
+
+/* The client may have changed the values since they were checked, so this checks its own copy. */
+static embc_status pack_row(struct rows *rows, uint32_t key, uint64_t *stamp) {
+    const struct row_layout *layout = &rows->table->layout;
+    const struct row_arrays *given = &rows->arrays;
+    uint64_t at = rows->done + key;
+    float values[1 + EMBC_MAX_STATES][EMBC_MAX_DIM];
+    *stamp = given->stamps ? given->stamps[at] : rows->table->record.info.step;
+    struct row_arrays copy = {
+        .stamps = stamp, .weight = copy_values(values[0], given->weight, at, layout->weight.width)};
+    for (uint32_t s = 0; s < EMBC_MAX_STATES; s++)
+        copy.states[s] = copy_values(values[1 + s], given->states[s], at, layout->states[s].width);
+    TRY(check_values(rows->table, &copy, at, 1, &rows->job.error));
+    row_pack(layout, copy.weight, (const float *const *)copy.states, staged_row(rows, key));
+    return EMBC_OK;
+}
+
+/* Of a repeated key, the last wins. */
+static embc_status write_piece(struct rows *rows) {
+    struct backend *backend = rows->job.engine->backend;
+    const struct plan *plan = rows->plan;
+    uint64_t stamps[TRANSFER_ROWS] = {0};
+    for (uint32_t i = 0; i < plan->batch.key_count; i++)
+        TRY(pack_row(rows, i, &stamps[plan->batch.key_rows[i]]));
+    backend->ops->upload(backend, &rows->staging->buffer, rows->staging->moves,
+                         plan->batch.row_count);
+    for (uint32_t i = 0; i < plan->batch.row_count; i++)
+        claim_note_write(rows->job.engine->tiering, &rows->claim, i, stamps[i]);
+    rows->job.served->model.changes++;
+    return EMBC_OK;
+}
+
+static void read_piece(struct rows *rows) {
+    struct engine *engine = rows->job.engine;
+    const struct plan *plan = rows->plan;
+    engine->backend->ops->download(engine->backend, &rows->staging->buffer, rows->staging->moves,
+                                   plan->batch.row_count);
+    for (uint32_t i = 0; rows->arrays.stamps && i < plan->batch.key_count; i++) {
+        uint64_t stamp;
+        bool exists =
+            claim_stamp_of(engine->tiering, &rows->claim, plan->batch.key_rows[i], &stamp);
+        rows->arrays.stamps[rows->done + i] = exists ? stamp : ABSENT_STAMP;
+    }
+}
+
+/* ---- Pieces ---- */
+
+static job_phase plan_piece;
+
+static void end_piece(struct rows *rows) {
+    claim_end(rows->job.engine->tiering, &rows->claim);
+    plan_release(rows->job.engine, rows->plan);
+    rows->plan = NULL;
+    if (rows->staging)
+        rows->staging->taken = false;
+    rows->staging = NULL;
+}
+
+static embc_status await_piece(struct job *job) {
+    struct rows *rows = (struct rows *)job;
+    if (!await_fence(job, rows->fence))
+        return EMBC_OK;
+    for (uint32_t i = 0; !is_write(rows) && i < rows->plan->batch.key_count; i++)
+        row_arrays_fill(&rows->arrays, rows->done + i, &rows->table->layout, staged_row(rows, i));
+    rows->done += rows->plan->batch.key_count;
+    end_piece(rows);
+    return rows->done == job->request.rows.count ? job_finish(job) : job_yield(job, plan_piece);
+}
+
+static uint32_t piece_keys(const struct rows *rows) {
+    const struct engine *engine = rows->job.engine;
+    uint64_t bytes =
+        min_u64(engine->stagings.bytes, tiering_usage(engine->tiering, TIER_DEVICE).size_bytes / 4);
+    return (uint32_t)min_u64(min_u64(bytes / rows->table->layout.slot_bytes, TRANSFER_ROWS),
+                             rows->job.request.rows.count - rows->done);
+}
+
+static embc_status move_piece(struct job *job) {
+    struct rows *rows = (struct rows *)job;
+    struct engine *engine = job->engine;
+    bool ready;
+    embc_status status = await_claim(job, &rows->claim, &ready);
+    if (status == EMBC_CACHE_TOO_SMALL && piece_keys(rows) < rows->plan->batch.key_count) {
+        end_piece(rows);
+        return job_next(job, plan_piece);
+    }
+    TRY(status);
+    if (!ready)
+        return EMBC_OK;
+    rows->staging = row_staging_take(&engine->stagings);
+    if (!rows->staging)
+        return job_wait(job, "other reads and writes to free a staging buffer");
+    uint32_t bytes = rows->table->layout.slot_bytes;
+    for (uint32_t i = 0; i < rows->plan->batch.row_count; i++)
+        rows->staging->moves[i] =
+            (struct row_move){rows->plan->placement.places[i], i * bytes, bytes};
+    if (is_write(rows))
+        TRY(write_piece(rows));
+    else
+        read_piece(rows);
+    rows->fence = engine->backend->ops->fence(engine->backend);
+    claim_end(engine->tiering, &rows->claim);
+    return job_next(job, await_piece);
+}
+
+static embc_status plan_piece(struct job *job) {
+    struct rows *rows = (struct rows *)job;
+    TRY(job_wanted(job));
+    TRY(table_check_alive(rows->table, &job->error));
+    uint32_t count = piece_keys(rows);
+    struct plan_source source = {.table = rows->table,
+                                 .pooling = EMBC_NONE,
+                                 .key_count = count,
+                                 .bag_count = count,
+                                 .keys = rows->arrays.keys + rows->done};
+    TRY(plan_make(&job->engine->planner, &job->served->account, &source, 1, 0, &rows->plan,
+                  &job->error));
+    rows->claim = claim_for(job, rows->plan, is_write(rows) ? CLAIM_CHANGE : CLAIM_READ);
+    return job_next(job, move_piece);
+}
+
+static embc_status start_rows(struct job *job) {
+    struct rows *rows = (struct rows *)job;
+    struct table *table;
+    TRY(model_need_table(&job->served->model, job->request.rows.table, &table, &job->error));
+    TRY(row_arrays_resolve(job, &table->record.info, &rows->arrays));
+    if (!job->request.rows.count)
+        return job_finish(job);
+    if (is_write(rows))
+        TRY(check_values(table, &rows->arrays, 0, job->request.rows.count, &job->error));
+    rows->table = table;
+    table->references++;
+    return job_next(job, plan_piece);
+}
+
+static void end_rows(struct job *job) {
+    struct rows *rows = (struct rows *)job;
+    end_piece(rows);
+    if (rows->table)
+        table_release(rows->table);
+}
+
+const struct job_kind read_request = {"read", start_rows, JOB_USES_BUFFERS | JOB_LONG,
+                                      sizeof(struct rows), end_rows};
+const struct job_kind write_request = {"write", start_rows, JOB_USES_BUFFERS | JOB_LONG,
+                                       sizeof(struct rows), end_rows};

@@ -1,0 +1,176 @@
+/* Scans: the rows of one checkpoint or snapshot, streamed from the store on other threads. The
+ * cache has no part in one once its checkpoint is taken. */
+#include "daemon/engine/scans.h"
+#include "daemon/model/row_count.h"
+#include "daemon/requests/requests.h"
+#include "daemon/requests/row_arrays.h"
+#include "protocol/base/memory.h"
+#include "protocol/limits.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+/* A request comes back after skipping this many rows, even with none to give. */
+enum { MOST_SKIPPED = 1 << 18 };
+
+struct scanning {
+    struct job job;
+    struct scan *scan;
+    const struct table_record *table;
+    struct row_arrays arrays;
+};
+
+/* ---- OPEN_SCAN ---- */
+
+static embc_status open_view(struct job *job) {
+    struct scan *scan = ((struct scanning *)job)->scan;
+    struct served_model *served = job->served;
+    const char *snapshot = job->request.snapshot.name;
+    struct catalog catalog = {0};
+    struct store_view *view;
+    if (snapshot[0])
+        TRY(store_view_snapshot(served->model.store, snapshot, &catalog, &view, &job->error));
+    else
+        TRY(store_view_checkpoint(served->model.store, &view, &job->error));
+    scan->view = view;
+    const struct catalog *tables = snapshot[0] ? &catalog : &served->checkpoint.catalog;
+    embc_status status = catalog_decode(tables->bytes, tables->size, &scan->record, &job->error);
+    free(catalog.bytes);
+    return status;
+}
+
+static int compare_ages(const void *left, const void *right) {
+    uint32_t a = ((const struct table_record *)left)->store_id;
+    uint32_t b = ((const struct table_record *)right)->store_id;
+    return (a > b) - (a < b);
+}
+
+static embc_status opened(struct job *job) {
+    struct scan *scan = ((struct scanning *)job)->scan;
+    const struct model_record *record = &scan->record;
+    TRY(job->status);
+    TRY(job_wanted(job));
+    embc_table_info *items = job->reply.tables.items =
+        memory_new(record->table_count, sizeof *items);
+    if (!items)
+        return FAIL_NO_MEMORY(&job->error, "the list of tables");
+    if (record->table_count)
+        qsort(record->tables, record->table_count, sizeof *record->tables, compare_ages);
+    for (uint32_t i = 0; i < record->table_count; i++)
+        items[i] = record->tables[i].info;
+    job->reply.tables.count = record->table_count;
+    job->reply.tables.step_count = record->step_count;
+    job->reply.tables.scan = ++job->engine->last_handle;
+    handles_add(&job->connection->scans, job->reply.tables.scan, scan);
+    scan->references++;
+    return job_finish(job);
+}
+
+static embc_status start_view(struct job *job) {
+    return job_offload(job, open_view, opened);
+}
+
+static embc_status take_checkpoint(struct job *job) {
+    TRY(job_wanted(job));
+    return served_take_turn(job) ? checkpoint_take(job, start_view) : served_await_turn(job);
+}
+
+static embc_status start_opening(struct job *job) {
+    TRY(handles_reserve(&job->connection->scans, MAX_SCANS, "scans", &job->error));
+    struct scan *scan = scan_create(job->served);
+    if (!scan)
+        return FAIL_NO_MEMORY(&job->error, "a scan");
+    ((struct scanning *)job)->scan = scan;
+    return job_next(job, job->request.snapshot.name[0] ? start_view : take_checkpoint);
+}
+
+static void end_opening(struct job *job) {
+    scan_release(((struct scanning *)job)->scan);
+    free(job->reply.tables.items);
+}
+
+const struct job_kind open_scan_request = {"open scan", start_opening, JOB_AFTER_ALL | JOB_LONG,
+                                           sizeof(struct scanning), end_opening};
+
+/* ---- SCAN ---- */
+
+static embc_status copy_rows(struct job *job) {
+    struct scanning *scanning = (struct scanning *)job;
+    struct scan *scan = scanning->scan;
+    const struct row_arrays *arrays = &scanning->arrays;
+    const embc_table_info *table = &scanning->table->info;
+    struct row_layout layout = row_layout_of(table->name, &table->spec);
+    if (scan->table != scanning->table) {
+        TRY(view_seek(scan->view, scanning->table->store_id, &job->error));
+        scan->table = scanning->table;
+        scan->finished = false;
+    }
+    uint32_t count = 0;
+    for (uint32_t skipped = 0;
+         !scan->finished && count < job->request.rows.count && skipped < MOST_SKIPPED;) {
+        struct stored_row row;
+        TRY(view_next(scan->view, &row, &job->error));
+        scan->finished = !row.bytes;
+        if (!row.bytes || row.stamp < job->request.rows.since_step ||
+            has_expired(table, row.stamp)) {
+            skipped++;
+            continue;
+        }
+        if (row.size != layout.row_bytes)
+            return FAIL(&job->error, EMBC_CORRUPT,
+                        "table \"%s\": the stored row %" PRIu64 " has %u bytes, not %u",
+                        table->name, row.key, row.size, layout.row_bytes);
+        if (arrays->keys)
+            arrays->keys[count] = row.key;
+        if (arrays->stamps)
+            arrays->stamps[count] = row.stamp;
+        row_arrays_fill(arrays, count++, &layout, row.bytes);
+    }
+    job->reply.scanned.count = count;
+    job->reply.scanned.finished = scan->finished;
+    return EMBC_OK;
+}
+
+static embc_status scanned(struct job *job) {
+    ((struct scanning *)job)->scan->failed = job->status != EMBC_OK;
+    return job_conclude(job);
+}
+
+static embc_status start_scanning(struct job *job) {
+    struct scanning *scanning = (struct scanning *)job;
+    const struct rows_request *request = &job->request.rows;
+    struct scan *scan = handles_find(&job->connection->scans, request->scan);
+    if (!scan)
+        return FAIL(&job->error, EMBC_NOT_FOUND,
+                    "this connection has no scan %" PRIu64 ": it was closed, or ended by a restore",
+                    request->scan);
+    if (scan->failed)
+        return FAIL(&job->error, EMBC_INVALID, "this scan has failed, and cannot go on");
+    for (uint32_t i = 0; !scanning->table && i < scan->record.table_count; i++)
+        if (scan->record.tables[i].info.id == request->table)
+            scanning->table = &scan->record.tables[i];
+    if (!scanning->table)
+        return FAIL(&job->error, EMBC_NOT_FOUND, "this scan has no table %u", request->table);
+    TRY(row_arrays_resolve(job, &scanning->table->info, &scanning->arrays));
+    scanning->scan = scan;
+    scan->references++;
+    return job_offload(job, copy_rows, scanned);
+}
+
+static void end_scanning(struct job *job) {
+    scan_release(((struct scanning *)job)->scan);
+}
+
+const struct job_kind scan_request = {"scan", start_scanning, JOB_USES_BUFFERS | JOB_LONG,
+                                      sizeof(struct scanning), end_scanning};
+
+/* ---- CLOSE_SCAN ---- */
+
+/* As with a ticket, one that has ended already is no error. */
+static embc_status close_scan(struct job *job) {
+    scan_release(handles_remove(&job->connection->scans, job->request.handle));
+    return job_finish(job);
+}
+
+const struct job_kind close_scan_request = {
+    .name = "close scan", .start = close_scan, .flags = JOB_GIVES_BACK};
