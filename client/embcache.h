@@ -156,6 +156,9 @@ embc_status embc_drop_table(embc_table *table, embc_error *error);
 const char *embc_state_name(embc_optimizer optimizer, uint32_t state);
 uint32_t embc_state_width(const embc_table_spec *spec, uint32_t state);
 
+/* Whether that array is one value for the whole row. At dim 1 its width does not tell. */
+bool embc_state_is_rowwise(embc_optimizer optimizer, uint32_t state);
+
 /* ---- Lookups ---- */
 
 typedef struct embc_feature {
@@ -215,6 +218,9 @@ typedef struct embc_update {
 
 /* betas 0.9 and 0.999, eps 1e-8 (1e-10 for EMBC_ADAGRAD), bias correction, and all else off. */
 embc_hyperparameters embc_default_hyperparameters(embc_optimizer optimizer, double lr);
+
+/* Whether beta1, beta2 and bias_correction have any effect on this optimizer. */
+bool embc_optimizer_has_betas(embc_optimizer optimizer);
 
 /* Sums the gradients of each distinct row over all batches and updates it once, whole or not at
  * all. Success ends the batches' tickets; a refusal leaves them valid. */

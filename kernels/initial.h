@@ -89,10 +89,4 @@ SHARED void initial_weights(const struct row_layout *layout, uint64_t key, uint3
     weights[3] = finite_product(weights[3], layout->init_scale);
 }
 
-/* What every value of every state array starts as, before narrow_nearest(). */
-SHARED float initial_state(const struct row_layout *layout) {
-    bool sums = layout->optimizer == EMBC_ADAGRAD || layout->optimizer == EMBC_ROWWISE_ADAGRAD;
-    return sums ? layout->initial_accumulator : 0;
-}
-
 #endif

@@ -26,16 +26,19 @@ static uint32_t slot_bytes_for(uint32_t row_bytes) {
 struct row_layout row_layout_of(const char *table_name, const embc_table_spec *spec) {
     struct row_layout layout = {
         .optimizer = spec->optimizer,
+        .elementwise_states = elementwise_states(spec->optimizer),
+        .rowwise = is_rowwise(spec->optimizer),
         .init = spec->init,
         .init_scale = (float)fmin(spec->init_scale, FP32_MAX),
-        .initial_accumulator = (float)fmin(spec->initial_accumulator, FP32_MAX),
         .random_key = XXH64(table_name, strlen(table_name), spec->seed),
     };
     layout.weight = append_array(&layout.row_bytes, spec->dim, spec->dtype);
     for (uint32_t s = 0; s < EMBC_MAX_STATES; s++) {
-        bool rowwise = optimizer_traits[spec->optimizer].states[s].rowwise;
+        const struct optimizer_state *state = &optimizer_traits[spec->optimizer].states[s];
         layout.states[s] = append_array(&layout.row_bytes, state_width(spec, s),
-                                        rowwise ? EMBC_FP32 : spec->state_dtype);
+                                        state->rowwise ? EMBC_FP32 : spec->state_dtype);
+        if (state->starts_at_accumulator)
+            layout.initial_states[s] = (float)fmin(spec->initial_accumulator, FP32_MAX);
     }
     layout.slot_bytes = slot_bytes_for(layout.row_bytes);
     return layout;
@@ -80,8 +83,8 @@ void row_pack(const struct row_layout *layout, const float *weight,
     for (uint32_t s = 0; s < EMBC_MAX_STATES; s++) {
         if (states && states[s])
             pack_array(layout->states[s], states[s], row);
-        else if (initial_state(layout) != 0)
-            fill_array(layout->states[s], initial_state(layout), row);
+        else if (layout->initial_states[s] != 0)
+            fill_array(layout->states[s], layout->initial_states[s], row);
     }
 }
 

@@ -25,12 +25,14 @@ struct row_layout {
     embc_optimizer optimizer;
     struct row_array weight;
     struct row_array states[EMBC_MAX_STATES];
-    uint32_t row_bytes;  /* what is stored */
-    uint32_t slot_bytes; /* row_bytes, padded; a multiple of MIN_SLOT_BYTES */
+    uint32_t elementwise_states; /* how many of them, from the first, are as wide as `weight` */
+    bool rowwise;                /* whether the next one is a row-wise scalar */
+    uint32_t row_bytes;          /* what is stored */
+    uint32_t slot_bytes;         /* row_bytes, padded; a multiple of MIN_SLOT_BYTES */
     embc_init init;
     float init_scale;
-    float initial_accumulator;
-    uint64_t random_key; /* from the seed and the table's name */
+    float initial_states[EMBC_MAX_STATES]; /* what each state array starts as, before rounding */
+    uint64_t random_key;                   /* from the seed and the table's name */
 };
 
 /* `spec` must be valid. */

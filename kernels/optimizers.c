@@ -1,5 +1,7 @@
 #include "kernels/optimizers.h"
 
+#include "protocol/base/optimizer.h"
+
 #include <float.h>
 
 static float finite_float(double value) {
@@ -17,14 +19,12 @@ struct coefficients coefficients_of(const struct row_layout *layout, const struc
     double rate = h->lr / (1 + (t - 1) * h->lr_decay);
     double step_size = rate;
     double eps = h->eps;
-    embc_optimizer optimizer = layout->optimizer;
-    bool has_moments = optimizer == EMBC_ADAM || optimizer == EMBC_PARTIAL_ROWWISE_ADAM ||
-                       optimizer == EMBC_SPARSE_ADAM;
-    if (has_moments && h->bias_correction) {
+    const struct optimizer_traits *traits = &optimizer_traits[layout->optimizer];
+    if (traits->has_betas && h->bias_correction) {
         /* (m / c1) / (sqrt(v / c2) + eps) = (sqrt(c2) / c1) m / (sqrt(v) + sqrt(c2) eps) */
         double root = sqrt(1 - pow(h->beta2, t));
         step_size *= root / (1 - pow(h->beta1, t));
-        if (optimizer != EMBC_SPARSE_ADAM)
+        if (!traits->eps_before_correction)
             eps *= root;
     }
     return (struct coefficients){

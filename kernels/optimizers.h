@@ -1,9 +1,11 @@
-/* Each optimizer's maths, once, for every back end. docs/optimizers.md has the formulas.
+/* Each optimizer's maths, once, for every back end. docs/optimizers.md has the formulas, and
+ * protocol/base/optimizer.h the states. No switch over optimizers has a default, so that the
+ * compiler reports one that is left out.
  *
  * A kernel updates a row in this order:
  *   1. g = the sum, over the row's uses, of use_scale * scaled_gradient(). See SUM_CHUNK_USES.
  *   2. g = decayed_gradient(g, w).
- *   3. If is_rowwise(): factor = rowwise_factor() of the sum of g * g over the row.
+ *   3. With a row-wise state: factor = rowwise_factor() of the sum of g * g over the row.
  *   4. update_element() for each element.
  *   5. If max_norm is set: w = (float)(w * max_norm_factor()), with the squares summed as doubles.
  *   6. Store, with narrow_stochastic() for 16-bit arrays.
@@ -46,18 +48,6 @@ struct coefficients coefficients_of(const struct row_layout *, const struct step
 }
 #endif
 
-/* Whether the last state array is one fp32 scalar. */
-SHARED bool is_rowwise(embc_optimizer optimizer) {
-    return optimizer == EMBC_ROWWISE_ADAGRAD || optimizer == EMBC_PARTIAL_ROWWISE_ADAM;
-}
-
-/* How many state arrays, from the first, have a value for each element. */
-SHARED uint32_t elementwise_states(embc_optimizer optimizer) {
-    if (optimizer == EMBC_ADAM || optimizer == EMBC_SPARSE_ADAM)
-        return 2;
-    return optimizer == EMBC_ADAGRAD || optimizer == EMBC_PARTIAL_ROWWISE_ADAM;
-}
-
 SHARED lanes scaled_gradient(const struct coefficients *c, lanes output_gradient) {
     return lanes_clamp(output_gradient * c->grad_scale, c->max_gradient);
 }
@@ -70,39 +60,61 @@ SHARED lanes decayed_gradient(const struct coefficients *c, lanes g, lanes weigh
 SHARED float rowwise_factor(embc_optimizer optimizer, const struct coefficients *c,
                             float sum_of_squares, uint32_t dim, float *scalar) {
     float mean = sum_of_squares / (float)dim;
-    float next =
-        optimizer == EMBC_ROWWISE_ADAGRAD ? *scalar + mean : c->beta2 * *scalar + c->rest2 * mean;
+    float next = 0;
+    switch (optimizer) {
+    case EMBC_ROWWISE_ADAGRAD:
+        next = *scalar + mean;
+        break;
+    case EMBC_PARTIAL_ROWWISE_ADAM:
+        next = c->beta2 * *scalar + c->rest2 * mean;
+        break;
+    case EMBC_SGD:
+    case EMBC_ADAGRAD:
+    case EMBC_ADAM:
+    case EMBC_SPARSE_ADAM:
+        __builtin_unreachable(); /* they have no row-wise state */
+    }
     *scalar = next < FP32_MAX ? next : FP32_MAX;
     float factor = c->step_size / (sqrtf(*scalar) + c->eps);
     return factor < FP32_MAX ? factor : FP32_MAX;
 }
 
-/* One element of a row. States beyond elementwise_states() are neither read nor written. */
+/* One element of a row. Only the optimizer's element-wise states are read and written. */
 struct element {
     lanes weight;
     lanes states[EMBC_MAX_STATES];
 };
 
-/* `factor` matters to the row-wise optimizers alone. */
-SHARED void update_element(embc_optimizer optimizer, const struct coefficients *c, lanes g,
-                           float factor, struct element *e) {
-    lanes change;
-    if (optimizer == EMBC_SGD) {
+/* `rowwise` is whether the optimizer has a row-wise state; only then is `factor` used. Optimizers
+ * share a case by family, because ptxas turns a switch with more targets into an indirect jump. */
+SHARED void update_element(embc_optimizer optimizer, bool rowwise, const struct coefficients *c,
+                           lanes g, float factor, struct element *e) {
+    lanes change = lanes_of(0);
+    switch (optimizer) {
+    case EMBC_SGD:
         change = g * c->step_size;
-    } else if (optimizer == EMBC_ROWWISE_ADAGRAD) {
-        change = g * factor;
-    } else if (optimizer == EMBC_ADAGRAD) {
-        e->states[0] = lanes_min(e->states[0] + g * g, lanes_of(FP32_MAX));
-        change = g * c->step_size / (lanes_sqrt(e->states[0]) + c->eps);
-    } else {
+        break;
+    case EMBC_ADAGRAD:
+    case EMBC_ROWWISE_ADAGRAD:
+        if (rowwise) {
+            change = g * factor;
+        } else {
+            e->states[0] = lanes_min(e->states[0] + g * g, lanes_of(FP32_MAX));
+            change = g * c->step_size / (lanes_sqrt(e->states[0]) + c->eps);
+        }
+        break;
+    case EMBC_ADAM:
+    case EMBC_PARTIAL_ROWWISE_ADAM:
+    case EMBC_SPARSE_ADAM:
         /* Both moments are averages, so they stay within the range of their inputs. */
         e->states[0] = e->states[0] * c->beta1 + g * c->rest1;
-        if (optimizer == EMBC_PARTIAL_ROWWISE_ADAM) {
+        if (rowwise) {
             change = e->states[0] * factor;
         } else {
             e->states[1] = e->states[1] * c->beta2 + g * g * c->rest2;
             change = e->states[0] * c->step_size / (lanes_sqrt(e->states[1]) + c->eps);
         }
+        break;
     }
     e->weight = lanes_clamp(e->weight * c->keep - change, FP32_MAX);
 }

@@ -1,4 +1,4 @@
-/* The names of the enumerations, and the defaults. */
+/* The names of the enumerations, what callers may ask about an optimizer, and the defaults. */
 #include "client/embcache.h"
 #include "protocol/base/optimizer.h"
 #include "protocol/base/util.h"
@@ -53,15 +53,24 @@ uint32_t embc_state_width(const embc_table_spec *spec, uint32_t state) {
     return embc_optimizer_name(spec->optimizer) ? state_width(spec, state) : 0;
 }
 
+bool embc_state_is_rowwise(embc_optimizer optimizer, uint32_t state) {
+    return embc_state_name(optimizer, state) && optimizer_traits[optimizer].states[state].rowwise;
+}
+
+bool embc_optimizer_has_betas(embc_optimizer optimizer) {
+    return embc_optimizer_name(optimizer) && optimizer_traits[optimizer].has_betas;
+}
+
 embc_table_spec embc_default_spec(uint32_t dim, embc_optimizer optimizer) {
     return (embc_table_spec){.dim = dim, .optimizer = optimizer, .init_scale = 0.01};
 }
 
 embc_hyperparameters embc_default_hyperparameters(embc_optimizer optimizer, double lr) {
+    embc_optimizer known = embc_optimizer_name(optimizer) ? optimizer : EMBC_SGD;
     return (embc_hyperparameters){.lr = lr,
                                   .beta1 = 0.9,
                                   .beta2 = 0.999,
-                                  .eps = optimizer == EMBC_ADAGRAD ? 1e-10 : 1e-8,
+                                  .eps = optimizer_traits[known].default_eps,
                                   .grad_scale = 1,
                                   .bias_correction = true};
 }

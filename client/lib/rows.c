@@ -35,10 +35,14 @@ const char *column_name(const embc_table_spec *spec, enum column column) {
                                   : embc_state_name(spec->optimizer, column - COLUMN_STATES);
 }
 
+static const struct optimizer_state *state_of(const embc_table_spec *spec, enum column column) {
+    return &optimizer_traits[spec->optimizer].states[column - COLUMN_STATES];
+}
+
 bool column_is_scalar(const embc_table_spec *spec, enum column column) {
     if (column < COLUMN_STATES)
         return column != COLUMN_WEIGHT;
-    return optimizer_traits[spec->optimizer].states[column - COLUMN_STATES].rowwise;
+    return state_of(spec, column)->rowwise;
 }
 
 struct extent *column_extent(struct rows_request *request, enum column column) {
@@ -54,7 +58,7 @@ embc_status rows_check(const embc_table_spec *spec, const embc_rows *rows, uint6
         const char *name = column_name(spec, column);
         if (!columns.arrays[column] || !name)
             continue;
-        bool squares = strcmp(name, "sum") == 0 || strcmp(name, "exp_avg_sq") == 0;
+        bool squares = column >= COLUMN_STATES && state_of(spec, column)->holds_squares;
         TRY(validate_values(name, columns.arrays[column], first_row, rows->count,
                             (uint32_t)(column_bytes(spec, column) / sizeof(float)), squares,
                             error));

@@ -4,6 +4,7 @@
 #define EMBC_CPU_UPDATE_H
 
 #include "kernels/cpu/gradients.h"
+#include "protocol/base/optimizer.h"
 
 enum { UPDATE_BYTES_IN_FLIGHT = 1024, TOUCH_ROWS = 8 };
 
@@ -89,8 +90,8 @@ SHARED void update_columns(const struct row_shape *shape, const struct coefficie
     if (states > 1)
         e.states[1] = load_array(second, shape->state_dtype, column, count);
     lanes sum = g[column / LANES];
-    update_element(shape->optimizer, c, rowwise ? sum : decayed_gradient(c, sum, e.weight), factor,
-                   &e);
+    update_element(shape->optimizer, rowwise, c, rowwise ? sum : decayed_gradient(c, sum, e.weight),
+                   factor, &e);
     if (shape->max_norm)
         g[column / LANES] = e.weight;
     else

@@ -27,15 +27,17 @@ static __global__ void __launch_bounds__(BLOCK_THREADS)
         return;
     row_init birth = births[work.first_item + group.item(work)];
     char *slot = rows + birth.place;
-    float state = initial_state(&layout);
     for (uint32_t quad = group.lane(); quad < quads_of(layout.weight.width);
          quad += group.lanes()) {
         Quad weights;
         initial_weights(&layout, birth.key, quad, weights.at);
         Array::of_row(slot, layout.weight).store_nearest(quad, weights);
-        for (const row_array &array : layout.states)
+        for (uint32_t s = 0; s < EMBC_MAX_STATES; s++) {
+            const row_array &array = layout.states[s];
+            float state = layout.initial_states[s];
             if (quad < quads_of(array.width))
                 Array::of_row(slot, array).store_nearest(quad, {{state, state, state, state}});
+        }
     }
     if (group.lane() == 0)
         clear_gaps(layout, slot);

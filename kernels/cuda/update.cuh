@@ -140,6 +140,7 @@ class RowUpdate {
     const coefficients *c;
     uint32_t row;
     char *slot;
+    uint32_t elementwise_states = layout.elementwise_states; /* read once, not after each store */
     Part first = {};
     float factor = 0;
 
@@ -149,7 +150,7 @@ class RowUpdate {
         uint4 states[EMBC_MAX_STATES] = {};
         UNROLL
         for (uint32_t s = 0; s < EMBC_MAX_STATES; s++)
-            if (s < elementwise_states(layout.optimizer))
+            if (s < elementwise_states)
                 states[s] = Array::of_row<PLAIN>(slot, layout.states[s]).load(quad);
         Part part = {
             terms.gradient(row, quad), widened(dtype_of<PLAIN>(layout.weight), weight), {}};
@@ -175,7 +176,7 @@ class RowUpdate {
         UNROLL
         for (int i = 0; i < 4; i++) {
             element e = {part.weight.at[i], {part.states[0].at[i], part.states[1].at[i]}};
-            update_element(layout.optimizer, c, part.gradient.at[i], factor, &e);
+            update_element(layout.optimizer, layout.rowwise, c, part.gradient.at[i], factor, &e);
             part.weight.at[i] = e.weight;
             part.states[0].at[i] = e.states[0];
             part.states[1].at[i] = e.states[1];
@@ -184,8 +185,7 @@ class RowUpdate {
     }
 
     DEVICE void advance_scalar() {
-        float *stored =
-            (float *)(slot + layout.states[elementwise_states(layout.optimizer)].offset);
+        float *stored = (float *)(slot + layout.states[elementwise_states].offset);
         float scalar = *stored;
         float squares = 0;
         for_each_part(
@@ -220,7 +220,7 @@ class RowUpdate {
     DEVICE void apply() {
         if (group.lane() < quads_of(terms.dim))
             first = load(group.lane());
-        if (is_rowwise(layout.optimizer))
+        if (layout.rowwise)
             advance_scalar();
         double shrink = c->max_norm > 0 ? shrinkage() : 1.0;
         for_each_part([&](uint32_t quad, const Part &old) {
@@ -233,7 +233,7 @@ class RowUpdate {
             store(layout.weight, 0, quad, part.weight);
             UNROLL
             for (uint32_t s = 0; s < EMBC_MAX_STATES; s++)
-                if (s < elementwise_states(layout.optimizer))
+                if (s < elementwise_states)
                     store(layout.states[s], 1 + s, quad, part.states[s]);
         });
     }

@@ -1,30 +1,91 @@
-/* What each optimizer is called, and which state arrays it keeps beside a row's weights. */
+/* The one description of each optimizer: its name, its defaults, and the state arrays that it keeps
+ * beside a row's weights. The row layout, the checks of written values, the library, embctl and
+ * Python all follow from it. The maths is in kernels/optimizers.h, and docs/development.md lists
+ * the steps for adding an optimizer.
+ *
+ * The table is in a header so that the CPU kernels can fold it into their specialised loops. It is
+ * C only: CUDA kernels find what they need of it in struct row_layout. */
 #ifndef EMBC_OPTIMIZER_H
 #define EMBC_OPTIMIZER_H
 
 #include "protocol/base/types.h"
 
-#ifdef __cplusplus
-extern "C" {
-#endif
-
-enum { OPTIMIZER_COUNT = EMBC_SPARSE_ADAM + 1 };
+struct optimizer_state {
+    const char *name;
+    bool rowwise;               /* it is one fp32 value for the whole row, not `dim` values */
+    bool holds_squares;         /* a negative value is refused, since its root would be taken */
+    bool starts_at_accumulator; /* a new row has initial_accumulator here, not 0 */
+};
 
 struct optimizer_traits {
     const char *name;
+    double default_eps;
+    bool has_betas; /* it keeps moving averages, to which betas and bias_correction apply */
+    /* It adds eps to the root of the second moment before bias correction, not after. */
+    bool eps_before_correction;
     uint32_t state_count;
-    struct {
-        const char *name;
-        bool rowwise; /* one value a row, not `dim` */
-    } states[EMBC_MAX_STATES];
+    /* In their order in a row, which stores depend on. Row-wise states come last. */
+    struct optimizer_state states[EMBC_MAX_STATES];
 };
 
-extern const struct optimizer_traits optimizer_traits[OPTIMIZER_COUNT];
+/* Sets `states` and counts them. */
+#define WITH_STATES(...)                                                                           \
+    .states = {__VA_ARGS__}, .state_count = sizeof((struct optimizer_state[]){__VA_ARGS__}) /      \
+                                            sizeof(struct optimizer_state)
 
-/* The values that a row has in state array `state`: 0 where the optimizer has no such array. */
-uint32_t state_width(const embc_table_spec *spec, uint32_t state);
+/* clang-format off */
+static const struct optimizer_traits optimizer_traits[] = {
+    [EMBC_SGD] = {
+        .name = "sgd", .default_eps = 1e-8,
+    },
+    [EMBC_ADAGRAD] = {
+        .name = "adagrad", .default_eps = 1e-10,
+        WITH_STATES({"sum", .holds_squares = true, .starts_at_accumulator = true}),
+    },
+    [EMBC_ROWWISE_ADAGRAD] = {
+        .name = "rowwise_adagrad", .default_eps = 1e-8,
+        WITH_STATES({"sum", .rowwise = true, .holds_squares = true, .starts_at_accumulator = true}),
+    },
+    [EMBC_ADAM] = {
+        .name = "adam", .default_eps = 1e-8, .has_betas = true,
+        WITH_STATES({.name = "exp_avg"}, {"exp_avg_sq", .holds_squares = true}),
+    },
+    [EMBC_PARTIAL_ROWWISE_ADAM] = {
+        .name = "partial_rowwise_adam", .default_eps = 1e-8, .has_betas = true,
+        WITH_STATES({.name = "exp_avg"}, {"exp_avg_sq", .rowwise = true, .holds_squares = true}),
+    },
+    [EMBC_SPARSE_ADAM] = {
+        .name = "sparse_adam", .default_eps = 1e-8, .has_betas = true,
+        .eps_before_correction = true,
+        WITH_STATES({.name = "exp_avg"}, {"exp_avg_sq", .holds_squares = true}),
+    },
+};
+/* clang-format on */
 
-#ifdef __cplusplus
+#undef WITH_STATES
+
+enum { OPTIMIZER_COUNT = sizeof optimizer_traits / sizeof *optimizer_traits };
+
+/* How many state arrays have a value for each weight. They are the first ones. */
+static inline uint32_t elementwise_states(embc_optimizer optimizer) {
+    const struct optimizer_traits *traits = &optimizer_traits[optimizer];
+    uint32_t count = 0;
+    for (uint32_t s = 0; s < EMBC_MAX_STATES; s++)
+        count += s < traits->state_count && !traits->states[s].rowwise;
+    return count;
 }
-#endif
+
+/* Whether a row-wise state follows those arrays. */
+static inline bool is_rowwise(embc_optimizer optimizer) {
+    return elementwise_states(optimizer) < optimizer_traits[optimizer].state_count;
+}
+
+/* How many values a row has in state array `state`: 0 where the optimizer has no such array. */
+static inline uint32_t state_width(const embc_table_spec *spec, uint32_t state) {
+    const struct optimizer_traits *traits = &optimizer_traits[spec->optimizer];
+    if (state >= traits->state_count)
+        return 0;
+    return traits->states[state].rowwise ? 1 : spec->dim;
+}
+
 #endif

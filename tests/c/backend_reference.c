@@ -119,25 +119,28 @@ static double direction(embc_optimizer optimizer, const struct step_rule *rule, 
     double c2 = h->bias_correction ? 1 - pow(h->beta2, (double)rule->step) : 1;
     double *first = row->arrays[1];
     double *second = row->arrays[2];
-    if (optimizer == EMBC_SGD)
+    switch (optimizer) {
+    case EMBC_SGD:
         return g;
-    if (optimizer == EMBC_ADAGRAD) {
+    case EMBC_ADAGRAD:
         first[i] += g * g;
         return g / (sqrt(first[i]) + h->eps);
-    }
-    if (optimizer == EMBC_ROWWISE_ADAGRAD) {
+    case EMBC_ROWWISE_ADAGRAD:
         first[0] += i == 0 ? mean_square : 0;
         return g / (sqrt(first[0]) + h->eps);
-    }
-    first[i] = h->beta1 * first[i] + (1 - h->beta1) * g;
-    if (optimizer == EMBC_PARTIAL_ROWWISE_ADAM) {
+    case EMBC_PARTIAL_ROWWISE_ADAM:
+        first[i] = h->beta1 * first[i] + (1 - h->beta1) * g;
         second[0] = i == 0 ? h->beta2 * second[0] + (1 - h->beta2) * mean_square : second[0];
         return first[i] / c1 / (sqrt(second[0] / c2) + h->eps);
+    case EMBC_ADAM:
+    case EMBC_SPARSE_ADAM:
+        first[i] = h->beta1 * first[i] + (1 - h->beta1) * g;
+        second[i] = h->beta2 * second[i] + (1 - h->beta2) * g * g;
+        if (optimizer == EMBC_ADAM)
+            return first[i] / c1 / (sqrt(second[i] / c2) + h->eps);
+        return sqrt(c2) / c1 * first[i] / (sqrt(second[i]) + h->eps);
     }
-    second[i] = h->beta2 * second[i] + (1 - h->beta2) * g * g;
-    if (optimizer == EMBC_ADAM)
-        return first[i] / c1 / (sqrt(second[i] / c2) + h->eps);
-    return sqrt(c2) / c1 * first[i] / (sqrt(second[i]) + h->eps);
+    return NAN;
 }
 
 static void update_exactly(const embc_table_spec *spec, const struct step_rule *rule, struct sum *g,

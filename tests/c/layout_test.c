@@ -3,6 +3,7 @@
 #include "kernels/layout.h"
 
 #include "kernels/rounding.h"
+#include "protocol/base/optimizer.h"
 #include "protocol/base/util.h"
 
 #include <setjmp.h>
@@ -101,6 +102,18 @@ static void a_million_weights_have_their_hash_and_their_distribution(void **stat
     expect_sample(EMBC_NORMAL, 0x54b061f0d24edeb1, 1, 3);
 }
 
+/* The kernels rely on this order, and advance one row-wise scalar at most. */
+static void every_optimizer_is_described_with_its_rowwise_state_last(void **state) {
+    (void)state;
+    for (uint32_t optimizer = 0; optimizer < OPTIMIZER_COUNT; optimizer++) {
+        const struct optimizer_traits *traits = &optimizer_traits[optimizer];
+        assert_non_null(traits->name);
+        assert_true(traits->default_eps > 0);
+        for (uint32_t s = 0; s + 1 < traits->state_count; s++)
+            assert_false(traits->states[s].rowwise);
+    }
+}
+
 static void only_the_adagrads_start_from_the_accumulator(void **state) {
     (void)state;
     for (embc_optimizer optimizer = EMBC_ADAGRAD; optimizer <= EMBC_SPARSE_ADAM; optimizer++) {
@@ -162,6 +175,7 @@ int main(void) {
         cmocka_unit_test(arrays_lie_where_stores_have_them),
         cmocka_unit_test(initial_weights_match_the_golden_vectors),
         cmocka_unit_test(a_million_weights_have_their_hash_and_their_distribution),
+        cmocka_unit_test(every_optimizer_is_described_with_its_rowwise_state_last),
         cmocka_unit_test(only_the_adagrads_start_from_the_accumulator),
         cmocka_unit_test(every_16_bit_value_and_tie_rounds_rightly),
     };

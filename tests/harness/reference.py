@@ -159,6 +159,7 @@ class Table:
         if "sum" in rows:
             rows["sum"] += square
             return g / (np.sqrt(rows["sum"][column]) + eps)
+        assert self.optimizer in ("adam", "partial_rowwise_adam", "sparse_adam")
         beta1, beta2 = h.betas
         m = rows["exp_avg"] = beta1 * rows["exp_avg"] + (1 - beta1) * g
         rows["exp_avg_sq"] = beta2 * rows["exp_avg_sq"] + (1 - beta2) * square

@@ -79,6 +79,22 @@ class CTableInfo(ctypes.Structure):
     ]
 
 
+class CHyperparameters(ctypes.Structure):
+    _fields_ = [
+        ("lr", c_double),
+        ("lr_decay", c_double),
+        ("beta1", c_double),
+        ("beta2", c_double),
+        ("eps", c_double),
+        ("weight_decay", c_double),
+        ("grad_scale", c_double),
+        ("max_gradient", c_double),
+        ("max_norm", c_double),
+        ("decay_mode", c_int),
+        ("bias_correction", c_bool),
+    ]
+
+
 class CModelInfo(ctypes.Structure):
     _fields_ = [
         ("name", c_char * 129),
@@ -224,8 +240,10 @@ _IMMEDIATE: dict[str, tuple[Any, list[Any]]] = {
     "dtype_name": (c_char_p, [c_int]),
     "init_name": (c_char_p, [c_int]),
     "default_spec": (CTableSpec, [c_uint32, c_int]),
+    "default_hyperparameters": (CHyperparameters, [c_int, c_double]),
+    "optimizer_has_betas": (c_bool, [c_int]),
+    "state_is_rowwise": (c_bool, [c_int, c_uint32]),
     "state_name": (c_char_p, [c_int, c_uint32]),
-    "state_width": (c_uint32, [POINTER(CTableSpec), c_uint32]),
     "alive": (c_bool, [_P]),
     "disconnect": (None, [_P]),
     "close": (None, [_P]),

@@ -9,14 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from embcache._arguments import choice, real, whole
-from embcache._native import (
-    MAX_STATES,
-    CModelInfo,
-    CSnapshotInfo,
-    CTableInfo,
-    CTableSpec,
-    library,
-)
+from embcache._native import CModelInfo, CSnapshotInfo, CTableInfo, CTableSpec, library
 
 _MAX_DIM = 4096
 
@@ -130,17 +123,6 @@ def spec_from_c(spec: CTableSpec) -> TableSpec:
         spec.initial_accumulator,
         spec.ttl_steps,
     )
-
-
-def state_shapes(spec: CTableSpec) -> dict[str, tuple[int, ...]]:
-    """Each state array's shape for one row. A row-wise scalar has none."""
-    lib = library()
-    wide = CTableSpec(dim=2, optimizer=spec.optimizer)  # at dim 1, widths do not tell them apart
-    return {
-        name.decode(): (spec.dim,) if lib.state_width(wide, state) > 1 else ()
-        for state in range(MAX_STATES)
-        if (name := lib.state_name(spec.optimizer, state))
-    }
 
 
 def table_info(info: CTableInfo) -> TableInfo:

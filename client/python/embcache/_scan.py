@@ -14,7 +14,8 @@ from embcache._connection import Connection, Local
 from embcache._errors import InvalidError
 from embcache._memory import array_at
 from embcache._native import CRows
-from embcache._records import spec_to_c, state_shapes, table_info
+from embcache._optimizers import optimizer_traits
+from embcache._records import spec_to_c, table_info
 
 
 class Scan(Local):
@@ -50,7 +51,8 @@ class Scan(Local):
             self._connection.call(self._lib.scan_table, self._open_handle(), *arguments)
             self._table = table
         spec = next(info for info in self.tables if info.name == table)
-        return self._chunks(table, spec.dim, state_shapes(spec_to_c(spec)) if state else {})
+        shapes = optimizer_traits(spec_to_c(spec).optimizer).state_shapes(spec.dim)
+        return self._chunks(table, spec.dim, shapes if state else {})
 
     def _chunks(
         self, table: str, dim: int, states: dict[str, tuple[int, ...]]

@@ -15,6 +15,7 @@ from embcache._errors import InvalidError
 from embcache._lookup import Batch
 from embcache._memory import DeviceArray, device_address
 from embcache._native import BACKWARD, HYPERPARAMETERS, POINTER_BYTES
+from embcache._optimizers import optimizer_traits
 from embcache._table import Table
 
 
@@ -40,36 +41,40 @@ _DECAY_MODES = ("decoupled", "l2")
 _NAMES = frozenset(Hyperparameters.__annotations__)
 
 
-def _pack_hyperparameters(given: Mapping[str, Any], adagrad: bool) -> bytes:
+def _pack_hyperparameters(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> bytes:
     if not _NAMES.issuperset(given):
         unknown = next(name for name in given if name not in _NAMES)
         known = ", ".join(Hyperparameters.__annotations__)
         raise InvalidError(f"there is no hyperparameter {unknown!r}; there are {known}")
 
-    def number(name: str, default: float) -> float:
+    def number(name: str) -> float:
         value = given.get(name)
+        default: float = defaults[name]
         return default if value is None else value if type(value) is float else real(value, name)
 
     if given.get("lr") is None:
         raise InvalidError("a step needs lr")
     betas = given.get("betas")
-    betas = (0.9, 0.999) if betas is None else [real(b, "betas") for b in listed(betas, "betas")]
+    if betas is None:
+        betas = defaults["beta1"], defaults["beta2"]
+    else:
+        betas = [real(beta, "betas") for beta in listed(betas, "betas")]
     if len(betas) != 2:
         raise InvalidError(f"betas must be two numbers, not {len(betas)}")
     mode, correction = given.get("decay_mode"), given.get("bias_correction")
     if correction not in (None, True, False):
         raise InvalidError(f"bias_correction must be True or False, not {correction!r}")
     return HYPERPARAMETERS.pack(
-        number("lr", 0.0),
-        number("lr_decay", 0.0),
+        number("lr"),
+        number("lr_decay"),
         *betas,
-        number("eps", 1e-10 if adagrad else 1e-8),
-        number("weight_decay", 0.0),
-        number("grad_scale", 1.0),
-        number("max_gradient", 0.0),
-        number("max_norm", 0.0),
-        0 if mode is None else choice(mode, _DECAY_MODES, "decay_mode"),
-        correction is None or correction,
+        number("eps"),
+        number("weight_decay"),
+        number("grad_scale"),
+        number("max_gradient"),
+        number("max_norm"),
+        defaults["decay_mode"] if mode is None else choice(mode, _DECAY_MODES, "decay_mode"),
+        defaults["bias_correction"] if correction is None else correction,
     )
 
 
@@ -144,17 +149,19 @@ class _Arguments:
         self, overrides: dict[str, Mapping[str, Any]], shared: Mapping[str, Any]
     ) -> list[bytes]:
         if not self.tables:
-            _pack_hyperparameters({"lr": 0.0, **shared}, False)
+            _pack_hyperparameters(
+                {"lr": 0.0, **shared}, optimizer_traits(0).defaults
+            )  # only checks
         updates = []
-        last: tuple[object, bool] | None = None
+        last: tuple[object, object] | None = None
         for handle, table in self.tables.items():
-            own, adagrad = overrides.get(table.name), table.optimizer == "adagrad"
+            own, defaults = overrides.get(table.name), table._traits.defaults
             try:
-                if not _same(last, (own, adagrad)):  # most tables take what the one before did
-                    packed = _pack_hyperparameters({**shared, **own} if own else shared, adagrad)
+                if not _same(last, (own, defaults)):  # most tables take what the one before did
+                    packed = _pack_hyperparameters({**shared, **own} if own else shared, defaults)
             except InvalidError as error:
                 raise InvalidError(f'table "{table.name}": {error}') from None
-            last = own, adagrad
+            last = own, defaults
             updates.append(POINTER_BYTES.pack(handle) + packed)
         return updates
 

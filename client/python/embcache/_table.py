@@ -12,7 +12,8 @@ from embcache._arguments import address, floats, integers, whole
 from embcache._connection import Local
 from embcache._errors import InvalidError
 from embcache._native import CRowBuffers, CRows, CTableInfo
-from embcache._records import TableInfo, spec_from_c, state_shapes, table_info
+from embcache._optimizers import optimizer_traits
+from embcache._records import TableInfo, spec_from_c, table_info
 
 if TYPE_CHECKING:
     from embcache._client import Client
@@ -31,7 +32,8 @@ class Table(Local):
         self._lib = self._connection.lib
         self._handle = handle
         spec = self._lib.table_get_spec(handle).contents
-        self._states = state_shapes(spec)
+        self._traits = optimizer_traits(spec.optimizer)
+        self._states = self._traits.state_shapes(spec.dim)
         self.spec = spec_from_c(spec)
         self.dim = self.spec.dim
         self.optimizer = self.spec.optimizer

@@ -18,7 +18,6 @@ from ._proxy import Proxy, check_untouched
 
 Trainable = nn.Module | torch.Tensor | Iterable[nn.Module | torch.Tensor]
 
-_WITH_BETAS = ("adam", "partial_rowwise_adam", "sparse_adam")
 _NUMBERS = ("lr", "eps", "weight_decay", "lr_decay", "grad_scale", "max_gradient", "max_norm")
 
 # Options of torch's optimizers that would change the result, and that tables do not have.
@@ -99,7 +98,7 @@ class Optimizer(torch.optim.Optimizer):
         grouped = bool(items) and all(isinstance(item, Mapping) for item in items)
         super().__init__(items if grouped else [{"params": items}], defaults)
         # Schedulers that cycle momentum look for "betas" here, and rightly refuse without it.
-        if not all(proxy.table.optimizer in _WITH_BETAS for proxy in self._proxies()):
+        if not all(proxy.table._traits.has_betas for proxy in self._proxies()):
             del self.defaults["betas"]
 
     def _proxies(self) -> list[Proxy]:
