@@ -1,4 +1,4 @@
-LIBRARY_OBJECTS := $(call objects,client/*.c client/lib/*.c client/files/*.c) $(SHARED_OBJECTS)
+LIBRARY_OBJECTS := $(call objects,client/lib/*.c client/files/*.c) $(SHARED_OBJECTS)
 SONAME := libembcache.so.0
 
 $(OUT)/$(SONAME): $(LIBRARY_OBJECTS)

@@ -49,7 +49,7 @@ typedef struct embc_client embc_client;   /* a connection to one model */
 typedef struct embc_table embc_table;     /* belongs to its client, and lasts until embc_close() */
 typedef struct embc_batch embc_batch;     /* a lookup's outputs, and its ticket */
 typedef struct embc_pending embc_pending; /* a step in flight */
-typedef struct embc_scan embc_scan;       /* a consistent cut of a model, being read */
+typedef struct embc_scan embc_scan;       /* a consistent view of a model, being read */
 
 /* The library's release, such as "0.1.0". */
 const char *embc_version(void);
@@ -276,12 +276,12 @@ embc_status embc_read(const embc_table *table, const uint64_t *keys, size_t coun
  * count. All values are checked before the first is written, but a large write is not atomic. */
 embc_status embc_write(const embc_table *table, const embc_rows *rows, embc_error *error);
 
-/* Opens a cut of the whole model: the named snapshot, or with NULL the model as it is now.
- * Training goes on meanwhile, and the scan sees none of it. */
+/* Opens a consistent view of the whole model: the named snapshot, or with NULL the model as it is
+ * now. Training goes on meanwhile, and the scan sees none of it. */
 embc_status embc_scan_open(embc_client *client, const char *snapshot, embc_scan **scan,
                            embc_error *error);
 
-/* The model's step count and tables at the cut. They last until embc_scan_close(). */
+/* The model's step count and tables in that view. They last until embc_scan_close(). */
 uint64_t embc_scan_step_count(const embc_scan *scan);
 const embc_table_info *embc_scan_tables(const embc_scan *scan, size_t *count);
 
@@ -330,9 +330,9 @@ typedef struct embc_export_options {
     void *context;
 } embc_export_options;
 
-/* Writes one cut of the model as safetensors files and a manifest, durably and in bounded memory,
- * while training goes on. `folder` must be new or empty, and a failure leaves nothing in it. Here
- * and below, `options` and `transfer` may be NULL. */
+/* Writes one consistent view of the model as safetensors files and a manifest, durably and in
+ * bounded memory, while training goes on. `folder` must be new or empty, and a failure leaves
+ * nothing in it. Here and below, `options` and `transfer` may be NULL. */
 embc_status embc_export(embc_client *client, const char *folder, const embc_export_options *options,
                         embc_transfer *transfer, embc_error *error);
 

@@ -31,8 +31,8 @@ struct buffer {
     size_t bytes;    /* at least what was asked for */
     char *host;      /* NULL for BUFFER_DEVICE */
     int descriptor;  /* for the client, or -1; whoever takes it closes it and sets -1 */
-    uint64_t device; /* the back end's: the address on the device, if it has one */
-    uint64_t handle; /* the back end's */
+    uint64_t device; /* private to the back end: the address on the device, if it has one */
+    uint64_t handle; /* private to the back end */
 };
 
 /* An fp32 array in a shared buffer, aligned to 4 bytes at least. NULL buffer: the array is empty.
@@ -42,18 +42,20 @@ struct span {
     uint64_t offset;
 };
 
-/* One table's part in a step. */
+/* How one table is updated in a step. */
 struct step_rule {
     embc_hyperparameters hyperparameters;
-    uint64_t step; /* t, from 1 */
+    uint64_t step; /* the table's step count with this step, from 1: t in the formulas */
 };
 
+/* A row to copy between its place in the back end's memory and a staging buffer. */
 struct row_move {
     uint64_t place;
     uint32_t offset; /* in the staging buffer; a multiple of MIN_SLOT_BYTES */
     uint32_t bytes;  /* the row's slot_bytes */
 };
 
+/* A place that is to get the initial value of a key. */
 struct row_init {
     uint64_t place;
     uint64_t key;
@@ -64,7 +66,7 @@ struct backend;
 struct backend_ops {
     void (*destroy)(struct backend *);
 
-    /* Sets the size of the memory for rows, keeping what lies below both sizes. */
+    /* Sets the size of the memory for rows. Bytes below both the old and the new size are kept. */
     embc_status (*resize)(struct backend *, uint64_t bytes, embc_error *);
 
     embc_status (*create_buffer)(struct backend *, enum buffer_kind, size_t bytes, struct buffer *,
@@ -92,6 +94,7 @@ struct backend_ops {
     /* Gives rows their initial weights and state. */
     void (*initialize)(struct backend *, const struct row_layout *, const struct row_init *,
                        uint32_t count);
+    /* Copy rows from the staging buffer to their places, and back. */
     void (*upload)(struct backend *, const struct buffer *staging, const struct row_move *,
                    uint32_t count);
     void (*download)(struct backend *, const struct buffer *staging, const struct row_move *,
@@ -110,7 +113,7 @@ struct backend {
     uint64_t device_bytes; /* all the memory that the device has */
     bool device_buffers;   /* whether it makes BUFFER_DEVICE */
     uint8_t gpu_uuid[16];
-    uint64_t transfer_bytes; /* what it keeps on a GPU to move rows through */
+    uint64_t transfer_bytes; /* the GPU memory that it sets aside for uploads and downloads */
     /* The most that batches and buffers may take on a GPU. The caller may change it at any time. */
     uint64_t request_limit;
 };

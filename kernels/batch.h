@@ -1,5 +1,6 @@
-/* A plan as the kernels see it: the keys of some features, their distinct rows, and the transpose.
- * It says nothing of slots, and its arrays never change once made. All arrays are in host memory.
+/* A plan as the kernels see it: the keys of some features, their distinct rows, and the transpose,
+ * which lists the uses of each row. It does not say where rows are cached, and its arrays never
+ * change once made. All arrays are in host memory.
  */
 #ifndef EMBC_BATCH_H
 #define EMBC_BATCH_H
@@ -44,12 +45,13 @@ struct batch {
     uint32_t *row_uses;     /* [row_count + 1] */
     uint32_t *use_bags;     /* [key_count]: which row of its feature's gradient */
     uint32_t *use_features; /* [key_count], set for tables of several features; else may be NULL */
-    float *use_scales;      /* [key_count], set for scaled tables: weight, over length for mean */
+    /* [key_count], set for scaled tables: the key's weight, over its bag's length for mean. */
+    float *use_scales;
 
-    /* Whoever changes the places that go with the batch raises this, so that a device need not be
-     * sent the same ones twice. 0 promises nothing. */
+    /* The caller raises this whenever it changes the `places` that it passes with the batch, so
+     * that a device need not be sent the same ones twice. With 0 they are sent every time. */
     uint64_t places_version;
-    void *attachment; /* the back end's: see attach() */
+    void *attachment; /* private to the back end, between attach() and detach() */
 };
 
 #endif

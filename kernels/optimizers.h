@@ -28,9 +28,9 @@ struct coefficients {
     float grad_scale;
     float max_gradient; /* FP32_MAX when off */
     float l2;           /* 0 unless the decay is l2 */
-    float keep;         /* 1 unless the decay is decoupled */
+    float keep;         /* the share of a weight that decoupled decay leaves; else 1 */
     float step_size;    /* bias corrections are folded into this and eps */
-    float eps;          /* a normal number */
+    float eps;          /* never 0 or subnormal */
     float beta1;
     float rest1; /* 1 - beta1 */
     float beta2;

@@ -14,20 +14,22 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* A request is several rounds in quick succession, and waking a thread costs more than the gaps. */
+/* A request calls pool_run() several times in quick succession. Idle workers spin for this long,
+ * because waking a thread costs more than the gaps between the calls. */
 enum { SPIN_NS = 150 * 1000 };
 
-/* Each thread starts on its own run of tasks, since neighbours share data, and then helps others.
+/* Each thread starts on its own range of tasks, since neighbouring tasks share data, and then
+ * steals from the others.
  */
 struct worker {
     struct pool *pool;
     pthread_t thread;
     uint32_t index;
-    uint32_t end; /* of its run */
-    /* Tasks of its run not yet taken. Whoever takes one sees `end`, `task` and `context`, which
+    uint32_t end; /* of its range */
+    /* Tasks of its range not yet taken. Whoever takes one sees `end`, `task` and `context`, which
      * stay until `unfinished` is 0. */
     _Atomic uint32_t untaken;
-    char apart[128]; /* from the next one's cache lines */
+    char apart[128]; /* padding against false sharing with the next worker */
 };
 
 struct pool {

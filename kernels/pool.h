@@ -20,7 +20,8 @@ void pool_destroy(struct pool *pool);
 uint32_t pool_threads(const struct pool *pool);
 uint32_t pool_default_threads(void);
 
-/* Runs tasks 0 to count - 1 and returns when all have ended. A lone task wakes nobody. */
+/* Runs tasks 0 to count - 1 and returns when all have ended. A single task runs on the caller's
+ * thread. */
 void pool_run(struct pool *pool, uint32_t count, pool_task *task, void *context);
 
 #ifdef __cplusplus

@@ -11,14 +11,14 @@
 enum frame_kind { KIND_REQUEST = 0, KIND_ANSWER = 1, KIND_PROGRESS = 2 };
 
 /* The same in every version of the protocol, so that any peer can be told of a mismatch. */
-struct header {
+struct frame_header {
     uint32_t size;
     uint16_t type;
     uint8_t kind;
     uint8_t status;
     uint64_t id;
 };
-_Static_assert(sizeof(struct header) == FRAME_HEADER_BYTES, "the header has no padding");
+_Static_assert(sizeof(struct frame_header) == FRAME_HEADER_BYTES, "the header has no padding");
 
 /* ---- Parts ---- */
 
@@ -324,7 +324,7 @@ embc_status frame_size(const uint8_t header[FRAME_HEADER_BYTES], size_t *size, e
     return EMBC_OK;
 }
 
-static struct cursor begin_writing(struct header header, struct byte_buffer *out,
+static struct cursor begin_writing(struct frame_header header, struct byte_buffer *out,
                                    embc_error *error) {
     assert(out);
     struct cursor c = {.out = out, .left = MAX_FRAME_BYTES, .error = error};
@@ -341,10 +341,10 @@ static embc_status end_writing(struct cursor *c) {
     return c->status;
 }
 
-static struct cursor begin_reading(const uint8_t *frame, size_t size, struct header *header,
+static struct cursor begin_reading(const uint8_t *frame, size_t size, struct frame_header *header,
                                    embc_error *error) {
     struct cursor c = {.in = frame, .left = size, .error = error};
-    *header = (struct header){0};
+    *header = (struct frame_header){0};
     cursor_bytes(&c, header, sizeof *header);
     if (header->size != size)
         CURSOR_FAIL(&c, EMBC_PROTOCOL, "a frame of %zu bytes says that it has %u", size,
@@ -360,17 +360,17 @@ static embc_status end_reading(struct cursor *c) {
 
 embc_status request_encode(const struct request *request, struct byte_buffer *out,
                            embc_error *error) {
-    struct header header = {.type = request->type, .kind = KIND_REQUEST, .id = request->id};
+    struct frame_header header = {.type = request->type, .kind = KIND_REQUEST, .id = request->id};
     struct cursor c = begin_writing(header, out, error);
     request_fields(&c, (struct request *)request);
     return end_writing(&c);
 }
 
 embc_status reply_encode(const struct reply *reply, struct byte_buffer *out, embc_error *error) {
-    struct header header = {.type = reply->type,
-                            .kind = reply->progress ? KIND_PROGRESS : KIND_ANSWER,
-                            .status = reply->progress ? EMBC_OK : reply->status,
-                            .id = reply->id};
+    struct frame_header header = {.type = reply->type,
+                                  .kind = reply->progress ? KIND_PROGRESS : KIND_ANSWER,
+                                  .status = reply->progress ? EMBC_OK : reply->status,
+                                  .id = reply->id};
     struct cursor c = begin_writing(header, out, error);
     reply_fields(&c, (struct reply *)reply);
     return end_writing(&c);
@@ -378,7 +378,7 @@ embc_status reply_encode(const struct reply *reply, struct byte_buffer *out, emb
 
 embc_status request_decode(const uint8_t *frame, size_t size, struct request *request,
                            embc_error *error) {
-    struct header header;
+    struct frame_header header;
     struct cursor c = begin_reading(frame, size, &header, error);
     memset(request, 0, sizeof *request);
     request->id = header.id;
@@ -394,7 +394,7 @@ embc_status request_decode(const uint8_t *frame, size_t size, struct request *re
 
 embc_status reply_decode(const uint8_t *frame, size_t size, struct reply *reply,
                          embc_error *error) {
-    struct header header;
+    struct frame_header header;
     struct cursor c = begin_reading(frame, size, &header, error);
     memset(reply, 0, sizeof *reply);
     reply->id = header.id;

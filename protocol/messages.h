@@ -9,7 +9,8 @@
 
 enum { PROTOCOL_VERSION = 1 };
 
-/* Beside each: its member of struct request -> its member of struct reply. */
+/* Each comment names the member of struct request that the message uses and, after "->", the member
+ * of struct reply that answers it. */
 enum message_type {
     MESSAGE_HELLO = 1,            /* hello -> hello; first, and once */
     MESSAGE_CREATE_BUFFER = 2,    /* create_buffer -> buffer, and a descriptor */
@@ -24,7 +25,7 @@ enum message_type {
     MESSAGE_RELEASE = 11,         /* handle (a ticket; one that has ended is no error) */
     MESSAGE_READ = 12,            /* rows */
     MESSAGE_WRITE = 13,           /* rows */
-    MESSAGE_OPEN_SCAN = 14,       /* snapshot.name ("": a cut made now) -> tables, with .scan */
+    MESSAGE_OPEN_SCAN = 14,       /* snapshot.name ("": as it is now) -> tables, with .scan */
     MESSAGE_SCAN = 15,            /* rows -> scanned */
     MESSAGE_CLOSE_SCAN = 16,      /* handle */
     MESSAGE_STATS = 17,           /* -> stats; the daemon's on a connection without a model */
@@ -139,7 +140,7 @@ struct request {
 struct reply {
     uint64_t id;
     enum message_type type;
-    bool progress;      /* not the answer: a sign that a long request is getting on; no body */
+    bool progress;      /* a keep-alive for a long request, with no body; the answer follows */
     embc_status status; /* unless EMBC_OK, `message` is the whole body */
     const char *message;
     union {
@@ -147,7 +148,7 @@ struct reply {
             uint32_t version;
             char release[32];
             char device[128];       /* the back end in use, for people */
-            bool device_buffers;    /* whether it makes them */
+            bool device_buffers;    /* whether it can share GPU memory */
             uint8_t gpu_uuid[16];   /* and on which GPU */
             uint64_t request_bytes; /* server.request_memory */
         } hello;

@@ -6,7 +6,7 @@
 #include "protocol/base/error.h"
 #include "protocol/messages.h"
 
-/* All that the message alone can break: names, enums, ranges, counts, limits, hyperparameters,
+/* Checks all that needs only the message: names, enums, ranges, counts, limits, hyperparameters,
  * missing and misaligned extents, a ticket or a table listed twice. */
 embc_status validate_request(const struct request *request, embc_error *error);
 

@@ -21,7 +21,7 @@ enum option_id {
     OPTION_SHARD_MIB,
     OPTION_TENSOR,
     OPTION_OPTIMIZER,
-    /* Every command takes those from here on. */
+    /* The options from here on are common to all commands. */
     OPTION_SOCKET,
     OPTION_MODEL,
     OPTION_TIMEOUT,
@@ -42,7 +42,7 @@ struct command {
     const char *operands;
     size_t least_operands;
     size_t most_operands;
-    unsigned options; /* of TAKES() */
+    unsigned options; /* those that it takes, as a mask of TAKES() bits */
     embc_status (*perform)(struct run *, embc_error *);
     const char *summary;
     const char *details;
@@ -68,10 +68,10 @@ embc_status arguments_parse(int argc, char **argv, const struct command *command
                             struct arguments *, embc_error *error);
 void arguments_free(struct arguments *);
 
-/* In decimal, where it may be negative, or in hex after "0x". */
+/* Parses a key: in decimal, where it may be negative, or in hex after "0x". */
 embc_status parse_key(const char *text, uint64_t *key, embc_error *error);
 
-/* Of one command, or with NULL of all. */
+/* Prints the help of one command, or with NULL that of all. */
 void print_help(const struct command *commands, const struct command *command);
 
 #endif

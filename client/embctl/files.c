@@ -37,7 +37,7 @@ static embc_status export(struct run *run, const char *snapshot, const char *fol
     };
     embc_transfer moved;
     TRY(run_connect(run, REACH_MODEL, error));
-    meter_start(&run->meter, "making a cut");
+    meter_start(&run->meter, "opening a consistent view");
     TRY(embc_export(run->client, folder, &options, &moved, error));
     report(run, &moved, verb, "to", folder);
     return EMBC_OK;

@@ -6,20 +6,20 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-struct reading {
+struct fetched_rows {
     const embc_table_spec *spec;
     size_t count;
     enum column end;
     void *arrays[COLUMN_COUNT];
 };
 
-static const float *values_of(const struct reading *reading, enum column column, size_t row,
+static const float *values_of(const struct fetched_rows *reading, enum column column, size_t row,
                               size_t *width) {
     *width = column_bytes(reading->spec, column) / sizeof(float);
     return (const float *)reading->arrays[column] + row * *width;
 }
 
-static json_t *describe_row(const struct reading *reading, size_t row) {
+static json_t *describe_row(const struct fetched_rows *reading, size_t row) {
     const uint64_t *keys = reading->arrays[COLUMN_KEYS], *stamps = reading->arrays[COLUMN_STAMPS];
     json_t *stamp = stamps[row] == EMBC_ABSENT ? json_null() : json_integer(integer(stamps[row]));
     json_t *object = json_pack("{sI so}", "key", integer(keys[row]), "stamp", stamp);
@@ -34,7 +34,7 @@ static json_t *describe_row(const struct reading *reading, size_t row) {
     return object;
 }
 
-static void print_row(const struct reading *reading, size_t row, const char *key) {
+static void print_row(const struct fetched_rows *reading, size_t row, const char *key) {
     uint64_t stamp = ((const uint64_t *)reading->arrays[COLUMN_STAMPS])[row];
     if (stamp == EMBC_ABSENT)
         printf("key %s, which does not exist; its initial value:\n", key);
@@ -50,7 +50,7 @@ static void print_row(const struct reading *reading, size_t row, const char *key
     }
 }
 
-static embc_status read_rows(struct run *run, struct reading *reading, embc_error *error) {
+static embc_status read_rows(struct run *run, struct fetched_rows *reading, embc_error *error) {
     const char *const *operands = run->arguments.operands;
     void **arrays = reading->arrays;
     uint64_t *keys = arrays[COLUMN_KEYS] = calloc(reading->count, sizeof *keys);
@@ -77,7 +77,7 @@ static embc_status read_rows(struct run *run, struct reading *reading, embc_erro
 }
 
 embc_status command_get(struct run *run, embc_error *error) {
-    struct reading reading = {.count = run->arguments.operand_count - 1};
+    struct fetched_rows reading = {.count = run->arguments.operand_count - 1};
     embc_status status = read_rows(run, &reading, error);
     if (!status && run->json) {
         json_t *list = json_array();

@@ -45,7 +45,7 @@ static const struct command commands[] = {
      TAKES(OPTION_SNAPSHOT) | TAKES(OPTION_TABLE) | TAKES(OPTION_SINCE) |
          TAKES(OPTION_WEIGHTS_ONLY) | TAKES(OPTION_SHARD_MIB),
      command_export, "write rows as safetensors files",
-     "Writes one consistent cut of the model as safetensors files, into a new or empty folder.\n"
+     "Writes one consistent view of the model as safetensors files, into a new or empty folder.\n"
      "Training goes on. --table may be given several times."},
     {"import", "PATH", 1, 1,
      TAKES(OPTION_TABLE) | TAKES(OPTION_WEIGHTS_ONLY) | TAKES(OPTION_TENSOR) |

@@ -20,14 +20,15 @@ struct run {
 
 /* From here on, SIGINT, SIGTERM and SIGHUP interrupt the work, which then cleans up. */
 void catch_signals(void);
-/* The one that came, or 0. */
+/* The signal that was caught, or 0. */
 int caught_signal(void);
 
+/* What a command connects to. */
 enum reach {
     REACH_DAEMON,
     REACH_MODEL,
     REACH_NEW_MODEL, /* creates it if it is missing */
-    REACH_TO_CLEAN,  /* the model, in spite of a signal that has come */
+    REACH_TO_CLEAN,  /* the model, to clean up, even after a signal */
 };
 
 /* Replaces the run's connection. */

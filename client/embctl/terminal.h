@@ -13,13 +13,13 @@ void terminal_init(void);
 /* Writes `text`, or with a NULL `out` only measures it. Gives the columns that it takes. */
 int put_text(FILE *out, const char *text);
 
-/* As put_text() leaves it. */
+/* A JSON string of `text`, with the escapes that put_text() would write. */
 json_t *printable_string(const char *text);
 
 /* A bar of `columns`, of which `share` is filled. */
 void put_bar(FILE *out, double share, int columns);
 
-/* 80 where that is not known. */
+/* The terminal's width in columns, or 80 where that is not known. */
 int terminal_columns(FILE *out);
 
 /* A number as people read it. */

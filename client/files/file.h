@@ -8,7 +8,7 @@
 #include <linux/limits.h>
 #include <stddef.h>
 
-/* From errno: "cannot VERB it: No such file or directory". Never EMBC_OK. */
+/* Fills the error from errno: "cannot VERB it: No such file or directory". Never EMBC_OK. */
 embc_status file_failure(const char *verb, embc_error *error);
 
 /* Puts `path` in front of the message, unless `status` is EMBC_OK. */
@@ -16,7 +16,7 @@ embc_status file_blame(const char *path, embc_status status, embc_error *error);
 
 embc_status file_path(char path[PATH_MAX], const char *folder, const char *name, embc_error *error);
 
-/* A regular file, for reading. `*file` is -1 on failure. */
+/* Opens a regular file for reading. `*file` is -1 on failure. */
 embc_status file_open(const char *path, int *file, uint64_t *size, embc_error *error);
 
 embc_status file_read(int file, void *bytes, size_t size, uint64_t offset, embc_error *error);

@@ -36,7 +36,7 @@ struct import {
 
 /* One file on its way into one table. */
 struct delivery {
-    struct source source;
+    struct row_source source;
     const char *path;
     const char *name;
     embc_table_spec spec;
@@ -94,7 +94,7 @@ static embc_status choose_spec(struct import *import, struct delivery *delivery,
     return plan_table(import, delivery, error);
 }
 
-static embc_status check_listed(const struct import *import, const struct source *source,
+static embc_status check_listed(const struct import *import, const struct row_source *source,
                                 const struct manifest_entry *entry, embc_error *error) {
     const struct shard *shard = &source->shard;
     if (!source->is_shard || shard->checksum != entry->checksum ||
@@ -108,7 +108,7 @@ static embc_status check_listed(const struct import *import, const struct source
 static embc_status address(struct import *import, struct delivery *delivery,
                            const struct manifest_entry *entry, embc_error *error) {
     const embc_import_options *options = import->options;
-    struct source *source = &delivery->source;
+    struct row_source *source = &delivery->source;
     if (entry)
         TRY(check_listed(import, source, entry, error));
     if (!source->is_shard && !options->table && import->client)
@@ -158,7 +158,7 @@ static embc_status write_rows(struct import *import, const struct delivery *deli
 }
 
 static embc_status deliver(struct import *import, struct delivery *delivery, embc_error *error) {
-    struct source *source = &delivery->source;
+    struct row_source *source = &delivery->source;
     const embc_table_info *from = &source->shard.table;
     if (is_writing(import)) {
         TRY(embc_declare_table(import->client, delivery->name, &delivery->spec, &delivery->table,

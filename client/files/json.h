@@ -7,7 +7,7 @@
  *             parser_skip(&parser);
  *     TRY(parser_finish(&parser, error));
  *
- * The first fault sticks: later calls give "" or 0, and loops end. */
+ * The first syntax error sticks: later calls give "" or 0, and loops end. */
 #ifndef EMBC_JSON_H
 #define EMBC_JSON_H
 
@@ -20,8 +20,8 @@ struct parser {
     char *start;
     char *at;
     char *end;
-    bool entered;         /* no comma is due */
-    const char *expected; /* at the first fault */
+    bool entered;         /* an object or array has just opened, so no comma comes next */
+    const char *expected; /* what should have come at the first syntax error */
 };
 
 /* Strings are decoded in place, so `text` changes and must outlast them. */

@@ -20,7 +20,7 @@ struct manifest {
     char snapshot[EMBC_MAX_NAME + 1];
     struct manifest_entry *entries;
     size_t count;
-    char *text; /* of one that was read; the tables' names lie in it */
+    char *text; /* the JSON that was parsed, if any; the entries' table names point into it */
 };
 
 embc_status manifest_add(struct manifest *, const struct manifest_entry *, embc_error *error);
@@ -28,7 +28,7 @@ embc_status manifest_add(struct manifest *, const struct manifest_entry *, embc_
 /* Takes over `text`, which is from malloc(). */
 embc_status manifest_parse(char *text, size_t size, struct manifest *, embc_error *error);
 
-/* These two name the file in their errors. A failed write leaves none. */
+/* These two name the file in their errors. A failed write leaves no manifest. */
 embc_status manifest_read(const char *folder, struct manifest *, embc_error *error);
 embc_status manifest_write(const char *folder, const struct manifest *, embc_error *error);
 

@@ -1,4 +1,4 @@
-/* Telling the caller how an export or an import gets on, and hearing when it is to stop. */
+/* Reports the progress of an export or an import to the caller, who may interrupt it. */
 #ifndef EMBC_PROGRESS_H
 #define EMBC_PROGRESS_H
 

@@ -13,7 +13,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the format is little-
 enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100000000, CONVERSION_BYTES = 32 << 10 };
 
 /* The element types that rows can be made of. */
-enum element { F32, F16, BF16, F64, I64, U64, I32, U32, OTHER };
+enum element_type { F32, F16, BF16, F64, I64, U64, I32, U32, OTHER };
 
 static const struct {
     const char *name;
@@ -21,8 +21,8 @@ static const struct {
 } elements[] = {{"F32", 4}, {"F16", 2}, {"BF16", 2}, {"F64", 8},
                 {"I64", 8}, {"U64", 8}, {"I32", 4},  {"U32", 4}};
 
-static enum element element_of(const struct tensor *tensor) {
-    enum element element = 0;
+static enum element_type element_of(const struct tensor *tensor) {
+    enum element_type element = 0;
     while (element < OTHER && strcmp(elements[element].name, tensor->dtype) != 0)
         element++;
     return element;
@@ -120,7 +120,7 @@ static embc_status place_tensors(struct safetensors *file, uint64_t start, uint6
     sort(file, by_place);
     for (size_t i = 0; i < file->tensor_count; i++) {
         struct tensor *tensor = &file->tensors[i];
-        enum element element = element_of(tensor);
+        enum element_type element = element_of(tensor);
         uint64_t values = saturated_product(tensor->rows, tensor->width);
         if (tensor->begin != filled || tensor->end < filled ||
             (element != OTHER &&
@@ -226,8 +226,8 @@ union conversion {
     uint32_t words[CONVERSION_BYTES / 4];
 };
 
-static void convert(enum element element, const union conversion *from, size_t count, void *values,
-                    size_t first) {
+static void convert(enum element_type element, const union conversion *from, size_t count,
+                    void *values, size_t first) {
     float *floats = values;
     int64_t *integers = values;
     for (size_t i = 0; i < count; i++) {
@@ -246,7 +246,7 @@ static void convert(enum element element, const union conversion *from, size_t c
 
 embc_status tensor_read(const struct safetensors *file, const struct tensor *tensor,
                         uint64_t first_row, size_t row_count, void *values, embc_error *error) {
-    enum element element = element_of(tensor);
+    enum element_type element = element_of(tensor);
     if (element == OTHER)
         return FAIL(error, EMBC_INVALID, "tensor \"%s\" is of %s", tensor->name, tensor->dtype);
     size_t bytes = elements[element].bytes, count = row_count * tensor->width;

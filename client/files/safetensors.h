@@ -10,8 +10,8 @@ struct tensor {
     const char *name;
     const char *dtype;
     uint32_t rank;
-    uint64_t rows;  /* its first size */
-    uint64_t width; /* the product of the others */
+    uint64_t rows;  /* the first dimension of its shape */
+    uint64_t width; /* the product of the other dimensions */
     uint64_t begin; /* in the file */
     uint64_t end;
 };

@@ -19,7 +19,7 @@ struct shard {
     uint64_t checksum;
 };
 
-/* It has the columns below this one. */
+/* The number of columns that the shard has, counted from COLUMN_KEYS. */
 enum column shard_columns(const struct shard *);
 
 /* Where a column starts in a shard of `rows` rows. After the last column, the file ends. */
@@ -30,10 +30,11 @@ embc_status shard_encode(const struct shard *, char header[SHARD_HEADER_BYTES], 
 /* Whether an export wrote the file. */
 bool is_shard(const struct safetensors *);
 
-/* From the metadata alone, so without the number of rows. */
+/* Reads a shard's description from the file's metadata, which lacks the number of rows. */
 embc_status shard_decode(const struct safetensors *, struct shard *, embc_error *error);
 
-/* The checksum covers values and not their places, so it holds in a file that was saved again. */
+/* The checksum covers the values and not their offsets, so it still matches after another program
+ * has saved the file again. */
 struct shard_digest {
     XXH3_state_t columns[COLUMN_COUNT];
 };

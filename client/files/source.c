@@ -5,7 +5,7 @@
 #include <string.h>
 
 /* Takes the column's tensor, if the file has it in the right shape. */
-static embc_status find_column(struct source *source, enum column column, embc_error *error) {
+static embc_status find_column(struct row_source *source, enum column column, embc_error *error) {
     const embc_table_info *table = &source->shard.table;
     const char *name = column_name(&table->spec, column);
     const struct tensor *tensor = safetensors_find(&source->file, name);
@@ -26,7 +26,7 @@ static embc_status find_column(struct source *source, enum column column, embc_e
     return EMBC_OK;
 }
 
-static embc_status open_shard(struct source *source, embc_error *error) {
+static embc_status open_shard(struct row_source *source, embc_error *error) {
     TRY(shard_decode(&source->file, &source->shard, error));
     const struct tensor *weight = safetensors_find(&source->file, "weight");
     source->shard.table.rows = weight ? weight->rows : 0;
@@ -63,7 +63,7 @@ static embc_status choose_weight(const struct safetensors *file, const char *nam
 }
 
 /* Keys under another name would silently become 0 to N - 1. */
-static embc_status check_no_stray_keys(const struct source *source, embc_error *error) {
+static embc_status check_no_stray_keys(const struct row_source *source, embc_error *error) {
     for (size_t i = 0; i < source->file.tensor_count; i++) {
         const struct tensor *tensor = &source->file.tensors[i];
         if (tensor_has_integers(tensor) && tensor->rank && tensor->width == 1 &&
@@ -76,7 +76,7 @@ static embc_status check_no_stray_keys(const struct source *source, embc_error *
     return EMBC_OK;
 }
 
-static embc_status open_plain(struct source *source, const char *name, embc_error *error) {
+static embc_status open_plain(struct row_source *source, const char *name, embc_error *error) {
     const struct tensor *weight;
     TRY(choose_weight(&source->file, name, &weight, error));
     if (weight->rank != 2 || !weight->width || weight->width > EMBC_MAX_DIM)
@@ -93,9 +93,9 @@ static embc_status open_plain(struct source *source, const char *name, embc_erro
     return source->columns[COLUMN_KEYS] || name ? EMBC_OK : check_no_stray_keys(source, error);
 }
 
-embc_status source_open(int file, uint64_t bytes, const char *weight, struct source *source,
+embc_status source_open(int file, uint64_t bytes, const char *weight, struct row_source *source,
                         embc_error *error) {
-    *source = (struct source){.bytes = bytes};
+    *source = (struct row_source){.bytes = bytes};
     digest_start(&source->digest);
     TRY(safetensors_open(file, bytes, &source->file, error));
     source->is_shard = is_shard(&source->file);
@@ -104,11 +104,11 @@ embc_status source_open(int file, uint64_t bytes, const char *weight, struct sou
     return source->is_shard ? open_shard(source, error) : open_plain(source, weight, error);
 }
 
-void source_close(struct source *source) {
+void source_close(struct row_source *source) {
     safetensors_close(&source->file);
 }
 
-embc_status source_find_state(struct source *source, const embc_table_spec *spec,
+embc_status source_find_state(struct row_source *source, const embc_table_spec *spec,
                               embc_error *error) {
     source->shard.table.spec = *spec;
     if (strcmp(source->columns[COLUMN_WEIGHT]->name, "weight") != 0)
@@ -119,15 +119,15 @@ embc_status source_find_state(struct source *source, const embc_table_spec *spec
     return EMBC_OK;
 }
 
-size_t source_row_bytes(const struct source *source) {
+size_t source_row_bytes(const struct row_source *source) {
     size_t bytes = 0;
     for (enum column column = 0; column < COLUMN_COUNT; column++)
         bytes += column_bytes(&source->shard.table.spec, column);
     return bytes;
 }
 
-static embc_status check_stamps(const struct source *source, const embc_rows *rows, uint64_t first,
-                                embc_error *error) {
+static embc_status check_stamps(const struct row_source *source, const embc_rows *rows,
+                                uint64_t first, embc_error *error) {
     for (size_t i = 0; rows->stamps && i < rows->count; i++)
         if (rows->stamps[i] > source->shard.table.step)
             return FAIL(error, EMBC_CORRUPT, "stamps[%" PRIu64 "] is beyond the table's step count",
@@ -135,7 +135,7 @@ static embc_status check_stamps(const struct source *source, const embc_rows *ro
     return EMBC_OK;
 }
 
-embc_status source_read(struct source *source, uint64_t first, size_t count, void *memory,
+embc_status source_read(struct row_source *source, uint64_t first, size_t count, void *memory,
                         embc_rows *rows, embc_error *error) {
     const embc_table_spec *spec = &source->shard.table.spec;
     struct columns columns = {{memory}};
@@ -157,7 +157,7 @@ embc_status source_read(struct source *source, uint64_t first, size_t count, voi
     return rows_check(spec, rows, first, error);
 }
 
-embc_status source_verify(const struct source *source, embc_error *error) {
+embc_status source_verify(const struct row_source *source, embc_error *error) {
     if (source->is_shard &&
         digest_finish(&source->digest, &source->shard) != source->shard.checksum)
         return FAIL(error, EMBC_CORRUPT, "its checksum is wrong: it was damaged or edited");

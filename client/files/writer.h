@@ -12,11 +12,11 @@ struct writer {
     int file;
 };
 
-/* Creates a file that does not exist. After that has worked, writer_close() is due. */
+/* Creates a file that does not exist. After a success, call writer_close(). */
 embc_status writer_open(struct writer *, const char *path, const struct shard *, uint64_t capacity,
                         embc_error *error);
 
-/* Rows `first` to `first + count` of `rows`, which must fit. */
+/* Appends rows `first` to `first + count` of `rows`. They must fit within the capacity. */
 embc_status writer_append(struct writer *, const embc_rows *rows, size_t first, size_t count,
                           embc_error *error);
 

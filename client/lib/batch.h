@@ -4,7 +4,7 @@
 
 #include "client/lib/client.h"
 
-struct batch_feature {
+struct batch_output {
     const embc_table *table;
     size_t output_bytes;
     const void *staged; /* where the daemon writes an output that the caller wants elsewhere */
@@ -12,16 +12,16 @@ struct batch_feature {
 
 struct embc_batch {
     embc_client *client;
-    struct call *call; /* until its lookup has been waited for with success */
+    struct call *call; /* its lookup; NULL once a wait for that has succeeded */
     bool train;
     bool released;
     uint64_t ticket;
-    /* Its owner, and each step in flight, which sets `stepped` if it succeeds. */
+    /* One for its owner, and one for each step in flight, which sets `stepped` if it succeeds. */
     atomic_uint references;
-    _Atomic uint64_t stepped; /* the step count that this left the model at */
-    void *block;              /* of the outputs that it provides */
+    _Atomic uint64_t stepped; /* the model's step count after the step that used it */
+    void *block;              /* shared memory for the outputs that the caller gave no array for */
     size_t feature_count;
-    struct batch_feature *features;
+    struct batch_output *features;
     float **outputs;
 };
 

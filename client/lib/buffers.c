@@ -1,5 +1,5 @@
-#include "client/device.h"
 #include "client/lib/client.h"
+#include "client/lib/device.h"
 #include "protocol/base/util.h"
 
 #include <stdlib.h>
@@ -8,18 +8,18 @@
 #include <unistd.h>
 
 #define BUFFER_UNIT_BYTES (64 * KIB)
-#define MAX_SPARE_BYTES (32 * MIB) /* the largest buffer that is made for blocks yet to come */
+#define MAX_GROWTH_BYTES (32 * MIB) /* the most that the pool grows by ahead of need */
 #define MAX_BLOCK_BYTES (UINT64_C(1) << 46)
 #define CHUNK_BYTES (4 * MIB)
 
-struct block {
+struct shared_block {
     size_t offset;
     size_t bytes;
     uint32_t references; /* its owner, and each call that holds it */
     unsigned fork_count; /* when it was made */
 };
 
-struct buffer {
+struct shared_buffer {
     char *base;
     size_t bytes;
     uint32_t id; /* 0 once detached */
@@ -27,7 +27,7 @@ struct buffer {
     bool retired; /* a forked child may still read blocks that we freed, so none is reused */
     size_t holds;
     size_t used_bytes;
-    struct block *blocks; /* by offset */
+    struct shared_block *blocks; /* by offset */
     size_t block_count;
     size_t block_capacity;
 };
@@ -46,16 +46,16 @@ static size_t buffer_rank(const struct buffers *buffers, const void *address) {
 }
 
 /* The block that `address` lies in, or NULL. */
-static struct block *find_block(const struct buffers *buffers, const void *address,
-                                struct buffer **found) {
+static struct shared_block *find_block(const struct buffers *buffers, const void *address,
+                                       struct shared_buffer **found) {
     size_t rank = buffer_rank(buffers, address);
     if (!rank)
         return NULL;
-    struct buffer *buffer = *found = buffers->items[rank - 1];
+    struct shared_buffer *buffer = *found = buffers->items[rank - 1];
     size_t offset = (uintptr_t)address - (uintptr_t)buffer->base;
     for (size_t low = 0, high = buffer->block_count; low < high;) {
         size_t middle = (low + high) / 2;
-        struct block *block = &buffer->blocks[middle];
+        struct shared_block *block = &buffer->blocks[middle];
         if (offset < block->offset)
             high = middle;
         else if (offset >= block->offset + block->bytes)
@@ -66,7 +66,7 @@ static struct block *find_block(const struct buffers *buffers, const void *addre
     return NULL;
 }
 
-static void unmap(struct buffers *buffers, struct buffer *buffer) {
+static void unmap(struct buffers *buffers, struct shared_buffer *buffer) {
     if (buffer->on_device)
         device_unmap(buffers->device, buffer->base, buffer->bytes);
     else
@@ -74,7 +74,7 @@ static void unmap(struct buffers *buffers, struct buffer *buffer) {
     free(buffer->blocks);
 }
 
-static void remove_if_unused(struct buffers *buffers, struct buffer *buffer) {
+static void remove_if_unused(struct buffers *buffers, struct shared_buffer *buffer) {
     if (buffer->id || buffer->block_count)
         return;
     size_t rank = buffer_rank(buffers, buffer->base);
@@ -85,12 +85,12 @@ static void remove_if_unused(struct buffers *buffers, struct buffer *buffer) {
 }
 
 /* Device memory in use stays attached while the connection lives, as we cannot copy from it. */
-static bool can_detach(const embc_client *client, const struct buffer *buffer) {
+static bool can_detach(const embc_client *client, const struct shared_buffer *buffer) {
     return buffer->id && !buffer->holds &&
            (!buffer->on_device || !buffer->block_count || client->channel.death.status);
 }
 
-static void detach_locked(embc_client *client, struct buffer *buffer) {
+static void detach_locked(embc_client *client, struct shared_buffer *buffer) {
     channel_post_locked(client, MESSAGE_DESTROY_BUFFER, buffer->id);
     buffer->id = 0;
     if (!buffer->on_device)
@@ -127,9 +127,9 @@ static uint64_t budget_bytes(const struct buffers *buffers) {
 static void make_room_locked(embc_client *client, size_t bytes) {
     struct buffers *buffers = &client->buffers;
     while (buffers->attached_bytes + bytes > budget_bytes(buffers)) {
-        struct buffer *victim = NULL;
+        struct shared_buffer *victim = NULL;
         for (size_t i = 0; i < buffers->count && !(victim && !victim->block_count); i++) {
-            struct buffer *buffer = buffers->items[i];
+            struct shared_buffer *buffer = buffers->items[i];
             if (!buffer->on_device && can_detach(client, buffer) &&
                 (!victim || !buffer->block_count || buffer->id > victim->id))
                 victim = buffer;
@@ -141,10 +141,10 @@ static void make_room_locked(embc_client *client, size_t bytes) {
 }
 
 /* Makes a block in the first gap that fits. */
-static void *carve(struct buffer *buffer, size_t bytes) {
+static void *carve(struct shared_buffer *buffer, size_t bytes) {
     size_t offset = 0, position = 0;
     for (; position < buffer->block_count; position++) {
-        const struct block *block = &buffer->blocks[position];
+        const struct shared_block *block = &buffer->blocks[position];
         if (block->offset - offset >= bytes)
             break;
         offset = block->offset + block->bytes;
@@ -153,7 +153,7 @@ static void *carve(struct buffer *buffer, size_t bytes) {
         return NULL;
     if (buffer->block_count == buffer->block_capacity) {
         size_t capacity = 2 * buffer->block_capacity + 8;
-        struct block *blocks = reallocarray(buffer->blocks, capacity, sizeof *blocks);
+        struct shared_block *blocks = reallocarray(buffer->blocks, capacity, sizeof *blocks);
         if (!blocks)
             return NULL;
         buffer->blocks = blocks;
@@ -161,14 +161,14 @@ static void *carve(struct buffer *buffer, size_t bytes) {
     }
     memmove(buffer->blocks + position + 1, buffer->blocks + position,
             (buffer->block_count++ - position) * sizeof *buffer->blocks);
-    buffer->blocks[position] = (struct block){offset, bytes, 1, fork_count()};
+    buffer->blocks[position] = (struct shared_block){offset, bytes, 1, fork_count()};
     buffer->used_bytes += bytes;
     return buffer->base + offset;
 }
 
 static void *carve_anywhere(struct buffers *buffers, size_t bytes, bool on_device) {
     for (size_t i = buffers->count; i-- > 0;) {
-        struct buffer *buffer = buffers->items[i];
+        struct shared_buffer *buffer = buffers->items[i];
         if (!buffer->id || buffer->retired || buffer->on_device != on_device ||
             buffer->bytes - buffer->used_bytes < bytes)
             continue;
@@ -180,15 +180,15 @@ static void *carve_anywhere(struct buffers *buffers, size_t bytes, bool on_devic
 }
 
 static void drop_locked(embc_client *client, void *address, bool held) {
-    struct buffer *buffer;
-    struct block *block = find_block(&client->buffers, address, &buffer);
+    struct shared_buffer *buffer;
+    struct shared_block *block = find_block(&client->buffers, address, &buffer);
     if (!block)
         return;
     buffer->holds -= held;
     if (--block->references == 0) {
         buffer->retired |= block->fork_count != fork_count() && !buffer->on_device;
         buffer->used_bytes -= block->bytes;
-        struct block *end = buffer->blocks + buffer->block_count--;
+        struct shared_block *end = buffer->blocks + buffer->block_count--;
         memmove(block, block + 1, (size_t)(end - block - 1) * sizeof *block);
     }
     bool useless = client->channel.death.status || (buffer->retired && !buffer->block_count);
@@ -217,13 +217,13 @@ void buffers_let_go_locked(embc_client *client, struct call *call) {
 }
 
 /* Takes over a mapped buffer, and makes its first block. */
-static embc_status adopt_locked(embc_client *client, struct buffer *mapped, size_t bytes,
+static embc_status adopt_locked(embc_client *client, struct shared_buffer *mapped, size_t bytes,
                                 void **block, embc_error *error) {
     struct buffers *buffers = &client->buffers;
-    struct buffer **items = reallocarray(buffers->items, buffers->count + 1, sizeof *items);
+    struct shared_buffer **items = reallocarray(buffers->items, buffers->count + 1, sizeof *items);
     if (items)
         buffers->items = items;
-    struct buffer *buffer =
+    struct shared_buffer *buffer =
         items && (*block = carve(mapped, bytes)) ? malloc(sizeof *buffer) : NULL;
     if (!buffer) {
         if (mapped->id)
@@ -241,7 +241,7 @@ static embc_status adopt_locked(embc_client *client, struct buffer *mapped, size
     return EMBC_OK;
 }
 
-static embc_status map(embc_client *client, int descriptor, struct buffer *buffer,
+static embc_status map(embc_client *client, int descriptor, struct shared_buffer *buffer,
                        embc_error *error) {
     if (descriptor < 0)
         return FAIL(error, EMBC_LIMIT, "this process has too many open files for a shared buffer");
@@ -260,7 +260,7 @@ static embc_status map(embc_client *client, int descriptor, struct buffer *buffe
 }
 
 /* Asks the daemon for a buffer of at least buffer->bytes, and maps it. */
-static embc_status create(embc_client *client, struct buffer *buffer, embc_error *error) {
+static embc_status create(embc_client *client, struct shared_buffer *buffer, embc_error *error) {
     struct request request = {.type = MESSAGE_CREATE_BUFFER,
                               .create_buffer = {buffer->bytes, buffer->on_device}};
     struct call call = {0};
@@ -288,10 +288,11 @@ static embc_status allocate_locked(embc_client *client, size_t bytes, bool on_de
     if ((*block = carve_anywhere(buffers, bytes, on_device)))
         return EMBC_OK;
     /* Batches vary, so leave some slack; and double the pool, so that buffers stay few. */
-    uint64_t spare =
-        min_u64(min_u64(buffers->attached_bytes, MAX_SPARE_BYTES), buffers->daemon_bytes / 32);
-    struct buffer buffer = {.bytes = round_up(max_u64(bytes + bytes / 8, spare), BUFFER_UNIT_BYTES),
-                            .on_device = on_device};
+    uint64_t growth =
+        min_u64(min_u64(buffers->attached_bytes, MAX_GROWTH_BYTES), buffers->daemon_bytes / 32);
+    struct shared_buffer buffer = {
+        .bytes = round_up(max_u64(bytes + bytes / 8, growth), BUFFER_UNIT_BYTES),
+        .on_device = on_device};
     if (!on_device) {
         if (bytes <= buffers->daemon_bytes)
             buffers->largest_block_bytes = max_u64(buffers->largest_block_bytes, bytes);
@@ -303,15 +304,15 @@ static embc_status allocate_locked(embc_client *client, size_t bytes, bool on_de
     if (status == EMBC_LIMIT || status == EMBC_NO_MEMORY) {
         if (on_device || bytes <= buffers->daemon_bytes)
             buffers_shed(client);
-        buffer = (struct buffer){.bytes = bytes, .on_device = on_device};
+        buffer = (struct shared_buffer){.bytes = bytes, .on_device = on_device};
         status = create(client, &buffer, error);
     }
     pthread_mutex_lock(&client->mutex);
     return status ? status : adopt_locked(client, &buffer, bytes, block, error);
 }
 
-static embc_status hold_locked(struct call *call, struct buffer *buffer, struct block *block,
-                               embc_error *error) {
+static embc_status hold_locked(struct call *call, struct shared_buffer *buffer,
+                               struct shared_block *block, embc_error *error) {
     void *address = buffer->base + block->offset;
     if (call->hold_count && call->holds[call->hold_count - 1] == address)
         return EMBC_OK;
@@ -332,8 +333,8 @@ static embc_status hold_locked(struct call *call, struct buffer *buffer, struct 
 /* Names the parcel where it lies. Its extent stays none if that is not in shared memory. */
 static embc_status share_locked(embc_client *client, struct call *call, const struct parcel *parcel,
                                 embc_error *error) {
-    struct buffer *buffer;
-    struct block *block =
+    struct shared_buffer *buffer;
+    struct shared_block *block =
         parcel->bytes ? find_block(&client->buffers, parcel->array, &buffer) : NULL;
     *parcel->extent = (struct extent){0};
     if (!block)
@@ -407,7 +408,7 @@ void buffers_destroy(struct buffers *buffers) {
 
 static embc_status allocate_private_locked(embc_client *client, size_t bytes, void **block,
                                            embc_error *error) {
-    struct buffer buffer = {.bytes = round_up(max_u64(bytes, 1), BLOCK_ALIGNMENT)};
+    struct shared_buffer buffer = {.bytes = round_up(max_u64(bytes, 1), BLOCK_ALIGNMENT)};
     buffer.base =
         mmap(NULL, buffer.bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (buffer.base == MAP_FAILED)

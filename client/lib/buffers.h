@@ -13,17 +13,17 @@ enum { BLOCK_ALIGNMENT = 64, DEVICE_BLOCK_ALIGNMENT = 256 };
 struct call;
 
 struct buffers {
-    struct buffer **items; /* by address */
+    struct shared_buffer **items; /* by address */
     size_t count;
     uint64_t daemon_bytes;   /* server.request_memory */
-    uint64_t attached_bytes; /* on the host */
+    uint64_t attached_bytes; /* of the host buffers that are attached */
     uint64_t largest_block_bytes;
     struct device_context *device; /* opened when first needed */
 };
 
-/* An array that a request names. */
+/* One of the caller's arrays, which a request must make visible to the daemon. */
 struct parcel {
-    const void *array; /* NULL for one that has no place yet */
+    const void *array; /* NULL for an output whose memory the library provides */
     size_t bytes;
     struct extent *extent; /* is set to where the daemon finds it */
     bool is_output;        /* so there is nothing to copy in */
@@ -40,10 +40,10 @@ embc_status buffers_place(embc_client *client, struct call *call, struct parcel 
 void buffers_free(embc_client *client, void *block);
 void buffers_free_locked(embc_client *client, void *block);
 
-/* The daemon is done with the blocks that `call` holds. */
+/* Drops the references that `call` holds on blocks, once the daemon is done with them. */
 void buffers_let_go_locked(embc_client *client, struct call *call);
 
-/* Gives the daemon back all that it can. Returns whether that was anything. */
+/* Detaches all idle buffers, to free the daemon's memory. Returns whether there were any. */
 bool buffers_shed(embc_client *client);
 bool buffers_shed_locked(embc_client *client);
 

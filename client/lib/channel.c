@@ -268,7 +268,7 @@ static void vigil_check_locked(embc_client *client, struct vigil *vigil) {
         channel_kill_locked(client, &cause);
         return;
     }
-    /* It gets one more turn, as it may be this process that was stopped. */
+    /* Read once more before timing out, in case this process was stopped and not the daemon. */
     vigil->overdue = (double)(now - vigil->quiet_since_ns) > options->timeout * 1e9;
     if (!heard || now - channel->asked_ns > SLICE_MS * UINT64_C(1000000))
         ask_hook_locked(client);
@@ -296,7 +296,7 @@ static bool has_caught_up(const struct channel *channel, const struct call *call
     return channel->abandoned_count < MAX_PREFETCHES;
 }
 
-/* Each of the conditions holds on a dead connection. */
+/* What a thread can wait for. Each is true on a dead connection, so that no wait hangs. */
 static void wait_locked(embc_client *client, condition *holds, const struct call *call) {
     struct channel *channel = &client->channel;
     if (holds(channel, call))

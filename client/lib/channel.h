@@ -15,8 +15,8 @@ struct call {
     struct call *next;
     uint64_t id;
     bool in_flight;
-    bool answered;  /* neither this nor in flight, once sent: the connection died */
-    bool abandoned; /* on the heap, and the channel's to free */
+    bool answered;  /* a sent call that is neither this nor in flight lost its connection */
+    bool abandoned; /* nobody waits for it: it is on the heap, and the channel frees it */
     struct reply reply;
     int descriptor; /* that came with a new buffer; the caller's to close */
 
@@ -29,7 +29,7 @@ struct call {
 
 struct channel {
     int socket;
-    embc_error death; /* EMBC_OK while it lives */
+    embc_error death; /* why the connection died; EMBC_OK until then */
     uint64_t last_id;
     uint64_t frames_heard;
     struct call *first; /* in flight, oldest first */
@@ -60,19 +60,20 @@ void channel_kill_locked(embc_client *client, const embc_error *cause);
 void channel_post(embc_client *client, enum message_type type, uint64_t handle);
 void channel_post_locked(embc_client *client, enum message_type type, uint64_t handle);
 
-/* Takes the answers to abandoned calls that have come, and waits only if very many have not. */
+/* Reads the replies that have come for abandoned calls. Waits only if very many are due. */
 embc_status channel_catch_up(embc_client *client, embc_error *error);
 
-/* For long work made of short waits, which would otherwise never ask the interrupt hook. */
+/* Asks the interrupt hook. Long work calls this, because its waits may all be too short to ask. */
 embc_status channel_check_interrupt(embc_client *client, embc_error *error);
 
 /* Returns once the socket has taken the request. */
 embc_status call_send(embc_client *client, struct call *call, struct request *request,
                       embc_error *error);
 
-/* The daemon's verdict. The call is no longer in flight afterwards, whatever that is. */
+/* Waits for the reply and gives its status. Even on failure, the call is no longer in flight. */
 embc_status call_wait(embc_client *client, struct call *call, embc_error *error);
 
+/* call_send(), then call_wait(). */
 embc_status call_run(embc_client *client, struct call *call, struct request *request,
                      embc_error *error);
 

@@ -20,8 +20,8 @@ struct embc_table {
 };
 
 struct embc_client {
-    embc_client *next; /* in this process */
-    bool inherited;    /* through fork: the mutex may be held for ever, so touch nothing */
+    embc_client *next; /* in the list of this process's connections */
+    bool inherited;    /* came through fork(), where the mutex may stay locked: touch nothing */
     embc_options options;
     embc_daemon_info daemon;
     char socket_path[PATH_MAX];

@@ -73,7 +73,7 @@ static embc_status place_outputs(embc_batch *batch, struct draft *draft,
     for (size_t i = 0; i < batch->feature_count; i++) {
         struct feature_request *feature = &draft->request.lookup.features[i];
         size_t bytes = (size_t)feature->bag_count * features[i].table->spec.dim * sizeof(float);
-        batch->features[i] = (struct batch_feature){features[i].table, bytes, NULL};
+        batch->features[i] = (struct batch_output){features[i].table, bytes, NULL};
         draft->parcels[i] = (struct parcel){.array = features[i].output,
                                             .bytes = bytes,
                                             .extent = &feature->output,

@@ -20,10 +20,10 @@ struct columns {
 struct columns columns_of(const embc_rows *rows);
 embc_rows rows_of(const struct columns *columns, size_t count);
 
-/* For one row. 0 where the optimizer has no such array. */
+/* The column's bytes for one row, or 0 where the optimizer has no such array. */
 size_t column_bytes(const embc_table_spec *spec, enum column column);
 const char *column_name(const embc_table_spec *spec, enum column column);
-/* Whether it has one value for a row, whatever the dim. */
+/* Whether the column has one value for a row, whatever the dim. */
 bool column_is_scalar(const embc_table_spec *spec, enum column column);
 struct extent *column_extent(struct rows_request *request, enum column column);
 

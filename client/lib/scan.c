@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-struct chunk {
+struct scan_chunk {
     struct call *call; /* NULL if there is none */
     struct columns columns;
 };
@@ -13,19 +13,19 @@ struct chunk {
 struct embc_scan {
     embc_client *client;
     struct call opening; /* its reply has the tables */
-    bool *visited;       /* for each of those */
+    bool *visited;       /* for each of those tables, whether it has been scanned */
     const embc_table_info *table;
     uint64_t since_step;
     bool state;
     bool finished;
-    struct chunk given;
-    struct chunk ahead;
+    struct scan_chunk given;
+    struct scan_chunk ahead;
 };
 
-static void chunk_drop(embc_scan *scan, struct chunk *chunk) {
+static void chunk_drop(embc_scan *scan, struct scan_chunk *chunk) {
     if (chunk->call)
         call_abandon(scan->client, chunk->call);
-    *chunk = (struct chunk){0};
+    *chunk = (struct scan_chunk){0};
 }
 
 static embc_status send_chunk(embc_scan *scan, struct call *call, embc_error *error) {
@@ -124,7 +124,7 @@ embc_status embc_scan_next(embc_scan *scan, embc_rows *rows, embc_error *error) 
         /* A failed chunk stays, so that a later call cannot skip its rows. */
         TRY(call_wait(scan->client, scan->ahead.call, error));
         scan->given = scan->ahead;
-        scan->ahead = (struct chunk){0};
+        scan->ahead = (struct scan_chunk){0};
         scan->finished = scan->given.call->reply.scanned.finished;
         if (!scan->finished) /* if this fails, the next call tries again and says why */
             read_ahead(scan, NULL);

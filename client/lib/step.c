@@ -4,7 +4,7 @@
 
 #include <stdlib.h>
 
-struct arguments {
+struct step_arguments {
     const embc_backward *backwards;
     size_t backward_count;
     const embc_update *updates;
@@ -48,7 +48,7 @@ static embc_status check_backward(const embc_client *client, const embc_backward
     return EMBC_OK;
 }
 
-static embc_status allocate_draft(embc_pending *pending, const struct arguments *arguments,
+static embc_status allocate_draft(embc_pending *pending, const struct step_arguments *arguments,
                                   embc_error *error) {
     size_t features = 0;
     for (size_t i = 0; i < arguments->backward_count; i++) {
@@ -109,7 +109,7 @@ static const char *name_of(const embc_pending *pending, uint32_t table) {
 }
 
 /* Sorted, a table's own update comes just before the features that need one. */
-static embc_status draft_tables(embc_pending *pending, const struct arguments *arguments,
+static embc_status draft_tables(embc_pending *pending, const struct step_arguments *arguments,
                                 embc_error *error) {
     size_t fallback = NO_UPDATE;
     for (size_t i = 0; i < arguments->update_count; i++) {
@@ -143,7 +143,7 @@ static embc_status draft_tables(embc_pending *pending, const struct arguments *a
     return EMBC_OK;
 }
 
-static embc_status send_step(embc_pending *pending, const struct arguments *arguments,
+static embc_status send_step(embc_pending *pending, const struct step_arguments *arguments,
                              embc_error *error) {
     TRY(allocate_draft(pending, arguments, error));
     for (size_t i = 0; i < arguments->backward_count; i++)
@@ -167,7 +167,7 @@ static void pending_free(embc_pending *pending) {
 }
 
 static embc_status begin(embc_client *client, enum message_type type,
-                         const struct arguments *arguments, embc_pending **begun,
+                         const struct step_arguments *arguments, embc_pending **begun,
                          embc_error *error) {
     *begun = NULL;
     TRY(client_lock(client, error));
@@ -192,7 +192,7 @@ static embc_status begin(embc_client *client, enum message_type type,
 embc_status embc_step_begin(embc_client *client, const embc_backward *backwards,
                             size_t backward_count, const embc_update *updates, size_t update_count,
                             embc_pending **pending, embc_error *error) {
-    struct arguments arguments = {backwards, backward_count, updates, update_count};
+    struct step_arguments arguments = {backwards, backward_count, updates, update_count};
     return begin(client, MESSAGE_STEP, &arguments, pending, error);
 }
 
@@ -206,7 +206,7 @@ embc_status embc_step_wait(embc_pending *pending, uint64_t *step_count, embc_err
     return status;
 }
 
-static embc_status step_once(embc_client *client, const struct arguments *arguments,
+static embc_status step_once(embc_client *client, const struct step_arguments *arguments,
                              uint64_t *step_count, embc_error *error) {
     embc_pending *pending;
     TRY(begin(client, MESSAGE_STEP, arguments, &pending, error));
@@ -215,14 +215,14 @@ static embc_status step_once(embc_client *client, const struct arguments *argume
 
 embc_status embc_step(embc_client *client, const embc_backward *backwards, size_t backward_count,
                       const embc_update *updates, size_t update_count, embc_error *error) {
-    struct arguments arguments = {backwards, backward_count, updates, update_count};
+    struct step_arguments arguments = {backwards, backward_count, updates, update_count};
     embc_status status = step_once(client, &arguments, NULL, error);
     if (status == EMBC_LIMIT && buffers_shed(client))
         status = step_once(client, &arguments, NULL, error);
     return status;
 }
 
-static embc_status measure_once(embc_client *client, const struct arguments *arguments,
+static embc_status measure_once(embc_client *client, const struct step_arguments *arguments,
                                 double *squared_norms, embc_error *error) {
     embc_pending *pending;
     TRY(begin(client, MESSAGE_MEASURE, arguments, &pending, error));
@@ -241,7 +241,7 @@ static embc_status measure_once(embc_client *client, const struct arguments *arg
 embc_status embc_measure(embc_client *client, const embc_backward *backwards, size_t backward_count,
                          const embc_update *updates, size_t update_count, double *squared_norms,
                          embc_error *error) {
-    struct arguments arguments = {backwards, backward_count, updates, update_count};
+    struct step_arguments arguments = {backwards, backward_count, updates, update_count};
     embc_status status = measure_once(client, &arguments, squared_norms, error);
     if (status == EMBC_LIMIT && buffers_shed(client))
         status = measure_once(client, &arguments, squared_norms, error);

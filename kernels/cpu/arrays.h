@@ -11,7 +11,8 @@
 /* Whether common dims of fp32 get code of their own. It changes speed alone. */
 #define SPECIALISED (LANES > 4)
 
-/* Whether this is that code. Without inlining, the same paths are taken wherever they are right. */
+/* Whether `dim` is a compile-time constant here, as it is in that code. Sanitizer builds do not
+ * inline, so they take the specialised paths for every dim that those paths can handle. */
 #ifdef EMBC_NOT_INLINED
 #define IS_FIXED(dim) ((dim) % LANES == 0)
 #else
@@ -42,8 +43,8 @@ SHARED void store_array(char *array, embc_dtype dtype, uint32_t column, uint32_t
     store_halves(array + column * sizeof(uint16_t), count, narrow_stochastic(dtype, value, dice));
 }
 
-/* Past MAX_PREFETCH_BYTES the hardware has seen the pattern. Unless `aligned` to a line, the bytes
- * may reach into one line more. */
+/* Stops at MAX_PREFETCH_BYTES, where the hardware prefetcher takes over. Unless `aligned` to a
+ * line, the bytes may reach into one line more. */
 SHARED void prefetch_bytes(const void *start, uint32_t bytes, bool aligned) {
     bytes = lesser(bytes, MAX_PREFETCH_BYTES);
     UNROLLED

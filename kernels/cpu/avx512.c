@@ -1,6 +1,6 @@
 /* The inner loops for AVX-512. kernels/build.mk has the flags. */
-#include "kernels/cpu/births.h"
 #include "kernels/cpu/gather.h"
+#include "kernels/cpu/initialize.h"
 #include "kernels/cpu/update.h"
 
 const struct cpu_routines avx512_routines = {gather, largest_bits, measure, update, initialize};

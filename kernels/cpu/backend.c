@@ -93,7 +93,7 @@ static struct item_size lookup_size(const void *context, uint32_t item) {
                                                       feature->bag_count * bytes};
 }
 
-static void lookup_piece(void *context, struct piece piece) {
+static void lookup_piece(void *context, struct task_piece piece) {
     const struct batch_call *call = context;
     call->cpu->routines->gather(&(struct bag_range){
         .memory = call->cpu->memory,
@@ -109,8 +109,8 @@ static void lookup_piece(void *context, struct piece piece) {
 static void lookup(struct backend *backend, const struct batch *batch, const uint64_t *places,
                    const struct span *outputs) {
     struct batch_call call = {cpu_of(backend), batch, .places = places, .spans = outputs};
-    run_in_pieces(call.cpu->pool, &(struct operation){batch->feature_count, lookup_size,
-                                                      lookup_piece, &call, false});
+    run_in_pieces(call.cpu->pool, &(struct cpu_operation){batch->feature_count, lookup_size,
+                                                          lookup_piece, &call, false});
 }
 
 static struct item_size inspect_size(const void *context, uint32_t item) {
@@ -119,7 +119,7 @@ static struct item_size inspect_size(const void *context, uint32_t item) {
     return (struct item_size){bags, bags * sizeof(float) * feature_dim(call->batch, item)};
 }
 
-static void inspect_piece(void *context, struct piece piece) {
+static void inspect_piece(void *context, struct task_piece piece) {
     const struct batch_call *call = context;
     size_t dim = feature_dim(call->batch, piece.item);
     uint32_t bits = call->cpu->routines->largest_bits(
@@ -137,8 +137,8 @@ static void inspect(struct backend *backend, const struct batch *batch,
     struct batch_call call = {cpu_of(backend), batch, .spans = gradients, .largest = largest};
     for (uint32_t table = 0; table < batch->table_count; table++)
         largest[table] = 0;
-    run_in_pieces(call.cpu->pool, &(struct operation){batch->feature_count, inspect_size,
-                                                      inspect_piece, &call, false});
+    run_in_pieces(call.cpu->pool, &(struct cpu_operation){batch->feature_count, inspect_size,
+                                                          inspect_piece, &call, false});
 }
 
 static struct item_size step_size(const void *context, uint32_t item) {
@@ -154,9 +154,9 @@ static struct item_size step_size(const void *context, uint32_t item) {
                                   uses * (table->layout->weight.width + LINE_COST / 4)};
 }
 
-static struct row_range rows_of(const struct batch_call *call, struct piece piece) {
+static struct update_range rows_of(const struct batch_call *call, struct task_piece piece) {
     const struct batch_table *table = &call->batch->tables[piece.item];
-    return (struct row_range){
+    return (struct update_range){
         .memory = call->cpu->memory,
         .places = call->places,
         .batch = call->batch,
@@ -168,9 +168,9 @@ static struct row_range rows_of(const struct batch_call *call, struct piece piec
     };
 }
 
-static void measure_piece(void *context, struct piece piece) {
+static void measure_piece(void *context, struct task_piece piece) {
     const struct batch_call *call = context;
-    struct row_range range = rows_of(call, piece);
+    struct update_range range = rows_of(call, piece);
     double sum = call->cpu->routines->measure(&range);
     if (piece.begin == 0) {
         call->squared_norms[piece.item] = sum;
@@ -189,16 +189,16 @@ static void measure(struct backend *backend, const struct batch *batch,
     for (uint32_t table = 0; table < batch->table_count; table++)
         squared_norms[table] = 0;
     memset(cpu->partials, 0, sizeof cpu->partials);
-    run_in_pieces(cpu->pool,
-                  &(struct operation){batch->table_count, step_size, measure_piece, &call, true});
+    run_in_pieces(cpu->pool, &(struct cpu_operation){batch->table_count, step_size, measure_piece,
+                                                     &call, true});
     for (uint32_t task = 0; task < MAX_TASKS; task++)
         if (cpu->partials[task].sum != 0)
             squared_norms[cpu->partials[task].table] += cpu->partials[task].sum;
 }
 
-static void update_piece(void *context, struct piece piece) {
+static void update_piece(void *context, struct task_piece piece) {
     const struct batch_call *call = context;
-    struct row_range range = rows_of(call, piece);
+    struct update_range range = rows_of(call, piece);
     call->cpu->routines->update(&range);
 }
 
@@ -206,8 +206,8 @@ static void update(struct backend *backend, const struct batch *batch, const uin
                    const struct span *gradients, const struct step_rule *rules) {
     struct batch_call call = {cpu_of(backend), batch, .places = places, .spans = gradients,
                               .rules = rules};
-    run_in_pieces(call.cpu->pool,
-                  &(struct operation){batch->table_count, step_size, update_piece, &call, true});
+    run_in_pieces(call.cpu->pool, &(struct cpu_operation){batch->table_count, step_size,
+                                                          update_piece, &call, true});
 }
 
 /* The arguments of an operation on a list of rows. */
@@ -216,7 +216,7 @@ struct rows_call {
     struct item_size size;
     const struct cpu_routines *routines;
     const struct row_layout *layout;
-    const struct row_init *births;
+    const struct row_init *inits;
     const struct row_move *moves;
     char *staging;
     bool upload;
@@ -232,26 +232,26 @@ static void prefetch_row(const char *row, uint32_t bytes) {
         __builtin_prefetch(row + at);
 }
 
-static void initialize_piece(void *context, struct piece piece) {
+static void initialize_piece(void *context, struct task_piece piece) {
     const struct rows_call *call = context;
     for (uint32_t i = piece.begin; i < piece.end; i++) {
         if (i + 2 < piece.end)
-            prefetch_row(call->memory + call->births[i + 2].place, call->layout->row_bytes);
-        call->routines->initialize(call->layout, call->births[i].key,
-                                   call->memory + call->births[i].place);
+            prefetch_row(call->memory + call->inits[i + 2].place, call->layout->row_bytes);
+        call->routines->initialize(call->layout, call->inits[i].key,
+                                   call->memory + call->inits[i].place);
     }
 }
 
 static void initialize(struct backend *backend, const struct row_layout *layout,
-                       const struct row_init *births, uint32_t count) {
+                       const struct row_init *inits, uint32_t count) {
     struct cpu *cpu = cpu_of(backend);
     uint64_t cost = (uint64_t)count * (layout->weight.width * INITIAL_VALUE_COST + LINE_COST);
     struct rows_call call = {
-        cpu->memory, {count, cost}, cpu->routines, .layout = layout, .births = births};
-    run_in_pieces(cpu->pool, &(struct operation){1, rows_size, initialize_piece, &call, false});
+        cpu->memory, {count, cost}, cpu->routines, .layout = layout, .inits = inits};
+    run_in_pieces(cpu->pool, &(struct cpu_operation){1, rows_size, initialize_piece, &call, false});
 }
 
-static void move_piece(void *context, struct piece piece) {
+static void move_piece(void *context, struct task_piece piece) {
     const struct rows_call *call = context;
     for (uint32_t i = piece.begin; i < piece.end; i++) {
         const struct row_move *ahead = &call->moves[min_u64(i + MOVES_AHEAD, piece.end - 1)];
@@ -268,7 +268,7 @@ static void move_rows(struct cpu *cpu, const struct buffer *staging, const struc
         cpu->memory, {count, 0}, .moves = moves, .staging = staging->host, .upload = upload};
     for (uint32_t i = 0; i < count; i++)
         call.size.cost += moves[i].bytes + LINE_COST;
-    run_in_pieces(cpu->pool, &(struct operation){1, rows_size, move_piece, &call, false});
+    run_in_pieces(cpu->pool, &(struct cpu_operation){1, rows_size, move_piece, &call, false});
 }
 
 static void upload(struct backend *backend, const struct buffer *staging,

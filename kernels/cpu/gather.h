@@ -7,7 +7,7 @@
 
 enum { GATHER_BYTES_IN_FLIGHT = 8192, OUTPUTS_AHEAD = 4 };
 
-/* Constants where the code is specialised. */
+/* In the specialised loops all of these are compile-time constants. */
 struct gather_shape {
     uint32_t dim;
     embc_dtype dtype;

@@ -14,11 +14,11 @@ struct uses {
     const float *values;
     const struct span *gradients;
     const struct coefficients *coefficients;
-    uint32_t last; /* of the range */
+    uint32_t last; /* the last use of the range of rows */
     bool plain;    /* there is one feature, and nothing to scale or clamp */
 };
 
-SHARED struct uses uses_of(const struct row_range *range, const struct coefficients *c) {
+SHARED struct uses uses_of(const struct update_range *range, const struct coefficients *c) {
     const struct batch_table *table = range->table;
     return (struct uses){
         .bags = range->batch->use_bags,
@@ -108,7 +108,7 @@ static double squared_norm(const lanes *values, uint32_t dim) {
     return sum;
 }
 
-static double measure(const struct row_range *range) {
+static double measure(const struct update_range *range) {
     struct uses uses = uses_of(range, &range->coefficients);
     uint32_t dim = range->table->layout->weight.width;
     const uint32_t *row_uses = range->batch->row_uses;

@@ -17,7 +17,7 @@ struct bag_range {
 };
 
 /* The batch's rows `begin` to `end`, all of one table. */
-struct row_range {
+struct update_range {
     char *memory;
     const uint64_t *places;
     const struct batch *batch;
@@ -32,8 +32,8 @@ struct cpu_routines {
     void (*gather)(const struct bag_range *);
     /* The bits of the largest magnitude. NaN counts as larger than infinity. */
     uint32_t (*largest_bits)(const float *values, size_t count);
-    double (*measure)(const struct row_range *);
-    void (*update)(const struct row_range *);
+    double (*measure)(const struct update_range *);
+    void (*update)(const struct update_range *);
     /* As row_initialize(). */
     void (*initialize)(const struct row_layout *, uint64_t key, void *row);
 };

@@ -8,7 +8,7 @@
 
 enum { UPDATE_BYTES_IN_FLIGHT = 1024, TOUCH_ROWS = 8 };
 
-/* Constants where the code is specialised. */
+/* A table's layout and settings. In the specialised loops all are compile-time constants. */
 struct row_shape {
     embc_optimizer optimizer;
     uint32_t dim;
@@ -124,7 +124,8 @@ SHARED void touch_pages(const char *memory, const uint64_t *places, uint32_t beg
     }
 }
 
-SHARED void update_shaped(const struct row_range *range, const struct row_shape *shape, lanes *g) {
+SHARED void update_shaped(const struct update_range *range, const struct row_shape *shape,
+                          lanes *g) {
     /* Copies, which the compiler can keep in registers across the stores to rows. */
     const struct coefficients c = range->coefficients;
     const struct uses uses = uses_of(range, &c);
@@ -161,7 +162,7 @@ SHARED void update_shaped(const struct row_range *range, const struct row_shape 
     }
 }
 
-SHARED void update_fp32(const struct row_range *range, embc_optimizer optimizer, uint32_t dim,
+SHARED void update_fp32(const struct update_range *range, embc_optimizer optimizer, uint32_t dim,
                         lanes *g) {
     uint32_t array = dim * sizeof(float);
     const struct row_shape shape = {
@@ -175,7 +176,7 @@ SHARED void update_fp32(const struct row_range *range, embc_optimizer optimizer,
     update_shaped(range, &shape, g);
 }
 
-SHARED void update_with(const struct row_range *range, embc_optimizer optimizer, lanes *g) {
+SHARED void update_with(const struct update_range *range, embc_optimizer optimizer, lanes *g) {
     const struct row_layout *layout = range->table->layout;
     bool narrow_state = layout->states[0].dtype != EMBC_FP32;
     const struct row_shape shape = {
@@ -200,7 +201,7 @@ SHARED void update_with(const struct row_range *range, embc_optimizer optimizer,
         update_shaped(range, &shape, g);
 }
 
-static void update(const struct row_range *range) {
+static void update(const struct update_range *range) {
     lanes g[MAX_ROW_VECTORS];
     switch (range->table->layout->optimizer) {
     case EMBC_SGD:

@@ -16,7 +16,7 @@ struct cuda *cuda_of(struct backend *backend) {
 
 struct cuda *cuda_begin(struct backend *backend) {
     struct cuda *cuda = cuda_of(backend);
-    births_launch(cuda);
+    pending_inits_launch(cuda);
     return cuda;
 }
 
@@ -40,7 +40,7 @@ static void free_cuda(struct cuda *cuda) {
     blocks_free_idle(&cuda->blocks);
     streams_destroy(cuda->streams);
     row_memory_destroy(&cuda->gpu, &cuda->rows);
-    free(cuda->births);
+    free(cuda->inits);
     free(cuda->moves);
     free(cuda);
 }
@@ -114,9 +114,9 @@ static embc_status start(struct cuda *cuda, int ordinal, const struct backend_op
     TRY(gpu_open(&cuda->gpu, ordinal, error));
     TRY(streams_create(&cuda->gpu, options, &cuda->streams, error));
     cuda->blocks = (struct blocks){cuda->streams, .limit = &cuda->backend.request_limit};
-    cuda->births = births_create();
+    cuda->inits = pending_inits_create();
     cuda->moves = moves_create();
-    if (!cuda->births || !cuda->moves)
+    if (!cuda->inits || !cuda->moves)
         return FAIL_NO_MEMORY(error, "the CUDA back end");
 
     const struct cudaDeviceProp *properties = &cuda->gpu.properties;

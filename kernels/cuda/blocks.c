@@ -32,24 +32,24 @@ embc_status blocks_refuse(const struct blocks *blocks, const struct gpu *gpu, ui
                 size_text(blocks_room(blocks)).text);
 }
 
-static struct block *take_idle(struct blocks *blocks, struct block **link) {
-    struct block *block = *link;
+static struct device_block *take_idle(struct blocks *blocks, struct device_block **link) {
+    struct device_block *block = *link;
     *link = block->next;
     blocks->idle_bytes -= block->bytes;
     return block;
 }
 
-static void free_block(struct block *block) {
+static void free_block(struct device_block *block) {
     MUST(cudaFree(block->memory));
     free(block);
 }
 
 /* The first that fits, so that blocks beyond what training needs grow old and are freed. */
-static struct block *reuse(struct blocks *blocks, uint64_t bytes) {
-    struct block *found = NULL;
+static struct device_block *reuse(struct blocks *blocks, uint64_t bytes) {
+    struct device_block *found = NULL;
     uint64_t now = monotonic_ns();
-    for (struct block **link = &blocks->idle; *link;) {
-        struct block *block = *link;
+    for (struct device_block **link = &blocks->idle; *link;) {
+        struct device_block *block = *link;
         bool unused = streams_reached(blocks->streams, block->fence);
         if (unused && !found && bytes <= block->bytes && block->bytes / 4 <= bytes) {
             found = take_idle(blocks, link);
@@ -62,15 +62,15 @@ static struct block *reuse(struct blocks *blocks, uint64_t bytes) {
     return found;
 }
 
-static bool allocate(struct blocks *blocks, struct block *block, uint64_t bytes) {
+static bool allocate(struct blocks *blocks, struct device_block *block, uint64_t bytes) {
     block->bytes = bytes;
     return blocks_make_room(blocks, bytes) &&
            cudaMalloc((void **)&block->memory, bytes) == cudaSuccess;
 }
 
-static struct block *create(struct blocks *blocks, uint64_t bytes) {
-    struct block *block = bytes <= blocks_room(blocks) ? memory_new(1, sizeof *block) : NULL;
-    /* With room to spare, because no two batches are quite the same size. */
+static struct device_block *create(struct blocks *blocks, uint64_t bytes) {
+    struct device_block *block = bytes <= blocks_room(blocks) ? memory_new(1, sizeof *block) : NULL;
+    /* It gets some headroom, because no two batches are quite the same size. */
     if (!block || allocate(blocks, block, bytes + bytes / 4))
         return block;
     blocks_free_idle(blocks);
@@ -80,15 +80,15 @@ static struct block *create(struct blocks *blocks, uint64_t bytes) {
     return NULL;
 }
 
-struct block *blocks_take(struct blocks *blocks, uint64_t bytes) {
+struct device_block *blocks_take(struct blocks *blocks, uint64_t bytes) {
     bytes = max_u64(bytes, SMALLEST_BLOCK);
-    struct block *block = reuse(blocks, bytes);
+    struct device_block *block = reuse(blocks, bytes);
     if (block || (block = create(blocks, bytes)))
         blocks->used_bytes += block->bytes;
     return block;
 }
 
-void blocks_give(struct blocks *blocks, struct block *block) {
+void blocks_give(struct blocks *blocks, struct device_block *block) {
     if (!block)
         return;
     blocks->used_bytes -= block->bytes;

@@ -6,10 +6,10 @@
 
 #include "kernels/cuda/streams.h"
 
-struct block {
+struct device_block {
     char *memory;
     uint64_t bytes;
-    struct block *next; /* these three: while it is idle */
+    struct device_block *next; /* this field and those below are used while the block is idle */
     uint64_t fence;
     uint64_t idle_since_ns;
 };
@@ -19,7 +19,7 @@ struct blocks {
     const uint64_t *limit;
     uint64_t used_bytes; /* of the blocks that are taken, and the device buffers */
     uint64_t idle_bytes;
-    struct block *idle; /* newest first */
+    struct device_block *idle; /* newest first */
 };
 
 /* What the limit leaves, once the idle blocks are freed. */
@@ -34,10 +34,10 @@ embc_status blocks_refuse(const struct blocks *, const struct gpu *, uint64_t by
                           const char *purpose, embc_error *);
 
 /* NULL at the limit, or when out of memory. No work is using the block. */
-struct block *blocks_take(struct blocks *, uint64_t bytes);
+struct device_block *blocks_take(struct blocks *, uint64_t bytes);
 
-/* The work that was added so far may still use it. NULL is ignored. */
-void blocks_give(struct blocks *, struct block *);
+/* Gives a block back. It is not reused until the work queued so far has ended. NULL is ignored. */
+void blocks_give(struct blocks *, struct device_block *);
 
 /* Waits for the idle blocks, and frees them. Says whether there were any. */
 bool blocks_free_idle(struct blocks *);

@@ -14,7 +14,7 @@ extern "C" {
 struct gpu {
     int ordinal;
     struct cudaDeviceProp properties;
-    CUuuid uuid;        /* as clients are told it by the driver: under MIG, the instance's */
+    CUuuid uuid;        /* as the driver reports it to clients; under MIG, that of the instance */
     bool shares_memory; /* with other processes, by descriptor */
 
     /* Found through the runtime, so that the daemon starts where there is no driver. */
@@ -33,7 +33,7 @@ struct gpu {
     __typeof__(cuMemExportToShareableHandle) *export_handle;
 };
 
-/* Makes it the calling thread's GPU, or says why it cannot be used. */
+/* Makes that GPU the calling thread's current device, or says why it cannot be used. */
 embc_status gpu_open(struct gpu *, int ordinal, embc_error *);
 
 /* Logs the cause and ends the process at once. After such an error no row on the GPU can be

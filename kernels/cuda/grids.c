@@ -7,7 +7,7 @@
 
 struct builder {
     struct grids *grids;
-    struct chunk *chunks;
+    struct sum_chunk *chunks;
     uint32_t chunk_count;
     uint32_t *long_sums; /* of the owners in turn, each one's ended by NO_SUM */
 };
@@ -30,7 +30,7 @@ static void add_job(struct grids *grids, enum grid_name name, uint32_t owner, ui
     if (!grids->of[name].job_count++)
         grids->of[name].first_job = grids->job_count;
     grids->jobs[grids->job_count++] =
-        (struct job){grids->of[name].block_count, owner, first_item, item_count};
+        (struct grid_job){grids->of[name].block_count, owner, first_item, item_count};
     grids->of[name].block_count += divide_up(item_count, items_per_block);
 }
 
@@ -43,7 +43,7 @@ static void add_chunks(struct builder *builder, uint32_t level, uint32_t begin, 
     if (end - begin <= SUM_CHUNK_USES)
         return;
     for (; begin < end; begin += SUM_CHUNK_USES)
-        builder->chunks[builder->chunk_count++] = (struct chunk){
+        builder->chunks[builder->chunk_count++] = (struct sum_chunk){
             begin, min_u64(begin + SUM_CHUNK_USES, end), level > 0 ? begin : partial++};
 }
 
@@ -123,19 +123,21 @@ bool grids_make(struct grids *grids, const struct batch *batch, struct device_fe
     uint64_t most_jobs = GRID_COUNT * owner_count;
     /* Neither level, of bags or of rows, has more chunks than there are partials. */
     uint64_t most_chunks = 2 * CHUNK_LEVELS * (uint64_t)first_partial(batch->key_count);
-    uint64_t most_bytes = most_jobs * sizeof(struct job) + most_chunks * sizeof(struct chunk);
+    uint64_t most_bytes =
+        most_jobs * sizeof(struct grid_job) + most_chunks * sizeof(struct sum_chunk);
     *grids = (struct grids){.jobs = memory_resize(NULL, most_bytes + 1, 1)};
     struct sums *owners = memory_new(owner_count, sizeof *owners);
     uint32_t *long_sums =
         memory_new(owner_count + batch->key_count / SUM_CHUNK_USES, sizeof *long_sums);
     bool made = grids->jobs && owners && long_sums;
     if (made) {
-        struct builder builder = {grids, (struct chunk *)(grids->jobs + most_jobs), 0, long_sums};
+        struct builder builder = {grids, (struct sum_chunk *)(grids->jobs + most_jobs), 0,
+                                  long_sums};
         add_lookup(&builder, batch, features, owners);
         add_step(&builder, batch, features, tables, owners);
-        uint64_t chunk_bytes = builder.chunk_count * sizeof(struct chunk);
+        uint64_t chunk_bytes = builder.chunk_count * sizeof(struct sum_chunk);
         memmove(grids->jobs + grids->job_count, builder.chunks, chunk_bytes);
-        grids->bytes = grids->job_count * sizeof(struct job) + chunk_bytes;
+        grids->bytes = grids->job_count * sizeof(struct grid_job) + chunk_bytes;
     }
     free(long_sums);
     free(owners);

@@ -8,13 +8,13 @@ enum grid_name {
     GRID_BAGS,
     GRID_VALUES,
     GRID_ROWS,
-    GRID_LONG_BAGS,                                /* and its further levels */
+    GRID_LONG_BAGS,                                /* one for each of the CHUNK_LEVELS */
     GRID_HOT_ROWS = GRID_LONG_BAGS + CHUNK_LEVELS, /* likewise */
     GRID_COUNT = GRID_HOT_ROWS + CHUNK_LEVELS,
 };
 
 struct grids {
-    struct job *jobs; /* in host memory, with the chunks right after them: `bytes` in all */
+    struct grid_job *jobs; /* in host memory, with the chunks right after them: `bytes` in all */
     uint32_t job_count;
     uint64_t bytes;
     struct {

@@ -76,9 +76,9 @@ void launch_update(cudaStream_t stream, const device_batch *batch, bool plain, g
 }
 
 void launch_initialize(cudaStream_t stream, char *rows, grid work, const row_layout *layouts,
-                       const row_init *births) {
+                       const row_init *inits) {
     launch(stream, initialize_rows, work.block_count, BLOCK_THREADS, rows, work.jobs,
-           work.job_count, layouts, births);
+           work.job_count, layouts, inits);
 }
 
 void launch_move(cudaStream_t stream, move_leg leg, char *outer, char *packed,

@@ -36,8 +36,9 @@ SHARED uint32_t groups_per_block(uint32_t quads) {
     return BLOCK_THREADS >> group_shift(quads);
 }
 
-/* A batch is plain if all its tables are, and its outputs or gradients are aligned to 16 bytes.
- * Its kernels give the same bits with fewer registers, so more rows are in flight at once. */
+/* A plain table is all fp32, and a row of it is whole quads that fit one warp. A batch is plain if
+ * all its tables are, and its outputs or gradients are aligned to 16 bytes. Its kernels give the
+ * same bits with fewer registers, so more rows are in flight at once. */
 SHARED bool is_plain(const struct row_layout *layout) {
     return layout->weight.dtype == EMBC_FP32 && layout->states[0].dtype == EMBC_FP32 &&
            layout->weight.width % 4 == 0 && quads_of(layout->weight.width) <= WARP_LANES;
@@ -47,18 +48,20 @@ SHARED bool is_plain(const struct row_layout *layout) {
  * long to work: a launch sums chunks of terms into partial sums, a second sums chunks of those into
  * the first of each, and the sum's own group adds what is left.
  *
- * A long sum's partials start at this index. Chunks are twice this unit, so no two sums collide. */
+ * This gives the index of a long sum's first partial. There is an index for every half chunk of
+ * terms, and a long sum has more than one chunk, so no two sums' partials overlap. */
 SHARED uint32_t first_partial(uint32_t first_term) {
     return first_term / (SUM_CHUNK_USES / 2);
 }
 
-struct chunk {
+struct sum_chunk {
     uint32_t begin; /* terms; at the second level, partials */
     uint32_t end;
     uint32_t partial; /* where their sum goes */
 };
 
-struct job {
+/* A range of a grid's blocks, and the items that they work on. */
+struct grid_job {
     uint32_t first_block;
     uint32_t owner; /* the feature, table or layout */
     uint32_t first_item;
@@ -66,14 +69,14 @@ struct job {
 };
 
 struct grid {
-    const struct job *jobs;
+    const struct grid_job *jobs;
     uint32_t job_count;
     uint32_t block_count; /* with none, nothing is launched */
 };
 
 struct chunk_level {
     struct grid grid;
-    const struct chunk *chunks;
+    const struct sum_chunk *chunks;
 };
 
 enum { CHUNK_LEVELS = 2 };
@@ -81,7 +84,7 @@ enum { CHUNK_LEVELS = 2 };
 struct device_feature {
     struct batch_feature shape;
     struct row_array weight;
-    int64_t partials; /* where its partial 0 lies, in quads */
+    int64_t partials; /* the offset of its partial sums in the scratch, in quads */
     float *values;    /* [bag_count, dim]: its outputs, or its gradients */
     float *copy;      /* where inspecting is to copy `values`, or NULL */
 };
@@ -140,7 +143,7 @@ void launch_measure(cudaStream_t, const struct device_batch *, struct grid rows,
 void launch_update(cudaStream_t, const struct device_batch *, bool plain, struct grid rows,
                    const struct chunk_level hot_rows[CHUNK_LEVELS]);
 
-/* Items are births, one a group. */
+/* Items are the rows to initialise, one for each group of lanes. */
 void launch_initialize(cudaStream_t, char *rows, struct grid, const struct row_layout *,
                        const struct row_init *);
 

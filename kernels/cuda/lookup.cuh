@@ -56,7 +56,7 @@ struct Bags {
     template <class Terms>
     DEVICE void sum_short(const Terms &terms, uint32_t quad, Quad sums[ITEMS_PER_GROUP]) const {
         uint32_t longest = 0;
-        uint32_t any_key = 0; /* found in place of none, so that finding needs no branch */
+        uint32_t any_key = 0; /* loaded where a bag has no more keys, which saves a branch */
         UNROLL
         for (uint32_t b = 0; b < ITEMS_PER_GROUP; b++)
             if (has_key(b, 0)) {
@@ -82,7 +82,7 @@ struct Bags {
 };
 
 template <class Terms>
-static DEVICE Bags bags_of(const Terms &terms, const Group &group, const job &work) {
+static DEVICE Bags bags_of(const Terms &terms, const Group &group, const grid_job &work) {
     const batch_feature &shape = terms.feature.shape;
     Bags bags = {};
     UNROLL
@@ -101,8 +101,8 @@ static DEVICE Bags bags_of(const Terms &terms, const Group &group, const job &wo
 
 template <bool PLAIN>
 static __global__ void __launch_bounds__(BLOCK_THREADS, PLAIN ? 7 : 5)
-    gather_and_pool(device_batch batch, const job *jobs, uint32_t job_count) {
-    job work = job_of_block(jobs, job_count);
+    gather_and_pool(device_batch batch, const grid_job *jobs, uint32_t job_count) {
+    grid_job work = job_of_block(jobs, job_count);
     KeyTerms<PLAIN> terms(batch, work.owner);
     uint32_t dim = terms.weight.width;
     embc_pooling pooling = terms.feature.shape.pooling;

@@ -1,4 +1,4 @@
-/* Cutting one allocation into pieces. Under ASan the gap after each is poisoned, so that an
+/* Dividing one allocation into pieces. Under ASan the gap after each is poisoned, so that an
  * emulated kernel that overruns one is caught as if it had an allocation of its own. */
 #ifndef EMBC_CUDA_PIECES_H
 #define EMBC_CUDA_PIECES_H
@@ -9,7 +9,7 @@
 #include <sanitizer/asan_interface.h>
 #endif
 
-/* With its gap. */
+/* The room that a piece of this size takes, with the gap after it. */
 static inline uint64_t piece_bytes(uint64_t bytes) {
     return round_up(bytes + 16, 256);
 }

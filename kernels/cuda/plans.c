@@ -7,19 +7,20 @@
 
 #include <stdlib.h>
 
-struct attachment {
-    struct block *block;
+/* What attach() sets up for a batch. */
+struct cuda_batch {
+    struct device_block *block;
     struct device_batch device;
     struct grid grids[GRID_COUNT];
-    const struct chunk *chunks;
+    const struct sum_chunk *chunks;
     double *row_squares;
     void *results; /* a double or a float for each table */
     uint64_t arrival_fence;
     uint64_t places_version; /* of those on the device */
-    bool awaited;            /* COMPUTE is behind the plan's arrival */
+    bool awaited;            /* COMPUTE has been told to wait for the plan's upload */
 
-    struct block *gradients; /* the copy of those in host buffers; may be NULL */
-    bool copied;             /* the last operation was an inspect() that made it */
+    struct device_block *gradients; /* the copy of those in host buffers; may be NULL */
+    bool copied;                    /* the last operation was an inspect() that made it */
 
     struct device_feature *features; /* in host memory */
     struct device_table *tables;
@@ -47,7 +48,7 @@ static void *carve_copy(struct carver *carver, const void *host, uint64_t count,
     return device;
 }
 
-/* Keys are for stochastic rounding alone. */
+/* The device needs the keys only to seed stochastic rounding. */
 static bool needs_keys(const struct batch *batch) {
     for (uint32_t t = 0; batch->row_uses && t < batch->table_count; t++) {
         const struct row_layout *layout = batch->tables[t].layout;
@@ -57,7 +58,7 @@ static bool needs_keys(const struct batch *batch) {
     return false;
 }
 
-static void lay_out(struct carver *c, struct attachment *a, const struct batch *batch,
+static void lay_out(struct carver *c, struct cuda_batch *a, const struct batch *batch,
                     const struct grids *grids) {
     struct device_batch *d = &a->device;
     uint32_t keys = batch->key_count, rows = batch->row_count;
@@ -76,16 +77,16 @@ static void lay_out(struct carver *c, struct attachment *a, const struct batch *
     a->row_squares = carve(c, batch->row_uses ? rows : 0, sizeof *a->row_squares);
     a->results = carve(c, batch->table_count, sizeof(double));
 
-    const struct job *jobs = carve_copy(c, grids->jobs, grids->bytes, 1);
+    const struct grid_job *jobs = carve_copy(c, grids->jobs, grids->bytes, 1);
     if (!jobs)
         return;
-    a->chunks = (const struct chunk *)(jobs + grids->job_count);
+    a->chunks = (const struct sum_chunk *)(jobs + grids->job_count);
     for (int g = 0; g < GRID_COUNT; g++)
         a->grids[g] = (struct grid){jobs + grids->of[g].first_job, grids->of[g].job_count,
                                     grids->of[g].block_count};
 }
 
-static void describe(struct attachment *a, const struct batch *batch) {
+static void describe(struct cuda_batch *a, const struct batch *batch) {
     for (uint32_t t = 0; t < batch->table_count; t++) {
         const struct batch_table *table = &batch->tables[t];
         a->tables[t] = (struct device_table){
@@ -103,7 +104,7 @@ static void describe(struct attachment *a, const struct batch *batch) {
     }
 }
 
-static embc_status send_plan(struct cuda *cuda, struct attachment *a, const struct batch *batch,
+static embc_status send_plan(struct cuda *cuda, struct cuda_batch *a, const struct batch *batch,
                              const struct grids *grids, embc_error *error) {
     struct carver sizes = {0};
     lay_out(&sizes, a, batch, grids);
@@ -117,7 +118,7 @@ static embc_status send_plan(struct cuda *cuda, struct attachment *a, const stru
 
 embc_status cuda_attach(struct backend *backend, struct batch *batch, embc_error *error) {
     struct cuda *cuda = cuda_of(backend);
-    struct attachment *a = memory_new(1, sizeof *a + batch->feature_count * sizeof *a->features +
+    struct cuda_batch *a = memory_new(1, sizeof *a + batch->feature_count * sizeof *a->features +
                                              batch->table_count * sizeof *a->tables);
     if (!a)
         return FAIL_NO_MEMORY(error, "a plan");
@@ -139,7 +140,7 @@ embc_status cuda_attach(struct backend *backend, struct batch *batch, embc_error
 
 void cuda_detach(struct backend *backend, struct batch *batch) {
     struct cuda *cuda = cuda_of(backend);
-    struct attachment *a = batch->attachment;
+    struct cuda_batch *a = batch->attachment;
     if (!a)
         return;
     blocks_give(&cuda->blocks, a->block);
@@ -149,9 +150,9 @@ void cuda_detach(struct backend *backend, struct batch *batch) {
 }
 
 /* Readies COMPUTE for an operation, whose features read or write `spans`. */
-static struct attachment *begin(struct cuda *cuda, const struct batch *batch,
+static struct cuda_batch *begin(struct cuda *cuda, const struct batch *batch,
                                 const struct span *spans) {
-    struct attachment *a = batch->attachment;
+    struct cuda_batch *a = batch->attachment;
     if (!a->awaited && !streams_reached(cuda->streams, a->arrival_fence))
         streams_order(cuda->streams, UP, COMPUTE, "cuda_wait_for_plan");
     a->awaited = true;
@@ -167,19 +168,19 @@ static void send(struct cuda *cuda, const void *device, const void *host, size_t
 }
 
 static void send_places(struct cuda *cuda, const struct batch *batch, const uint64_t *places) {
-    struct attachment *a = batch->attachment;
+    struct cuda_batch *a = batch->attachment;
     if (!batch->places_version || batch->places_version != a->places_version)
         send(cuda, a->device.places, places, batch->row_count * sizeof *places);
     a->places_version = batch->places_version;
 }
 
 static void send_features(struct cuda *cuda, const struct batch *batch) {
-    const struct attachment *a = batch->attachment;
+    const struct cuda_batch *a = batch->attachment;
     send(cuda, a->device.features, a->features, batch->feature_count * sizeof *a->features);
 }
 
 static bool is_plain_batch(const struct batch *batch) {
-    const struct attachment *a = batch->attachment;
+    const struct cuda_batch *a = batch->attachment;
     for (uint32_t f = 0; f < batch->feature_count; f++)
         if ((uintptr_t)a->features[f].values % sizeof(float4) ||
             !is_plain(&a->tables[batch->features[f].table].layout))
@@ -191,7 +192,7 @@ struct levels {
     struct chunk_level of[CHUNK_LEVELS];
 };
 
-static struct levels levels_of(const struct attachment *a, enum grid_name first) {
+static struct levels levels_of(const struct cuda_batch *a, enum grid_name first) {
     struct levels levels;
     for (uint32_t level = 0; level < CHUNK_LEVELS; level++)
         levels.of[level] = (struct chunk_level){a->grids[first + level], a->chunks};
@@ -202,7 +203,7 @@ static struct levels levels_of(const struct attachment *a, enum grid_name first)
 void cuda_lookup(struct backend *backend, const struct batch *batch, const uint64_t *places,
                  const struct span *outputs) {
     struct cuda *cuda = cuda_begin(backend);
-    struct attachment *a = begin(cuda, batch, outputs);
+    struct cuda_batch *a = begin(cuda, batch, outputs);
     a->copied = false;
     send_places(cuda, batch, places);
     send_features(cuda, batch);
@@ -212,7 +213,7 @@ void cuda_lookup(struct backend *backend, const struct batch *batch, const uint6
 
 static void carve_gradients(struct carver *carver, const struct batch *batch,
                             const struct span *gradients) {
-    struct attachment *a = batch->attachment;
+    struct cuda_batch *a = batch->attachment;
     for (uint32_t f = 0; f < batch->feature_count; f++) {
         struct device_feature *feature = &a->features[f];
         bool on_host = gradients[f].buffer && gradients[f].buffer->kind != BUFFER_DEVICE;
@@ -226,7 +227,7 @@ static void carve_gradients(struct carver *carver, const struct batch *batch,
  * they are. */
 static bool place_copies(struct cuda *cuda, const struct batch *batch,
                          const struct span *gradients) {
-    struct attachment *a = batch->attachment;
+    struct cuda_batch *a = batch->attachment;
     struct carver sizes = {0};
     carve_gradients(&sizes, batch, gradients);
     if (!sizes.bytes)
@@ -244,7 +245,7 @@ void cuda_inspect(struct backend *backend, const struct batch *batch, const stru
     if (!batch->table_count)
         return;
     struct cuda *cuda = cuda_begin(backend);
-    struct attachment *a = begin(cuda, batch, gradients);
+    struct cuda_batch *a = begin(cuda, batch, gradients);
     a->copied = place_copies(cuda, batch, gradients);
     send_features(cuda, batch);
     cudaStream_t stream = streams_use(cuda->streams, COMPUTE);
@@ -253,9 +254,9 @@ void cuda_inspect(struct backend *backend, const struct batch *batch, const stru
     streams_receive(cuda->streams, largest, a->results, batch->table_count * sizeof *largest);
 }
 
-/* Sends the rules, and points the features at the copies that there are. */
+/* Sends the step's rules, and points each feature at the device's copy of its gradient, if any. */
 static void send_step(struct cuda *cuda, const struct batch *batch, const struct step_rule *rules) {
-    struct attachment *a = batch->attachment;
+    struct cuda_batch *a = batch->attachment;
     for (uint32_t f = 0; a->copied && f < batch->feature_count; f++)
         if (a->features[f].copy)
             a->features[f].values = a->features[f].copy;
@@ -271,7 +272,7 @@ void cuda_measure(struct backend *backend, const struct batch *batch, const stru
     if (!batch->table_count)
         return;
     struct cuda *cuda = cuda_begin(backend);
-    struct attachment *a = begin(cuda, batch, gradients);
+    struct cuda_batch *a = begin(cuda, batch, gradients);
     send_step(cuda, batch, rules);
     launch_measure(streams_use(cuda->streams, COMPUTE), &a->device, a->grids[GRID_ROWS],
                    levels_of(a, GRID_HOT_ROWS).of, a->row_squares, batch->table_count, a->results);
@@ -282,7 +283,7 @@ void cuda_measure(struct backend *backend, const struct batch *batch, const stru
 void cuda_update(struct backend *backend, const struct batch *batch, const uint64_t *places,
                  const struct span *gradients, const struct step_rule *rules) {
     struct cuda *cuda = cuda_begin(backend);
-    struct attachment *a = begin(cuda, batch, gradients);
+    struct cuda_batch *a = begin(cuda, batch, gradients);
     send_places(cuda, batch, places);
     send_step(cuda, batch, rules);
     launch_update(streams_use(cuda->streams, COMPUTE), &a->device, is_plain_batch(batch),

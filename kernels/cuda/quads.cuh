@@ -14,7 +14,7 @@ constexpr bool bounds_sabotaged = false;
 static bool bounds_sabotaged;
 #endif
 
-static DEVICE job job_of_block(const job *jobs, uint32_t count) {
+static DEVICE grid_job job_of_block(const grid_job *jobs, uint32_t count) {
     uint32_t low = 0;
     while (count > 1) {
         uint32_t half = count / 2;
@@ -24,11 +24,11 @@ static DEVICE job job_of_block(const job *jobs, uint32_t count) {
     return jobs[low];
 }
 
-static DEVICE bool has_item(const job &work, uint32_t item) {
+static DEVICE bool has_item(const grid_job &work, uint32_t item) {
     return item < work.item_count || bounds_sabotaged;
 }
 
-/* The lanes that work on one row. Groups go their own ways, so they meet under their own mask. */
+/* The lanes that work on one row. Groups in a warp diverge, so each syncs under its own mask. */
 struct Group {
     uint32_t shift;
 
@@ -47,7 +47,7 @@ struct Group {
     }
 
     /* Its `nth` item of `each` in the job. Neighbouring groups take neighbouring items. */
-    DEVICE uint32_t item(const job &work, uint32_t nth = 0, uint32_t each = 1) const {
+    DEVICE uint32_t item(const grid_job &work, uint32_t nth = 0, uint32_t each = 1) const {
         return ((blockIdx.x - work.first_block) * each + nth) * (BLOCK_THREADS >> shift) +
                (threadIdx.x >> shift);
     }

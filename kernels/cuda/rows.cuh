@@ -18,19 +18,19 @@ static DEVICE void clear_gaps(const row_layout &layout, char *slot) {
 }
 
 static __global__ void __launch_bounds__(BLOCK_THREADS)
-    initialize_rows(char *rows, const job *jobs, uint32_t job_count, const row_layout *layouts,
-                    const row_init *births) {
-    job work = job_of_block(jobs, job_count);
+    initialize_rows(char *rows, const grid_job *jobs, uint32_t job_count, const row_layout *layouts,
+                    const row_init *inits) {
+    grid_job work = job_of_block(jobs, job_count);
     const row_layout &layout = layouts[work.owner];
     Group group(quads_of(layout.weight.width));
     if (!has_item(work, group.item(work)))
         return;
-    row_init birth = births[work.first_item + group.item(work)];
-    char *slot = rows + birth.place;
+    row_init init = inits[work.first_item + group.item(work)];
+    char *slot = rows + init.place;
     for (uint32_t quad = group.lane(); quad < quads_of(layout.weight.width);
          quad += group.lanes()) {
         Quad weights;
-        initial_weights(&layout, birth.key, quad, weights.at);
+        initial_weights(&layout, init.key, quad, weights.at);
         Array::of_row(slot, layout.weight).store_nearest(quad, weights);
         for (uint32_t s = 0; s < EMBC_MAX_STATES; s++) {
             const row_array &array = layout.states[s];
@@ -46,7 +46,7 @@ static __global__ void __launch_bounds__(BLOCK_THREADS)
 static __global__ void __launch_bounds__(BLOCK_THREADS)
     move_rows(move_leg leg, char *outer, char *packed, const device_move *moves, uint32_t count,
               uint32_t mean_quads) {
-    job work = {0, 0, 0, count};
+    grid_job work = {0, 0, 0, count};
     Group group(mean_quads);
     if (!has_item(work, group.item(work)))
         return;

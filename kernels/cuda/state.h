@@ -5,7 +5,7 @@
 #include "kernels/cuda/blocks.h"
 #include "kernels/cuda/memory.h"
 
-struct births;
+struct pending_inits;
 struct device_move;
 
 struct cuda {
@@ -15,19 +15,19 @@ struct cuda {
     struct row_memory rows;
     struct blocks blocks;
     uint32_t client_buffers;
-    struct births *births;
-    struct device_move *moves; /* in host memory: one part of a transfer */
+    struct pending_inits *inits;
+    struct device_move *moves; /* host memory for the moves of one part of a transfer */
     struct {
         const char *low;
         const char *high;
         uint64_t fence;
-    } downloading; /* spans all staging memory that downloads write until that fence */
+    } downloading; /* downloads may write the staging memory from `low` to `high` until `fence` */
 };
 
-/* Makes the GPU the calling thread's. */
+/* Makes this back end's GPU the calling thread's current device. */
 struct cuda *cuda_of(struct backend *);
 
-/* The same for an operation, which must come after the births that are still held back. */
+/* As cuda_of(), and first launches any pending row initialisations, which an operation must see. */
 struct cuda *cuda_begin(struct backend *);
 
 /* plans.c */
@@ -42,9 +42,9 @@ void cuda_measure(struct backend *, const struct batch *, const struct span *gra
 void cuda_update(struct backend *, const struct batch *, const uint64_t *places,
                  const struct span *gradients, const struct step_rule *);
 
-/* births.c */
-struct births *births_create(void);
-void births_launch(struct cuda *);
+/* initialize.c */
+struct pending_inits *pending_inits_create(void);
+void pending_inits_launch(struct cuda *);
 void cuda_initialize(struct backend *, const struct row_layout *, const struct row_init *,
                      uint32_t count);
 

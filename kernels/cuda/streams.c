@@ -16,8 +16,9 @@ enum {
     COPY_TASK_BYTES = 256 << 10,
 };
 
-/* Positions only rise. Below `settled`, all work that uses the memory has been added. */
-struct ring {
+/* A ring buffer that fences free. Positions only rise, and are taken modulo `bytes`. All work that
+ * uses the memory below `settled` has been queued, so the next fence can free it. */
+struct scratch_ring {
     char *memory;
     uint64_t bytes;
     uint64_t tail;
@@ -26,7 +27,7 @@ struct ring {
     uint64_t freed_by[FENCES];
 };
 
-/* Lies in the pinned ring. */
+/* A kernel's result in the pinned ring, to be copied to `target` when its fence is reached. */
 struct result {
     struct result *next;
     void *target;
@@ -41,8 +42,8 @@ struct streams {
     cudaEvent_t ends[STREAM_COUNT];
     bool used[STREAM_COUNT]; /* since the last fence */
     cudaStream_t joined;     /* waits for the others, and holds the fences */
-    struct ring pinned;
-    struct ring scratch;
+    struct scratch_ring pinned;
+    struct scratch_ring scratch;
     struct result *results; /* since the last fence */
     struct {
         cudaEvent_t event;
@@ -149,18 +150,19 @@ void streams_destroy(struct streams *s) {
     free(s);
 }
 
-cudaStream_t streams_use(struct streams *s, enum stream stream) {
+cudaStream_t streams_use(struct streams *s, enum cuda_stream stream) {
     s->used[stream] = true;
     return s->streams[stream];
 }
 
 /* A wait keeps what the event holds at the time, so one event a stream is enough. */
-static void wait_for_end(struct streams *s, enum stream earlier, cudaStream_t later) {
+static void wait_for_end(struct streams *s, enum cuda_stream earlier, cudaStream_t later) {
     MUST(cudaEventRecord(s->ends[earlier], s->streams[earlier]));
     MUST(cudaStreamWaitEvent(later, s->ends[earlier], cudaEventWaitDefault));
 }
 
-void streams_order(struct streams *s, enum stream earlier, enum stream later, const char *name) {
+void streams_order(struct streams *s, enum cuda_stream earlier, enum cuda_stream later,
+                   const char *name) {
     (void)name;
     if (!fault_sabotaged(name))
         wait_for_end(s, earlier, s->streams[later]);
@@ -205,7 +207,7 @@ void streams_wait(struct streams *s, uint64_t fence) {
     pthread_mutex_unlock(&s->lock);
 }
 
-static void *ring_take(struct streams *s, struct ring *ring, size_t bytes) {
+static void *ring_take(struct streams *s, struct scratch_ring *ring, size_t bytes) {
     for (;;) {
         uint64_t reached = s->reached;
         ring->tail = max_u64(ring->tail, ring->freed_by[reached % FENCES]);
@@ -245,7 +247,7 @@ static void copy_part(void *context, uint32_t task, uint32_t thread) {
     memcpy(copy->to + at, copy->from + at, min_u64(COPY_TASK_BYTES, copy->bytes - at));
 }
 
-void streams_send(struct streams *s, enum stream stream, void *device, const void *host,
+void streams_send(struct streams *s, enum cuda_stream stream, void *device, const void *host,
                   size_t bytes) {
     for (size_t at = 0; at < bytes; at += SEND_BYTES) {
         struct copy copy = {.from = (const char *)host + at,

@@ -9,7 +9,7 @@
 #include "kernels/backend.h"
 #include "kernels/cuda/gpu.h"
 
-enum stream { UP, COMPUTE, DOWN, STREAM_COUNT };
+enum cuda_stream { UP, COMPUTE, DOWN, STREAM_COUNT };
 
 enum { MAX_SCRATCH_BYTES = 12 << 20, SCRATCH_BYTES = 4 * MAX_SCRATCH_BYTES };
 
@@ -20,21 +20,22 @@ embc_status streams_create(const struct gpu *, const struct backend_options *, s
 /* Waits for all work. NULL is ignored. */
 void streams_destroy(struct streams *);
 
-/* For adding work, which the next fence then covers. */
-cudaStream_t streams_use(struct streams *, enum stream);
+/* Gives a stream to queue work on. The next fence covers that work. */
+cudaStream_t streams_use(struct streams *, enum cuda_stream);
 
-/* What is added to `later` from now on waits for all that `earlier` has so far. A test can leave
- * the wait out by its name. */
-void streams_order(struct streams *, enum stream earlier, enum stream later, const char *name);
+/* What is added to `later` from now on waits for all that `earlier` has so far. A test can have
+ * the wait left out by giving `name` to fault_sabotaged(). */
+void streams_order(struct streams *, enum cuda_stream earlier, enum cuda_stream later,
+                   const char *name);
 
 /* Copies to the device by way of pinned memory. `host` is free again on return. */
-void streams_send(struct streams *, enum stream, void *device, const void *host, size_t bytes);
+void streams_send(struct streams *, enum cuda_stream, void *device, const void *host, size_t bytes);
 
 /* Copies a small result of COMPUTE. It is in `host` when the next fence is reached. */
 void streams_receive(struct streams *, void *host, const void *device, size_t bytes);
 
 /* Device memory for the work that is added up to streams_end_scratch(): MAX_SCRATCH_BYTES in all.
- * This and the two above wait only if the GPU is a whole ring behind. */
+ * This, streams_send() and streams_receive() wait only when their ring is full. */
 void *streams_scratch(struct streams *, size_t bytes);
 void streams_end_scratch(struct streams *);
 

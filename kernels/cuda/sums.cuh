@@ -69,15 +69,15 @@ struct Partials {
 
 template <class Terms>
 static __global__ void __launch_bounds__(BLOCK_THREADS)
-    sum_chunks(device_batch batch, const job *jobs, uint32_t job_count, const chunk *chunks,
-               uint32_t level) {
-    job work = job_of_block(jobs, job_count);
+    sum_chunks(device_batch batch, const grid_job *jobs, uint32_t job_count,
+               const sum_chunk *chunks, uint32_t level) {
+    grid_job work = job_of_block(jobs, job_count);
     Terms terms(batch, work.owner);
     Partials partials = terms.partials();
     Group group(partials.quads);
     if (!has_item(work, group.item(work)))
         return;
-    chunk part = chunks[work.first_item + group.item(work)];
+    sum_chunk part = chunks[work.first_item + group.item(work)];
     for (uint32_t quad = group.lane(); quad < partials.quads; quad += group.lanes()) {
         Quad sum = level == 0 ? sum_terms(terms, part.begin, part.end, quad)
                               : partials.sum(part.begin, part.end, 1, quad);

@@ -1,5 +1,5 @@
 /* Rows on their way in and out. They cross the bus packed, on UP or DOWN, while kernels run. Only
- * the short leg between the packed copy and the slots takes its turn on COMPUTE. */
+ * the copy between the packed rows and their slots is queued on COMPUTE. */
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/state.h"
 #include "protocol/base/memory.h"
@@ -15,13 +15,13 @@ _Static_assert(PART_BYTES + PART_MOVES * sizeof(struct device_move) < MAX_SCRATC
                "a part fits in the scratch");
 
 /* As much of a transfer as goes at once. Its moves are in cuda->moves. */
-struct part {
+struct transfer_part {
     uint32_t count;
     uint32_t bytes;
     uint32_t runs; /* of rows that follow each other in the staging buffer */
     const char *low;
     const char *high;
-    struct device_move *moves; /* these two: on the device */
+    struct device_move *moves; /* on the device, as is `packed` */
     char *packed;
 };
 
@@ -34,9 +34,10 @@ static bool starts_run(const struct device_move *moves, uint32_t i) {
 }
 
 /* Sends the part's list on `stream`. */
-static struct part next_part(struct cuda *cuda, enum stream stream, const struct buffer *staging,
-                             const struct row_move *rows, uint32_t count) {
-    struct part part = {0};
+static struct transfer_part next_part(struct cuda *cuda, enum cuda_stream stream,
+                                      const struct buffer *staging, const struct row_move *rows,
+                                      uint32_t count) {
+    struct transfer_part part = {0};
     uint64_t low = UINT64_MAX, high = 0;
     count = min_u64(count, PART_MOVES);
     do {
@@ -55,14 +56,14 @@ static struct part next_part(struct cuda *cuda, enum stream stream, const struct
     return part;
 }
 
-static void launch_leg(struct cuda *cuda, enum stream stream, enum move_leg leg, uint64_t outer,
-                       const struct part *part) {
+static void launch_leg(struct cuda *cuda, enum cuda_stream stream, enum move_leg leg,
+                       uint64_t outer, const struct transfer_part *part) {
     launch_move(streams_use(cuda->streams, stream), leg, (char *)outer, part->packed, part->moves,
                 part->count, part->bytes / part->count);
 }
 
-static void cross_bus(struct cuda *cuda, enum stream way, const struct buffer *staging,
-                      const struct part *part) {
+static void cross_bus(struct cuda *cuda, enum cuda_stream way, const struct buffer *staging,
+                      const struct transfer_part *part) {
     if (part->runs > MAX_RUNS) {
         launch_leg(cuda, way, way == UP ? STAGING_TO_PACKED : PACKED_TO_STAGING, staging->device,
                    part);
@@ -91,7 +92,7 @@ void cuda_upload(struct backend *backend, const struct buffer *staging, const st
                  uint32_t count) {
     struct cuda *cuda = cuda_begin(backend);
     for (uint32_t done = 0; done < count;) {
-        struct part part = next_part(cuda, UP, staging, rows + done, count - done);
+        struct transfer_part part = next_part(cuda, UP, staging, rows + done, count - done);
         if (is_downloading(cuda) && part.low < cuda->downloading.high &&
             cuda->downloading.low < part.high)
             streams_order(cuda->streams, DOWN, UP, "cuda_wait_for_download");
@@ -108,7 +109,7 @@ void cuda_download(struct backend *backend, const struct buffer *staging,
                    const struct row_move *rows, uint32_t count) {
     struct cuda *cuda = cuda_begin(backend);
     for (uint32_t done = 0; done < count;) {
-        struct part part = next_part(cuda, COMPUTE, staging, rows + done, count - done);
+        struct transfer_part part = next_part(cuda, COMPUTE, staging, rows + done, count - done);
         launch_leg(cuda, COMPUTE, SLOT_TO_PACKED, cuda->rows.start, &part);
         streams_order(cuda->streams, COMPUTE, DOWN, "cuda_wait_for_kernels");
         cross_bus(cuda, DOWN, staging, &part);

@@ -6,9 +6,9 @@
 
 /* Without their sign, the bits of floats order as their magnitudes do, with NaN above infinity. */
 static __global__ void __launch_bounds__(BLOCK_THREADS)
-    find_largest(device_batch batch, const job *jobs, uint32_t job_count, uint32_t *largest) {
+    find_largest(device_batch batch, const grid_job *jobs, uint32_t job_count, uint32_t *largest) {
     constexpr uint32_t MAGNITUDE = 0x7FFFFFFFU, INFINITE = 0x7F800000U;
-    job work = job_of_block(jobs, job_count);
+    grid_job work = job_of_block(jobs, job_count);
     device_feature feature = batch.features[work.owner];
     size_t first = (size_t)(blockIdx.x - work.first_block) * INSPECT_BLOCK_VALUES;
     size_t rest = (size_t)feature.shape.bag_count * feature.weight.width - first;
@@ -78,7 +78,7 @@ struct UseTerms {
 
 /* Has a group call `visit(terms, group, row)` for each of its rows. */
 template <bool PLAIN, class Visit>
-static DEVICE void for_each_row(const device_batch &batch, const job &work, Visit visit) {
+static DEVICE void for_each_row(const device_batch &batch, const grid_job &work, Visit visit) {
     UseTerms<PLAIN> terms(batch, work.owner);
     Group group(quads_of(terms.dim));
     for (uint32_t nth = 0; nth < ITEMS_PER_GROUP; nth++) {
@@ -90,7 +90,7 @@ static DEVICE void for_each_row(const device_batch &batch, const job &work, Visi
 }
 
 static __global__ void __launch_bounds__(BLOCK_THREADS)
-    square_rows(device_batch batch, const job *jobs, uint32_t job_count, double *row_squares) {
+    square_rows(device_batch batch, const grid_job *jobs, uint32_t job_count, double *row_squares) {
     auto square = [&](const UseTerms<false> &terms, const Group &group, uint32_t row) {
         double sum = 0;
         for (uint32_t quad = group.lane(); quad < quads_of(terms.dim); quad += group.lanes())
@@ -241,7 +241,7 @@ class RowUpdate {
 
 template <bool PLAIN>
 static __global__ void __launch_bounds__(BLOCK_THREADS, PLAIN ? 8 : 4)
-    reduce_and_update(device_batch batch, const job *jobs, uint32_t job_count) {
+    reduce_and_update(device_batch batch, const grid_job *jobs, uint32_t job_count) {
     for_each_row<PLAIN>(batch, job_of_block(jobs, job_count),
                         [](const UseTerms<PLAIN> &terms, const Group &group, uint32_t row) {
                             RowUpdate<PLAIN>(terms, group, row).apply();

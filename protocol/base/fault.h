@@ -15,7 +15,7 @@ enum fault_kind { FAULT_ALLOC, FAULT_READ, FAULT_WRITE, FAULT_SYNC };
 bool fault_strikes(enum fault_kind kind);
 /* A named place at which a test may kill the process. */
 void fault_point(const char *name);
-/* Whether a test asked for the named safeguard to be left out, to show that it would notice. */
+/* Whether a test asked for the named safeguard to be left out, to show that it fails without it. */
 bool fault_sabotaged(const char *name);
 #else
 #define fault_strikes(kind) false

@@ -1,4 +1,4 @@
-/* The words that the library, the wire and the daemon share. The numbers are on the wire and in
+/* The types that the library, the wire and the daemon share. The numbers are on the wire and in
  * stores, so they never change. */
 #ifndef EMBC_TYPES_H
 #define EMBC_TYPES_H
@@ -63,7 +63,7 @@ typedef struct embc_table_spec {
     double init_scale;
     uint64_t seed;
     double initial_accumulator; /* where `sum` starts, for the two Adagrads */
-    uint64_t ttl_steps;         /* a row reads as new once this many steps passed it by; 0: never */
+    uint64_t ttl_steps;         /* a row expires after this many steps without a change; 0: never */
 } embc_table_spec;
 
 typedef struct embc_table_info {
@@ -71,7 +71,7 @@ typedef struct embc_table_info {
     char name[EMBC_MAX_TABLE_NAME + 1];
     embc_table_spec spec;
     uint64_t step;
-    uint64_t rows; /* that exist */
+    uint64_t rows; /* how many exist */
 } embc_table_info;
 
 /* One table's settings for one step. */

@@ -43,7 +43,7 @@ struct shard_step {
     struct key_list victims;
 };
 
-struct shard {
+struct baseline_shard {
     unsigned number;
     const char *folder;
     uint64_t rows; /* of the whole table */
@@ -103,8 +103,8 @@ static bool touch(struct lru *lru, uint64_t key) {
     return false;
 }
 
-static void plan_step(struct lru *lru, const uint64_t *keys, size_t count, struct shard *shards,
-                      size_t step) {
+static void plan_step(struct lru *lru, const uint64_t *keys, size_t count,
+                      struct baseline_shard *shards, size_t step) {
     lru->time++;
     for (size_t i = 0; i < count; i++)
         touch(lru, keys[i]);
@@ -157,7 +157,7 @@ static rocksdb_options_t *best_options(uint64_t memtable_bytes) {
 }
 
 static void *fill_shard(void *context) {
-    struct shard *shard = context;
+    struct baseline_shard *shard = context;
     char path[4096], *error = NULL, *row = checked(calloc(1, shard->row_bytes));
     snprintf(path, sizeof path, "%s/%u", shard->folder, shard->number);
     const char *family_name = "default";
@@ -202,7 +202,7 @@ static void sort_into_names(struct key_list *list) {
         list->keys[i] = htobe64(list->keys[i]);
 }
 
-static void write_rows(struct shard *shard, struct key_list *list) {
+static void write_rows(struct baseline_shard *shard, struct key_list *list) {
     char *error = NULL, *row = checked(calloc(1, shard->row_bytes));
     rocksdb_writebatch_t *batch = rocksdb_writebatch_create();
     sort_into_names(list);
@@ -220,7 +220,7 @@ static void write_rows(struct shard *shard, struct key_list *list) {
     free(row);
 }
 
-static void read_rows(struct shard *shard, struct key_list *list) {
+static void read_rows(struct baseline_shard *shard, struct key_list *list) {
     enum { GROUP = 128 }; /* few enough that their blocks stay in the CPU's cache */
     rocksdb_readoptions_t *options = rocksdb_readoptions_create();
     sort_into_names(list);
@@ -246,7 +246,7 @@ static void read_rows(struct shard *shard, struct key_list *list) {
     rocksdb_readoptions_destroy(options);
 }
 
-static bool is_compacting(const struct shard *shard) {
+static bool is_compacting(const struct baseline_shard *shard) {
     uint64_t compactions = 0, flushes = 0;
     rocksdb_property_int(shard->db, "rocksdb.num-running-compactions", &compactions);
     rocksdb_property_int(shard->db, "rocksdb.num-running-flushes", &flushes);
@@ -254,7 +254,7 @@ static bool is_compacting(const struct shard *shard) {
 }
 
 static void *run_shard(void *context) {
-    struct shard *shard = context;
+    struct baseline_shard *shard = context;
     for (size_t i = 0; i < shard->order->steps; i++) {
         struct shard_step *step = &shard->steps[i];
         if (step->victims.count)
@@ -272,7 +272,7 @@ static void *run_shard(void *context) {
 
 /* ---- Orders ---- */
 
-static void on_every_shard(struct shard *shards, void *(*job)(void *)) {
+static void on_every_shard(struct baseline_shard *shards, void *(*job)(void *)) {
     pthread_t threads[SHARDS];
     for (unsigned i = 0; i < SHARDS; i++)
         if (pthread_create(&threads[i], NULL, job, &shards[i]) != 0)
@@ -281,7 +281,7 @@ static void on_every_shard(struct shard *shards, void *(*job)(void *)) {
         pthread_join(threads[i], NULL);
 }
 
-static double carry_out(const struct order *order, struct lru *lru, struct shard *shards) {
+static double carry_out(const struct order *order, struct lru *lru, struct baseline_shard *shards) {
     if (!lru->sets || lru->set_count != order->cache_rows / WAYS) {
         free(lru->sets);
         lru->set_count = order->cache_rows / WAYS;
@@ -306,14 +306,14 @@ static double carry_out(const struct order *order, struct lru *lru, struct shard
 int main(int argc, char **argv) {
     if (argc != 5)
         errx(2, "arguments: FOLDER ROWS ROW_BYTES MEMTABLE_BYTES");
-    struct shard shards[SHARDS];
+    struct baseline_shard shards[SHARDS];
     rocksdb_options_t *options = best_options(strtoull(argv[4], NULL, 10));
     for (unsigned i = 0; i < SHARDS; i++)
-        shards[i] = (struct shard){.number = i,
-                                   .folder = argv[1],
-                                   .rows = strtoull(argv[2], NULL, 10),
-                                   .row_bytes = strtoull(argv[3], NULL, 10),
-                                   .options = options};
+        shards[i] = (struct baseline_shard){.number = i,
+                                            .folder = argv[1],
+                                            .rows = strtoull(argv[2], NULL, 10),
+                                            .row_bytes = strtoull(argv[3], NULL, 10),
+                                            .options = options};
     on_every_shard(shards, fill_shard);
     setlinebuf(stdout);
     puts("ready");

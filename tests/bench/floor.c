@@ -16,7 +16,7 @@ typedef uint32_t words __attribute__((vector_size(32)));
 #define WIDEST
 #endif
 
-struct floor {
+struct memory_floor {
     struct pool *pool;
     char *memory;
     size_t row_count;
@@ -27,23 +27,23 @@ struct floor {
     size_t count;
 };
 
-EXPORTED struct floor *floor_open(size_t row_count, size_t row_bytes, size_t weight_bytes,
-                                  size_t threads) {
-    struct floor *f = allocated(calloc(1, sizeof *f));
-    *f = (struct floor){NULL, allocated(memory_map(row_count * row_bytes)), row_count, row_bytes,
-                        .weight_bytes = weight_bytes};
+EXPORTED struct memory_floor *floor_open(size_t row_count, size_t row_bytes, size_t weight_bytes,
+                                         size_t threads) {
+    struct memory_floor *f = allocated(calloc(1, sizeof *f));
+    *f = (struct memory_floor){NULL, allocated(memory_map(row_count * row_bytes)), row_count,
+                               row_bytes, .weight_bytes = weight_bytes};
     memset(f->memory, 1, row_count * row_bytes);
     MUST(pool_create(threads, &f->pool, &error));
     return f;
 }
 
-EXPORTED void floor_close(struct floor *f) {
+EXPORTED void floor_close(struct memory_floor *f) {
     pool_destroy(f->pool);
     memory_unmap(f->memory, f->row_count * f->row_bytes);
     free(f);
 }
 
-static inline __attribute__((always_inline)) void visit(const struct floor *f, uint32_t task,
+static inline __attribute__((always_inline)) void visit(const struct memory_floor *f, uint32_t task,
                                                         size_t bytes, bool rewrite) {
     char *memory = f->memory;
     const uint64_t *rows = f->rows;
@@ -78,18 +78,18 @@ static inline __attribute__((always_inline)) void visit(const struct floor *f, u
 
 WIDEST static void read_weights(void *context, uint32_t task, uint32_t thread) {
     (void)thread;
-    const struct floor *f = context;
+    const struct memory_floor *f = context;
     visit(f, task, f->weight_bytes, false);
 }
 
 WIDEST static void rewrite_rows(void *context, uint32_t task, uint32_t thread) {
     (void)thread;
-    const struct floor *f = context;
+    const struct memory_floor *f = context;
     visit(f, task, f->row_bytes, true);
 }
 
 /* Reads the weights of each row once, and then reads and rewrites each whole row once. */
-EXPORTED void floor_step(struct floor *f, const uint64_t *rows, size_t count,
+EXPORTED void floor_step(struct memory_floor *f, const uint64_t *rows, size_t count,
                          size_t bytes_in_flight) {
     f->rows = rows;
     f->count = count;

@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 static const char *backend_name;
-static struct rig rig;
+static struct backend_rig rig;
 static bool available;
 static struct trial trial;
 static struct row_values values;
@@ -379,10 +379,10 @@ static void initial_rows_have_the_same_bits_as_on_the_host(void **state) {
         trial_start(&trial, &rig);
         for (uint32_t t = 0; t < trial.table_count; t++) {
             const struct batch_table *table = &trial.batch.tables[t];
-            struct row_init births[4];
+            struct row_init inits[4];
             for (uint32_t i = 0, row = table->first_row; i < table->row_count; i++, row++)
-                births[i] = (struct row_init){trial.places[row], trial.batch.row_keys[row]};
-            rig.backend->ops->initialize(rig.backend, table->layout, births, table->row_count);
+                inits[i] = (struct row_init){trial.places[row], trial.batch.row_keys[row]};
+            rig.backend->ops->initialize(rig.backend, table->layout, inits, table->row_count);
         }
         trial_download(&trial);
         for (uint32_t row = 0; row < trial.batch.row_count; row++) {
@@ -406,7 +406,7 @@ static uint64_t digest(uint64_t sum, const void *bytes, size_t count) {
 
 /* Large enough for several tasks, with moments that decay into the subnormals. */
 static uint64_t digest_of_a_large_run(uint32_t threads) {
-    struct rig own;
+    struct backend_rig own;
     assert_true(rig_open(&own, backend_name, threads));
     trial_start(&trial, &own);
     if (threads > 1) {

@@ -17,7 +17,7 @@ static void ignore_wake(void *context) {
     (void)context;
 }
 
-bool rig_open(struct rig *rig, const char *name, uint32_t threads) {
+bool rig_open(struct backend_rig *rig, const char *name, uint32_t threads) {
     MUST(pool_create(threads, &rig->pool, &error));
     struct backend_options options = {.pool = rig->pool, .wake = ignore_wake};
     bool cuda = strcmp(name, "cuda") == 0;
@@ -34,12 +34,12 @@ bool rig_open(struct rig *rig, const char *name, uint32_t threads) {
     return false;
 }
 
-void rig_close(struct rig *rig) {
+void rig_close(struct backend_rig *rig) {
     rig->backend->ops->destroy(rig->backend);
     pool_destroy(rig->pool);
 }
 
-void rig_finish(struct rig *rig) {
+void rig_finish(struct backend_rig *rig) {
     uint64_t fence = rig->backend->ops->fence(rig->backend);
     rig->backend->ops->wait(rig->backend, fence);
     assert_true(rig->backend->ops->reached(rig->backend, fence));
@@ -235,7 +235,7 @@ static void draw_gradients(struct trial *trial) {
             trial_floats(trial, trial->gradients[f])[i] = 2 * draw(trial) - 1;
 }
 
-void trial_start(struct trial *trial, struct rig *rig) {
+void trial_start(struct trial *trial, struct backend_rig *rig) {
     trial->rig = rig;
     trial->random = 0;
     allocate_batch(trial);

@@ -12,16 +12,16 @@
 
 enum { TRIAL_TABLES = 24, TRIAL_FEATURES = 48 };
 
-struct rig {
+struct backend_rig {
     struct pool *pool;
     struct backend *backend;
 };
 
 /* `name` is "cuda" or a value of EMBCACHE_ISA. False where the machine lacks it. */
-bool rig_open(struct rig *rig, const char *name, uint32_t threads);
-void rig_close(struct rig *rig);
+bool rig_open(struct backend_rig *rig, const char *name, uint32_t threads);
+void rig_close(struct backend_rig *rig);
 /* Waits for all operations so far. */
-void rig_finish(struct rig *rig);
+void rig_finish(struct backend_rig *rig);
 
 struct trial_feature {
     uint32_t table;
@@ -42,7 +42,7 @@ struct trial {
     uint64_t first_place;
     uint32_t misalignment; /* floats by which the outputs and gradients miss a 64-byte boundary */
 
-    struct rig *rig;
+    struct backend_rig *rig;
     uint64_t random;
     struct row_layout layouts[TRIAL_TABLES];
     struct batch batch;
@@ -60,7 +60,7 @@ struct row_values {
 };
 
 /* Draws keys, rows and gradients, the same ones for the same description, and uploads the rows. */
-void trial_start(struct trial *trial, struct rig *rig);
+void trial_start(struct trial *trial, struct backend_rig *rig);
 void trial_end(struct trial *trial);
 
 /* The staging buffer has a copy of the rows, which these read, write, send and refresh. */

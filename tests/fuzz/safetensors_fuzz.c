@@ -6,7 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-static void read_rows(struct source *source) {
+static void read_rows(struct row_source *source) {
     embc_error error = {0};
     if (!source->is_shard) {
         embc_table_spec spec = embc_default_spec(source->shard.table.spec.dim, EMBC_ADAM);
@@ -32,7 +32,7 @@ static void try_file(const uint8_t *data, size_t size) {
     int file = memfd_create("input", 0);
     REQUIRE(file >= 0 && write(file, data, size) == (ssize_t)size);
     for (int named = 0; named < 2; named++) {
-        struct source source;
+        struct row_source source;
         embc_error error = {0};
         if (!refused(source_open(file, size, named ? "w" : NULL, &source, &error), &error)) {
             for (size_t i = 0; i < source.file.tensor_count; i++)

@@ -14,7 +14,7 @@
 
 enum { ROW_BYTES = 512 };
 
-static struct rig rig;
+static struct backend_rig rig;
 static struct trial trial;
 static struct backend *backend;
 static const struct backend_ops *ops;
@@ -153,24 +153,24 @@ static void a_transfer_may_be_larger_than_the_scratch_memory(void **state) {
 
 static void the_last_row_born_in_a_slot_is_the_one_that_stays(void **state) {
     (void)state;
-    enum { BIRTHS = 150000, SLOTS = 70000 }; /* more than one launch takes */
+    enum { NEW_ROWS = 150000, SLOTS = 70000 }; /* more than one launch takes */
     embc_table_spec spec = {4, .init = EMBC_UNIFORM, .init_scale = 1};
     struct row_layout layout = row_layout_of("t", &spec);
     assert_int_equal(ops->resize(backend, SLOTS * layout.slot_bytes, NULL), EMBC_OK);
-    static struct row_init births[BIRTHS];
+    static struct row_init inits[NEW_ROWS];
     static struct row_move moves[SLOTS];
-    for (uint32_t i = 0; i < BIRTHS; i++) {
-        uint32_t slot = i < BIRTHS - 10 ? i % SLOTS : 0;
-        births[i] = (struct row_init){(uint64_t)slot * layout.slot_bytes, i};
-        moves[slot] = (struct row_move){births[i].place, slot * layout.slot_bytes, 16};
+    for (uint32_t i = 0; i < NEW_ROWS; i++) {
+        uint32_t slot = i < NEW_ROWS - 10 ? i % SLOTS : 0;
+        inits[i] = (struct row_init){(uint64_t)slot * layout.slot_bytes, i};
+        moves[slot] = (struct row_move){inits[i].place, slot * layout.slot_bytes, 16};
     }
-    ops->initialize(backend, &layout, births, BIRTHS);
+    ops->initialize(backend, &layout, inits, NEW_ROWS);
     struct buffer found = new_buffer(BUFFER_STAGING, SLOTS * layout.slot_bytes);
     ops->download(backend, &found, moves, SLOTS);
     rig_finish(&rig);
     static char expected[SLOTS * 16];
-    for (uint32_t i = 0; i < BIRTHS; i++)
-        row_initialize(&layout, births[i].key, expected + births[i].place);
+    for (uint32_t i = 0; i < NEW_ROWS; i++)
+        row_initialize(&layout, inits[i].key, expected + inits[i].place);
     assert_memory_equal(found.host, expected, sizeof expected);
     ops->destroy_buffer(backend, &found);
 }
@@ -299,8 +299,8 @@ static void run_whole_step(void) {
     assert_int_equal(ops->attach(backend, &trial.batch, NULL), EMBC_OK);
     ops->upload(backend, &trial.staging, trial.moves, 2 * trial.batch.row_count);
     for (uint32_t t = 0; t < trial.table_count; t++) {
-        struct row_init birth = {trial.places[trial.batch.tables[t].first_row], 1};
-        ops->initialize(backend, &trial.layouts[t], &birth, 1);
+        struct row_init init = {trial.places[trial.batch.tables[t].first_row], 1};
+        ops->initialize(backend, &trial.layouts[t], &init, 1);
     }
     ops->lookup(backend, &trial.batch, trial.places, trial.outputs);
     rig_finish(&rig);

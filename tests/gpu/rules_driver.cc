@@ -1,7 +1,7 @@
 /* The rules of cuda.h, and the client library's copy of its declarations. */
 #include "tests/gpu/rules.h"
 
-#include "client/device_driver.h"
+#include "client/lib/device_driver.h"
 
 #include <cstdlib>
 #include <sys/mman.h>
@@ -58,11 +58,11 @@ CUmemAllocationProp properties(CUmemAllocationHandleType sharing = BY_DESCRIPTOR
 }
 
 /* Two grains of memory, and twice as many addresses. */
-struct Memory {
+struct TestAllocation {
     CUmemGenericAllocationHandle handle = 0;
     CUdeviceptr address = 0;
 
-    explicit Memory(CUmemAllocationProp wanted = properties()) {
+    explicit TestAllocation(CUmemAllocationProp wanted = properties()) {
         WORKS(cuMemCreate(&handle, 2 * GRAIN, &wanted, 0));
         WORKS(cuMemAddressReserve(&address, 4 * GRAIN, 0, 0, 0));
     }
@@ -130,7 +130,7 @@ void addresses_are_reserved_in_pages_with_an_alignment_that_is_a_power_of_two() 
 }
 
 void addresses_are_freed_as_reserved_and_with_nothing_mapped() {
-    Memory memory;
+    TestAllocation memory;
     CHECK(cuMemAddressFree(memory.address, 2 * GRAIN) == INVALID);
     CHECK(cuMemAddressFree(memory.address + GRAIN, 3 * GRAIN) == INVALID);
     WORKS(memory.map());
@@ -140,7 +140,7 @@ void addresses_are_freed_as_reserved_and_with_nothing_mapped() {
 }
 
 void a_mapping_is_aligned_whole_reserved_and_alone() {
-    Memory memory;
+    TestAllocation memory;
     CHECK(memory.map(4096) == INVALID);
     CHECK(memory.map(3 * GRAIN) == INVALID);
     CHECK(cuMemMap(memory.address, 3 * GRAIN, 0, memory.handle, 0) == INVALID);
@@ -153,7 +153,7 @@ void a_mapping_is_aligned_whole_reserved_and_alone() {
 }
 
 void each_mapping_needs_access_granted_to_all_of_it_for_its_own_gpu() {
-    Memory memory;
+    TestAllocation memory;
     CHECK(memory.grant() == INVALID);
     WORKS(memory.map());
     CHECK(memory.fill() == cudaErrorInvalidValue);
@@ -168,7 +168,7 @@ void each_mapping_needs_access_granted_to_all_of_it_for_its_own_gpu() {
 }
 
 void a_mapping_outlives_the_work_that_uses_it() {
-    Memory memory;
+    TestAllocation memory;
     WORKS(memory.map());
     WORKS(memory.grant());
     WORKS(memory.fill());
@@ -178,7 +178,7 @@ void a_mapping_outlives_the_work_that_uses_it() {
 
 void memory_is_in_use_until_both_released_and_unmapped() {
     setenv("EMBCACHE_EMULATE_GPU_BYTES", "4194304", 1);
-    Memory memory;
+    TestAllocation memory;
     CUmemAllocationProp wanted = properties();
     WORKS(memory.map());
     WORKS(cuMemRelease(memory.handle));
@@ -188,13 +188,13 @@ void memory_is_in_use_until_both_released_and_unmapped() {
 }
 
 void a_released_handle_is_not_used() {
-    Memory memory;
+    TestAllocation memory;
     WORKS(cuMemRelease(memory.handle));
     memory.map();
 }
 
 void only_memory_made_for_it_is_exported_and_only_an_export_is_imported() {
-    Memory shared, secret(properties(CU_MEM_HANDLE_TYPE_NONE));
+    TestAllocation shared, secret(properties(CU_MEM_HANDLE_TYPE_NONE));
     int descriptor;
     CHECK(cuMemExportToShareableHandle(&descriptor, secret.handle, BY_DESCRIPTOR, 0) == INVALID);
     CHECK(cuMemExportToShareableHandle(&descriptor, shared.handle, BY_DESCRIPTOR, 1) == INVALID);
@@ -228,7 +228,7 @@ void a_child_starts_cuda_only_if_its_parent_has_not() {
 }
 
 void a_child_leaves_its_parents_memory_alone() {
-    static Memory memory;
+    static TestAllocation memory;
     in_a_child([] { cuMemRelease(memory.handle); });
 }
 

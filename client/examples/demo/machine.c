@@ -17,14 +17,14 @@ embc_status machine_declare(struct machine *machine, embc_error *error) {
     return status;
 }
 
-struct lookup {
+struct demo_lookup {
     embc_feature features[TABLES];
     int64_t offsets[BATCH_SIZE + 1];
 };
 
 /* The daemon sums each example's weights. Its factors come back one by one, since each gets a
  * gradient of its own. The bias is a table with one row. */
-static void describe(struct lookup *lookup, const struct machine *machine,
+static void describe(struct demo_lookup *lookup, const struct machine *machine,
                      const struct examples *examples) {
     static const uint64_t bias_key = 0;
     for (size_t i = 0; i <= examples->count; i++)
@@ -45,7 +45,7 @@ static void describe(struct lookup *lookup, const struct machine *machine,
 
 embc_status machine_prefetch(const struct machine *machine, const struct examples *examples,
                              embc_error *error) {
-    struct lookup lookup;
+    struct demo_lookup lookup;
     describe(&lookup, machine, examples);
     return embc_prefetch(machine->client, lookup.features, TABLES, error);
 }
@@ -86,7 +86,7 @@ static void forward_and_backward(float *const *outputs, const struct examples *e
 
 embc_status machine_run(const struct machine *machine, const struct examples *examples, bool train,
                         float logits[BATCH_SIZE], embc_error *error) {
-    struct lookup lookup;
+    struct demo_lookup lookup;
     describe(&lookup, machine, examples);
     embc_batch *batch;
     embc_status status =

@@ -189,7 +189,7 @@ class Client(Local):
         return ordinal.value
 
     def scan(self, snapshot: str | None = None) -> Scan:
-        """Opens a cut of the whole model: the snapshot, or the model as it is now."""
+        """Opens a consistent view of the whole model: the snapshot, or the model as it is now."""
         return Scan(self._connection, snapshot)
 
     def export(
@@ -203,7 +203,7 @@ class Client(Local):
         shard_bytes: int = 2**30,
         progress: _files.Watcher | None = None,
     ) -> Transfer:
-        """Writes one cut, or a snapshot, as safetensors files into a new or empty folder.
+        """Writes a consistent view, or a snapshot, as safetensors files into a new or empty folder.
 
         ``since`` leaves out the rows with a lower stamp. Training goes on meanwhile.
         """

@@ -1,4 +1,4 @@
-"""Reading all rows of one consistent cut."""
+"""Reading all rows of one consistent view."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from embcache._records import spec_to_c, table_info
 
 
 class Scan(Local):
-    """A cut of a whole model, from ``Client.scan()``. Training goes on, and it sees none of that.
+    """A consistent view of a whole model, from ``Client.scan()``. Later training is not in it.
 
-    ``step_count`` and ``tables`` are those of the cut. It keeps disk space from being freed until
+    ``step_count`` and ``tables`` are those of the view. It keeps disk space from being freed until
     it is closed or collected.
     """
 

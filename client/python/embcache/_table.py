@@ -120,7 +120,7 @@ class Table(Local):
     def scan(
         self, *, since: int = 0, state: bool = True, snapshot: str | None = None
     ) -> Iterator[dict[str, NDArray[Any]]]:
-        """All rows of a cut made now, or of a snapshot: see ``Scan.rows()``."""
+        """All rows as they are now, or in a snapshot: see ``Scan.rows()``."""
         return self.client.scan(snapshot).rows(self.name, since=since, state=state)
 
     def advance(self, step: int) -> None:

@@ -11,7 +11,7 @@ from bench.report import alternate, duration
 def race(report, ours, rounds, baseline_timed_steps):
     """`rounds` has the batches of each; the first is a warm-up. The baseline skips the reads of all
     but a round's last steps, and is timed on those alone, starting with no compaction owed. That
-    favours it: ours is timed on every step, with all of its merges."""
+    favours it: ours is timed on every step, with all of its compactions."""
     steps = []
 
     def our_round(number):
@@ -36,7 +36,7 @@ def race(report, ours, rounds, baseline_timed_steps):
         seconds = alternate({"ours": our_round, "baseline": their_round}, len(rounds) - 1)
     ours.witness.follow(np.concatenate(rounds), ours.gradient)
     ours.check_rows()
-    # Means, since a median would leave out the round that has the largest merge.
+    # Means, since a median would leave out the round that has the largest compaction.
     theirs, mine = np.mean(seconds["baseline"]), np.mean(seconds["ours"])
     ratios = np.divide(seconds["baseline"], seconds["ours"])
     spread = f"rounds from {ratios.min():.3g}× to {ratios.max():.3g}×"

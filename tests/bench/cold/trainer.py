@@ -86,7 +86,7 @@ class Trainer(contextlib.AbstractContextManager):
         self.start()
 
     def settle(self):
-        """Waits for the merges that loading has left."""
+        """Waits for the compactions that loading has left."""
         before = None
         while before != (before := self.client.stats()["disk_read_bytes"]):
             time.sleep(0.5)
@@ -119,7 +119,7 @@ class Trainer(contextlib.AbstractContextManager):
         ends, noted = [time.perf_counter()], 0
         for end in self.steps(batches, **options):
             ends.append(end)
-            # Often enough to see each slice of a merge, and seldom enough to cost little.
+            # Often enough to see each slice of a compaction, and seldom enough to cost little.
             if end - noted > self.shape.table_bytes / 1e10:
                 self.note_peaks()
                 noted = end

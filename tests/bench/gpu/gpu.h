@@ -54,7 +54,7 @@ struct daemon {
 };
 
 struct daemon daemon_start(const char *program, uint64_t cache_bytes, uint64_t host_bytes);
-/* Without a commit. */
+/* Stops the daemon without a commit. */
 void daemon_end(struct daemon *);
 uint64_t daemon_stat(const struct daemon *, const char *name);
 

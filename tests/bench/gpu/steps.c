@@ -18,7 +18,7 @@ enum pace {
     FLAT_OUT,      /* the clock never stops, and the next plan is made beside the update */
 };
 
-struct job {
+struct training_job {
     const struct bench *bench;
     const struct workload *workload;
     size_t step_keys;
@@ -32,12 +32,12 @@ struct job {
 
 static void draw_step(void *context, uint32_t step, uint32_t thread) {
     (void)thread;
-    const struct job *job = context;
+    const struct training_job *job = context;
     draw_keys(job->workload, step, job->keys + step * job->step_keys);
 }
 
 /* Gives the bytes of all the rows that the steps touch. */
-static uint64_t draw_steps(struct job *job) {
+static uint64_t draw_steps(struct training_job *job) {
     const struct workload *w = job->workload;
     job->step_keys = (size_t)TABLES * w->keys;
     job->keys = allocated(calloc(job->bench->steps, job->step_keys * sizeof *job->keys));
@@ -56,7 +56,7 @@ static uint64_t draw_steps(struct job *job) {
     return touched * ROW_BYTES;
 }
 
-static void start_job(struct job *job, uint64_t cache_bytes, uint64_t host_bytes) {
+static void start_job(struct training_job *job, uint64_t cache_bytes, uint64_t host_bytes) {
     job->daemon = daemon_start(job->bench->program, max_u64(cache_bytes, MIB),
                                host_bytes ? max_u64(host_bytes, MIB) : 0);
     embc_client *client = job->daemon.client;
@@ -77,7 +77,7 @@ static void start_job(struct job *job, uint64_t cache_bytes, uint64_t host_bytes
 }
 
 /* Follows the row of one of the first keys through every step, by Adam in doubles. */
-static void check_witness(const struct job *job, uint32_t index) {
+static void check_witness(const struct training_job *job, uint32_t index) {
     uint64_t key = job->keys[index];
     double w[DIM], m[DIM] = {0}, v[DIM] = {0};
     for (int i = 0; i < DIM; i++)
@@ -109,7 +109,7 @@ static void check_witness(const struct job *job, uint32_t index) {
 }
 
 /* It comes before the job's figures are reported. */
-static void end_job(struct job *job) {
+static void end_job(struct training_job *job) {
     for (uint32_t i = 0; i < min_u64(WITNESSES, job->workload->keys); i++)
         check_witness(job, i);
     embc_free(job->daemon.client, job->values);
@@ -117,7 +117,8 @@ static void end_job(struct job *job) {
     daemon_end(&job->daemon);
 }
 
-static void describe_step(const struct job *job, uint32_t step, embc_feature features[TABLES]) {
+static void describe_step(const struct training_job *job, uint32_t step,
+                          embc_feature features[TABLES]) {
     size_t keys = job->workload->keys;
     for (size_t t = 0; t < TABLES; t++)
         features[t] =
@@ -125,7 +126,7 @@ static void describe_step(const struct job *job, uint32_t step, embc_feature fea
                            .output = job->values + t * keys * DIM, .pooling = EMBC_NONE};
 }
 
-static void prefetch(const struct job *job, uint32_t step) {
+static void prefetch(const struct training_job *job, uint32_t step) {
     embc_feature features[TABLES];
     if (step == job->bench->steps)
         return;
@@ -140,7 +141,7 @@ static void take_a_turn(const struct bench *bench) {
     finish(bench);
 }
 
-static double time_step(const struct job *job, uint32_t step, enum pace pace) {
+static double time_step(const struct training_job *job, uint32_t step, enum pace pace) {
     embc_client *client = job->daemon.client;
     embc_feature features[TABLES];
     describe_step(job, step, features);
@@ -167,7 +168,7 @@ static double time_step(const struct job *job, uint32_t step, enum pace pace) {
 }
 
 /* Gives the mean milliseconds of a step in each round. */
-static void run_pass(struct job *job, enum pace pace, double milliseconds[ROUNDS]) {
+static void run_pass(struct training_job *job, enum pace pace, double milliseconds[ROUNDS]) {
     uint32_t each = job->bench->steps / ROUNDS;
     memset(milliseconds, 0, ROUNDS * sizeof *milliseconds);
     prefetch(job, 0);
@@ -177,7 +178,7 @@ static void run_pass(struct job *job, enum pace pace, double milliseconds[ROUNDS
 }
 
 /* Gives a step's milliseconds with plans prefetched. */
-static void time_job(struct job *job, const char *target, double planned[ROUNDS]) {
+static void time_job(struct training_job *job, const char *target, double planned[ROUNDS]) {
     const char *name = job->workload->name;
     double flat_out[ROUNDS];
     run_pass(job, FLAT_OUT, flat_out);
@@ -200,7 +201,7 @@ static uint64_t with_slack(uint64_t bytes) {
 
 void time_cached_steps(const struct bench *bench, const struct workload *workload,
                        double floor_seconds) {
-    struct job job = {bench, .workload = workload};
+    struct training_job job = {bench, .workload = workload};
     start_job(&job, with_slack(draw_steps(&job)), 0);
     double times[ROUNDS];
     time_job(&job, "<= 2", times);
@@ -210,14 +211,14 @@ void time_cached_steps(const struct bench *bench, const struct workload *workloa
 }
 
 void time_tiered_steps(const struct bench *bench, const struct workload *workload) {
-    struct job job = {bench, .workload = workload};
+    struct training_job job = {bench, .workload = workload};
     uint64_t bytes = draw_steps(&job);
     start_job(&job, bytes / 5 * 4, with_slack(bytes / 4));
     time_job(&job, "<= 7.5", (double[ROUNDS]){0});
 }
 
 void time_turns(const struct bench *bench, const struct workload *workload) {
-    struct job job = {bench, .workload = workload};
+    struct training_job job = {bench, .workload = workload};
     start_job(&job, with_slack(draw_steps(&job)), 0);
     MUST(bench->backend->ops->resize(bench->backend, MIB, &error));
     double alone[ROUNDS], costs[ROUNDS];

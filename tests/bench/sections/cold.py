@@ -16,7 +16,7 @@ from embcache import Feature
 
 
 def step_rate(report, ours, stream):
-    """The timed rounds together cover a whole cycle of merges."""
+    """The timed rounds together cover a whole cycle of compactions."""
     steps = 30 if report.quick else 300
     rounds = [stream.take(count) for count in (steps // 3, *[steps] * 4)]
     race(report, ours, rounds, baseline_timed_steps=steps // 6)

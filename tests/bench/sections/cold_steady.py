@@ -1,7 +1,7 @@
-"""Disk traffic and disk use over whole cycles of merges, at a sixteenth of the size.
+"""Disk traffic and disk use over whole cycles of compactions, at a sixteenth of the size.
 
-A cycle takes about 1,100 steps at any size, and each commit is kept for longer, so that merges
-replace all of its runs.
+A cycle takes about 1,100 steps at any size, and each commit is kept for longer, so that
+compactions replace all of its SST files.
 """
 
 from bench.cold.keys import Shape, Stream

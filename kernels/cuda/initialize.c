@@ -1,31 +1,32 @@
-/* New rows. They are announced table by table, and held back until another operation or a fence
- * comes, so that one launch serves all tables. */
+/* Row initialisation. The caller asks for it table by table, and the rows are collected until
+ * another operation or a fence comes, so that one launch serves all tables. */
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/state.h"
 #include "protocol/base/memory.h"
 #include "protocol/base/util.h"
 
 enum {
-    MAX_BIRTHS = 1 << 16,
+    MAX_PENDING = 1 << 16,
     MAX_LAYOUTS = 1 << 12,
     INDEX_BITS = 18,
     INDEX_SLOTS = 1 << INDEX_BITS,
 };
 
-struct births {
+struct pending_inits {
     uint32_t count;
     uint32_t job_count;
-    struct row_init rows[MAX_BIRTHS];
-    struct job jobs[MAX_LAYOUTS];
+    struct row_init rows[MAX_PENDING];
+    struct grid_job jobs[MAX_LAYOUTS];
     struct row_layout layouts[MAX_LAYOUTS];
 
-    /* A launch has no order within it, so it must not hold one place twice. */
+    /* The rows of one launch are written in no fixed order, so it must not hold a place twice. This
+     * hash table finds a repeat, which then starts a new launch. */
     uint32_t index[INDEX_SLOTS]; /* by place: 1 + the row's number, or 0 */
-    uint32_t index_slots[MAX_BIRTHS];
+    uint32_t index_slots[MAX_PENDING];
 };
 
-struct births *births_create(void) {
-    return memory_new(1, sizeof(struct births));
+struct pending_inits *pending_inits_create(void) {
+    return memory_new(1, sizeof(struct pending_inits));
 }
 
 static const void *scratch_copy(struct streams *streams, const void *host, size_t bytes) {
@@ -34,8 +35,8 @@ static const void *scratch_copy(struct streams *streams, const void *host, size_
     return device;
 }
 
-void births_launch(struct cuda *cuda) {
-    struct births *b = cuda->births;
+void pending_inits_launch(struct cuda *cuda) {
+    struct pending_inits *b = cuda->inits;
     if (!b->count)
         return;
     struct grid grid = {.job_count = b->job_count};
@@ -56,7 +57,7 @@ void births_launch(struct cuda *cuda) {
 }
 
 /* The slot that holds the place, or else the empty one that would. */
-static uint32_t index_slot(const struct births *b, uint64_t place) {
+static uint32_t index_slot(const struct pending_inits *b, uint64_t place) {
     uint32_t slot = scramble(place) >> (64 - INDEX_BITS);
     while (b->index[slot] && b->rows[b->index[slot] - 1].place != place)
         slot = (slot + 1) % INDEX_SLOTS;
@@ -66,16 +67,17 @@ static uint32_t index_slot(const struct births *b, uint64_t place) {
 void cuda_initialize(struct backend *backend, const struct row_layout *layout,
                      const struct row_init *rows, uint32_t count) {
     struct cuda *cuda = cuda_of(backend);
-    struct births *b = cuda->births;
+    struct pending_inits *b = cuda->inits;
     for (uint32_t i = 0; i < count; i++) {
         uint32_t slot = index_slot(b, rows[i].place);
-        if (b->index[slot] || b->count == MAX_BIRTHS || (i == 0 && b->job_count == MAX_LAYOUTS)) {
-            births_launch(cuda);
+        if (b->index[slot] || b->count == MAX_PENDING || (i == 0 && b->job_count == MAX_LAYOUTS)) {
+            pending_inits_launch(cuda);
             slot = index_slot(b, rows[i].place);
         }
         if (i == 0 || !b->count) {
             b->layouts[b->job_count] = *layout;
-            b->jobs[b->job_count] = (struct job){.owner = b->job_count, .first_item = b->count};
+            b->jobs[b->job_count] =
+                (struct grid_job){.owner = b->job_count, .first_item = b->count};
             b->job_count++;
         }
         b->jobs[b->job_count - 1].item_count++;

@@ -1,6 +1,6 @@
-#include "client/device.h"
+#include "client/lib/device.h"
 
-#include "client/device_driver.h"
+#include "client/lib/device_driver.h"
 #include "protocol/base/memory.h"
 #include "protocol/base/util.h"
 

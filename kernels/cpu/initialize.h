@@ -1,6 +1,7 @@
-/* Initial weights, compiled once for each instruction set: the compiler gives each lane a block. */
-#ifndef EMBC_CPU_BIRTHS_H
-#define EMBC_CPU_BIRTHS_H
+/* Row initialisation, compiled once for each instruction set. The loop over Philox blocks is
+ * written so that the compiler vectorises it, with one block in each lane. */
+#ifndef EMBC_CPU_INITIALIZE_H
+#define EMBC_CPU_INITIALIZE_H
 
 #include "kernels/cpu/arrays.h"
 #include "kernels/initial.h"
