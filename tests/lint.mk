@@ -3,10 +3,14 @@
 FOLDERS := protocol kernels storage daemon client tests
 sources = $(sort $(shell find $(FOLDERS) $(foreach suffix,$(1),-name '*.$(suffix)' -o) -false))
 
-.PHONY: lint lint-format lint-python lint-shell lint-tidy
+.PHONY: lint lint-format lint-python lint-shell lint-structure lint-tidy
 lint:
 	@$(SETUP) lint
-	@$(MAKE) --keep-going --output-sync VARIANT=lint lint-format lint-python lint-shell lint-tidy
+	@$(MAKE) --keep-going --output-sync VARIANT=lint \
+		lint-format lint-python lint-shell lint-structure lint-tidy
+
+lint-structure:
+	@python3 tests/structure.py
 
 ifeq ($(VARIANT),lint)
 variant_lint := -DEMBC_FAULTS
