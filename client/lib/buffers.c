@@ -19,7 +19,7 @@ struct shared_block {
     unsigned fork_count; /* when it was made */
 };
 
-struct shared_buffer {
+struct mapped_buffer {
     char *base;
     size_t bytes;
     uint32_t id; /* 0 once detached */
@@ -47,11 +47,11 @@ static size_t buffer_rank(const struct buffers *buffers, const void *address) {
 
 /* The block that `address` lies in, or NULL. */
 static struct shared_block *find_block(const struct buffers *buffers, const void *address,
-                                       struct shared_buffer **found) {
+                                       struct mapped_buffer **found) {
     size_t rank = buffer_rank(buffers, address);
     if (!rank)
         return NULL;
-    struct shared_buffer *buffer = *found = buffers->items[rank - 1];
+    struct mapped_buffer *buffer = *found = buffers->items[rank - 1];
     size_t offset = (uintptr_t)address - (uintptr_t)buffer->base;
     for (size_t low = 0, high = buffer->block_count; low < high;) {
         size_t middle = (low + high) / 2;
@@ -66,7 +66,7 @@ static struct shared_block *find_block(const struct buffers *buffers, const void
     return NULL;
 }
 
-static void unmap(struct buffers *buffers, struct shared_buffer *buffer) {
+static void unmap(struct buffers *buffers, struct mapped_buffer *buffer) {
     if (buffer->on_device)
         device_unmap(buffers->device, buffer->base, buffer->bytes);
     else
@@ -74,7 +74,7 @@ static void unmap(struct buffers *buffers, struct shared_buffer *buffer) {
     free(buffer->blocks);
 }
 
-static void remove_if_unused(struct buffers *buffers, struct shared_buffer *buffer) {
+static void remove_if_unused(struct buffers *buffers, struct mapped_buffer *buffer) {
     if (buffer->id || buffer->block_count)
         return;
     size_t rank = buffer_rank(buffers, buffer->base);
@@ -85,12 +85,12 @@ static void remove_if_unused(struct buffers *buffers, struct shared_buffer *buff
 }
 
 /* Device memory in use stays attached while the connection lives, as we cannot copy from it. */
-static bool can_detach(const embc_client *client, const struct shared_buffer *buffer) {
+static bool can_detach(const embc_client *client, const struct mapped_buffer *buffer) {
     return buffer->id && !buffer->holds &&
            (!buffer->on_device || !buffer->block_count || client->channel.death.status);
 }
 
-static void detach_locked(embc_client *client, struct shared_buffer *buffer) {
+static void detach_locked(embc_client *client, struct mapped_buffer *buffer) {
     channel_post_locked(client, MESSAGE_DESTROY_BUFFER, buffer->id);
     buffer->id = 0;
     if (!buffer->on_device)
@@ -127,9 +127,9 @@ static uint64_t budget_bytes(const struct buffers *buffers) {
 static void make_room_locked(embc_client *client, size_t bytes) {
     struct buffers *buffers = &client->buffers;
     while (buffers->attached_bytes + bytes > budget_bytes(buffers)) {
-        struct shared_buffer *victim = NULL;
+        struct mapped_buffer *victim = NULL;
         for (size_t i = 0; i < buffers->count && !(victim && !victim->block_count); i++) {
-            struct shared_buffer *buffer = buffers->items[i];
+            struct mapped_buffer *buffer = buffers->items[i];
             if (!buffer->on_device && can_detach(client, buffer) &&
                 (!victim || !buffer->block_count || buffer->id > victim->id))
                 victim = buffer;
@@ -141,7 +141,7 @@ static void make_room_locked(embc_client *client, size_t bytes) {
 }
 
 /* Makes a block in the first gap that fits. */
-static void *carve(struct shared_buffer *buffer, size_t bytes) {
+static void *carve(struct mapped_buffer *buffer, size_t bytes) {
     size_t offset = 0, position = 0;
     for (; position < buffer->block_count; position++) {
         const struct shared_block *block = &buffer->blocks[position];
@@ -168,7 +168,7 @@ static void *carve(struct shared_buffer *buffer, size_t bytes) {
 
 static void *carve_anywhere(struct buffers *buffers, size_t bytes, bool on_device) {
     for (size_t i = buffers->count; i-- > 0;) {
-        struct shared_buffer *buffer = buffers->items[i];
+        struct mapped_buffer *buffer = buffers->items[i];
         if (!buffer->id || buffer->retired || buffer->on_device != on_device ||
             buffer->bytes - buffer->used_bytes < bytes)
             continue;
@@ -180,7 +180,7 @@ static void *carve_anywhere(struct buffers *buffers, size_t bytes, bool on_devic
 }
 
 static void drop_locked(embc_client *client, void *address, bool held) {
-    struct shared_buffer *buffer;
+    struct mapped_buffer *buffer;
     struct shared_block *block = find_block(&client->buffers, address, &buffer);
     if (!block)
         return;
@@ -217,13 +217,13 @@ void buffers_let_go_locked(embc_client *client, struct call *call) {
 }
 
 /* Takes over a mapped buffer, and makes its first block. */
-static embc_status adopt_locked(embc_client *client, struct shared_buffer *mapped, size_t bytes,
+static embc_status adopt_locked(embc_client *client, struct mapped_buffer *mapped, size_t bytes,
                                 void **block, embc_error *error) {
     struct buffers *buffers = &client->buffers;
-    struct shared_buffer **items = reallocarray(buffers->items, buffers->count + 1, sizeof *items);
+    struct mapped_buffer **items = reallocarray(buffers->items, buffers->count + 1, sizeof *items);
     if (items)
         buffers->items = items;
-    struct shared_buffer *buffer =
+    struct mapped_buffer *buffer =
         items && (*block = carve(mapped, bytes)) ? malloc(sizeof *buffer) : NULL;
     if (!buffer) {
         if (mapped->id)
@@ -241,7 +241,7 @@ static embc_status adopt_locked(embc_client *client, struct shared_buffer *mappe
     return EMBC_OK;
 }
 
-static embc_status map(embc_client *client, int descriptor, struct shared_buffer *buffer,
+static embc_status map(embc_client *client, int descriptor, struct mapped_buffer *buffer,
                        embc_error *error) {
     if (descriptor < 0)
         return FAIL(error, EMBC_LIMIT, "this process has too many open files for a shared buffer");
@@ -260,7 +260,7 @@ static embc_status map(embc_client *client, int descriptor, struct shared_buffer
 }
 
 /* Asks the daemon for a buffer of at least buffer->bytes, and maps it. */
-static embc_status create(embc_client *client, struct shared_buffer *buffer, embc_error *error) {
+static embc_status create(embc_client *client, struct mapped_buffer *buffer, embc_error *error) {
     struct request request = {.type = MESSAGE_CREATE_BUFFER,
                               .create_buffer = {buffer->bytes, buffer->on_device}};
     struct call call = {0};
@@ -290,7 +290,7 @@ static embc_status allocate_locked(embc_client *client, size_t bytes, bool on_de
     /* Batches vary, so leave some slack; and double the pool, so that buffers stay few. */
     uint64_t growth =
         min_u64(min_u64(buffers->attached_bytes, MAX_GROWTH_BYTES), buffers->daemon_bytes / 32);
-    struct shared_buffer buffer = {
+    struct mapped_buffer buffer = {
         .bytes = round_up(max_u64(bytes + bytes / 8, growth), BUFFER_UNIT_BYTES),
         .on_device = on_device};
     if (!on_device) {
@@ -304,14 +304,14 @@ static embc_status allocate_locked(embc_client *client, size_t bytes, bool on_de
     if (status == EMBC_LIMIT || status == EMBC_NO_MEMORY) {
         if (on_device || bytes <= buffers->daemon_bytes)
             buffers_shed(client);
-        buffer = (struct shared_buffer){.bytes = bytes, .on_device = on_device};
+        buffer = (struct mapped_buffer){.bytes = bytes, .on_device = on_device};
         status = create(client, &buffer, error);
     }
     pthread_mutex_lock(&client->mutex);
     return status ? status : adopt_locked(client, &buffer, bytes, block, error);
 }
 
-static embc_status hold_locked(struct call *call, struct shared_buffer *buffer,
+static embc_status hold_locked(struct call *call, struct mapped_buffer *buffer,
                                struct shared_block *block, embc_error *error) {
     void *address = buffer->base + block->offset;
     if (call->hold_count && call->holds[call->hold_count - 1] == address)
@@ -333,7 +333,7 @@ static embc_status hold_locked(struct call *call, struct shared_buffer *buffer,
 /* Names the parcel where it lies. Its extent stays none if that is not in shared memory. */
 static embc_status share_locked(embc_client *client, struct call *call, const struct parcel *parcel,
                                 embc_error *error) {
-    struct shared_buffer *buffer;
+    struct mapped_buffer *buffer;
     struct shared_block *block =
         parcel->bytes ? find_block(&client->buffers, parcel->array, &buffer) : NULL;
     *parcel->extent = (struct extent){0};
@@ -408,7 +408,7 @@ void buffers_destroy(struct buffers *buffers) {
 
 static embc_status allocate_private_locked(embc_client *client, size_t bytes, void **block,
                                            embc_error *error) {
-    struct shared_buffer buffer = {.bytes = round_up(max_u64(bytes, 1), BLOCK_ALIGNMENT)};
+    struct mapped_buffer buffer = {.bytes = round_up(max_u64(bytes, 1), BLOCK_ALIGNMENT)};
     buffer.base =
         mmap(NULL, buffer.bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (buffer.base == MAP_FAILED)

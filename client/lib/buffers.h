@@ -13,7 +13,7 @@ enum { BLOCK_ALIGNMENT = 64, DEVICE_BLOCK_ALIGNMENT = 256 };
 struct call;
 
 struct buffers {
-    struct shared_buffer **items; /* by address */
+    struct mapped_buffer **items; /* by address */
     size_t count;
     uint64_t daemon_bytes;   /* server.request_memory */
     uint64_t attached_bytes; /* of the host buffers that are attached */

@@ -23,7 +23,7 @@ struct Moment {
     uint64_t newest = 0; /* the serial of the newest work that it comes after */
 };
 
-struct Entry {
+struct StreamEntry {
     uint64_t serial;
     Work work;          /* or */
     Moment after;       /* a wait */
@@ -32,7 +32,7 @@ struct Entry {
 
 struct Stream {
     int device;
-    std::deque<Entry> entries; /* not done yet */
+    std::deque<StreamEntry> entries; /* not done yet */
     uint64_t done = 0;
     uint64_t wanted = 0;
     uint64_t newest = 0;
@@ -111,10 +111,10 @@ void execute(Lock &lock, const Work &work) {
 void run_until(Lock &lock, const Moment &moment) {
     Stream &stream = *moment.stream;
     for (uint64_t count = moment.count; count > stream.done; count--)
-        if (const Entry &entry = stream.entries[count - 1 - stream.done]; entry.leads)
+        if (const StreamEntry &entry = stream.entries[count - 1 - stream.done]; entry.leads)
             run_until(lock, Moment(entry.after));
     for (; stream.done < moment.count; stream.done++) {
-        const Entry &entry = stream.entries.front();
+        const StreamEntry &entry = stream.entries.front();
         if (entry.work.run)
             execute(lock, entry.work);
         else if (entry.after.stream)
@@ -129,7 +129,7 @@ Moment next_goal() {
     uint64_t newest = 0;
     for (const std::shared_ptr<Stream> &stream : wanted)
         for (uint64_t count = stream->wanted; count > stream->done; count--) {
-            const Entry &entry = stream->entries[count - 1 - stream->done];
+            const StreamEntry &entry = stream->entries[count - 1 - stream->done];
             uint64_t rank = entry.work.run ? entry.serial + 1 : 1;
             if (rank > newest) {
                 newest = rank;
