@@ -42,9 +42,11 @@ class Daemon:
     `prefix` is a command to run the daemon under, which must exec it. The variant and the device
     default to EMBCACHE_TEST_VARIANT and EMBCACHE_TEST_DEVICE, or else to release and cpu. In
     the other variants, the device "cuda" is the emulated GPU. In `env`, None unsets a variable.
+    `program` is an embcached to run in place of this tree's.
     """
 
-    def __init__(self, settings=None, *, variant=None, env=None, prefix=()):
+    def __init__(self, settings=None, *, variant=None, env=None, prefix=(), program=None):
+        self.program = program
         self.variant = variant or os.environ.get("EMBCACHE_TEST_VARIANT", "release")
         self.env = dict(env or {})
         self.prefix = list(prefix)
@@ -101,7 +103,7 @@ class Daemon:
         assert self.process is None, "stop(), kill() or wait() comes first"
         if settings:
             self.configure(settings)
-        program = builds.built("embcached", self.variant)
+        program = self.program or builds.built("embcached", self.variant)
         emulated = self.variant != "release" and self.settings["cache.device"] == "cuda"
         defaults = {"EMBCACHE_EMULATE_GPU": "1"} if emulated else {}
         env = {**os.environ, **defaults, **self.env, **(env or {})}
