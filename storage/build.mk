@@ -1,2 +1,2 @@
-CORE_OBJECTS += $(call objects,storage/*.c storage/*.cc)
+CORE_OBJECTS += $(call objects,storage/*.c storage/*/*.c storage/rocksdb/*.cc)
 CORE_LIBS += -lrocksdb -luring -lxxhash

@@ -3,6 +3,7 @@
 #include "protocol/base/fault.h"
 #include "protocol/base/log.h"
 #include "protocol/base/memory.h"
+#include "storage/sst/sst_check.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -16,20 +17,20 @@
 
 #define SUFFIX ".snapshot"
 
-/* One file, and the holds that keep its runs. */
-struct record {
-    char name[EMBC_MAX_NAME + 1]; /* of a snapshot; empty for the commit */
-    struct image image;           /* only its runs, step count and time */
+/* The file of a commit or a snapshot, with references that keep its SST files. */
+struct commit_record {
+    char name[EMBC_MAX_NAME + 1];    /* of a snapshot; empty for the commit */
+    struct commit_manifest manifest; /* only its SST files, step count and time */
     bool damaged;
     /* Replaced or deleted, but a power loss could bring it back until the directory is synced. */
     bool retired;
-    LIST_ENTRY(record) all;
+    LIST_ENTRY(commit_record) all;
 };
 
 struct commits {
-    struct runs *runs;
+    struct sst_registry *registry;
     pthread_mutex_t lock;
-    LIST_HEAD(, record) records;
+    LIST_HEAD(, commit_record) records;
     char directory[];
 };
 
@@ -43,45 +44,49 @@ static int64_t unix_ns(void) {
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-static embc_status write_image(const char *path, const struct image *image, embc_error *error) {
+static embc_status write_manifest(const char *path, const struct commit_manifest *manifest,
+                                  embc_error *error) {
     struct bytes bytes;
-    TRY(image_encode(image, &bytes, error));
+    TRY(commit_manifest_encode(manifest, &bytes, error));
     embc_status status = disk_write(path, bytes, error);
     free(bytes.data);
     return status == EMBC_OK ? disk_sync(path, "sync-commit", error) : status;
 }
 
-static embc_status read_image(struct commits *commits, const char *name, struct image *image,
-                              embc_error *error) {
+static embc_status read_manifest(struct commits *commits, const char *name,
+                                 struct commit_manifest *manifest, embc_error *error) {
     struct path path = path_for(commits->directory, name);
     struct bytes bytes;
-    *image = (struct image){0};
-    TRY(disk_read_sealed(path.text, &bytes, error));
-    embc_status status = image_decode(bytes, path.text, commits->runs, image, error);
+    *manifest = (struct commit_manifest){0};
+    TRY(disk_read_checksummed(path.text, &bytes, error));
+    embc_status status =
+        commit_manifest_decode(bytes, path.text, commits->registry, manifest, error);
     free(bytes.data);
     return status;
 }
 
 embc_status commits_start(const char *directory, embc_error *error) {
-    return write_image(path_for(directory, "").text, &(struct image){.unix_ns = unix_ns()}, error);
+    return write_manifest(path_for(directory, "").text,
+                          &(struct commit_manifest){.unix_ns = unix_ns()}, error);
 }
 
 /* ---- Records ---- */
 
-static void free_record(struct record *record) {
-    image_free(&record->image);
+static void free_record(struct commit_record *record) {
+    commit_manifest_free(&record->manifest);
     free(record);
 }
 
-static struct record *new_record(const char *name, const struct image *image) {
-    struct record *record = memory_new(1, sizeof *record);
+static struct commit_record *new_record(const char *name, const struct commit_manifest *manifest) {
+    struct commit_record *record = memory_new(1, sizeof *record);
     if (!record)
         return NULL;
     snprintf(record->name, sizeof record->name, "%s", name);
-    record->image.catalog.step_count = image->catalog.step_count;
-    record->image.unix_ns = image->unix_ns;
-    for (size_t i = 0; i < image->run_count; i++) {
-        if (!image_add_run(&record->image, image->runs[i].run, 0)) {
+    record->manifest.catalog.step_count = manifest->catalog.step_count;
+    record->manifest.unix_ns = manifest->unix_ns;
+    for (size_t i = 0; i < manifest->files.count; i++) {
+        if (!live_files_add(&record->manifest.files, manifest->files.items[i].sst,
+                            NOT_IN_MANIFEST)) {
             free_record(record);
             return NULL;
         }
@@ -89,8 +94,8 @@ static struct record *new_record(const char *name, const struct image *image) {
     return record;
 }
 
-static struct record *find(struct commits *commits, const char *name) {
-    struct record *record;
+static struct commit_record *find(struct commits *commits, const char *name) {
+    struct commit_record *record;
     LIST_FOREACH(record, &commits->records, all) {
         if (!record->retired && strcmp(record->name, name) == 0)
             break;
@@ -98,17 +103,18 @@ static struct record *find(struct commits *commits, const char *name) {
     return record;
 }
 
-static embc_status find_snapshot(struct commits *commits, const char *name, struct record **record,
-                                 embc_error *error) {
+static embc_status find_snapshot(struct commits *commits, const char *name,
+                                 struct commit_record **record, embc_error *error) {
     *record = *name ? find(commits, name) : NULL;
     return *record ? EMBC_OK : FAIL(error, EMBC_NOT_FOUND, "there is no snapshot \"%s\"", name);
 }
 
-/* Makes renames and deletions durable, and only then lets their old runs go. */
+/* Makes renames and deletions durable, and only then lets their old SST files go. */
 static embc_status settle(struct commits *commits, embc_error *error) {
     TRY(disk_sync(commits->directory, "sync-rename", error));
     fault_point("commit.durable");
-    for (struct record *record = LIST_FIRST(&commits->records), *next; record; record = next) {
+    for (struct commit_record *record = LIST_FIRST(&commits->records), *next; record;
+         record = next) {
         next = LIST_NEXT(record, all);
         if (record->retired) {
             LIST_REMOVE(record, all);
@@ -122,13 +128,13 @@ static embc_status settle(struct commits *commits, embc_error *error) {
 
 static embc_status load_snapshot(struct commits *commits, const char *name, bool *damaged,
                                  embc_error *error) {
-    struct image image;
+    struct commit_manifest manifest;
     embc_error cause;
-    embc_status status = read_image(commits, name, &image, &cause);
+    embc_status status = read_manifest(commits, name, &manifest, &cause);
     if (status != EMBC_OK && status != EMBC_CORRUPT)
         return FAIL(error, status, "%s", cause.message);
-    struct record *record = new_record(name, &image);
-    image_free(&image);
+    struct commit_record *record = new_record(name, &manifest);
+    commit_manifest_free(&manifest);
     if (!record)
         return FAIL_NO_MEMORY(error, "a snapshot");
     LIST_INSERT_HEAD(&commits->records, record, all);
@@ -139,16 +145,18 @@ static embc_status load_snapshot(struct commits *commits, const char *name, bool
     return EMBC_OK;
 }
 
-static embc_status load_newest(struct commits *commits, struct image *newest, embc_error *error) {
-    TRY(read_image(commits, "", newest, error));
-    struct record *record = new_record("", newest);
+static embc_status load_newest(struct commits *commits, struct commit_manifest *newest,
+                               embc_error *error) {
+    TRY(read_manifest(commits, "", newest, error));
+    struct commit_record *record = new_record("", newest);
     if (!record)
         return FAIL_NO_MEMORY(error, "a commit");
     LIST_INSERT_HEAD(&commits->records, record, all);
     return EMBC_OK;
 }
 
-static embc_status load(struct commits *commits, struct image *newest, embc_error *error) {
+static embc_status load(struct commits *commits, struct commit_manifest *newest,
+                        embc_error *error) {
     if (newest)
         TRY(load_newest(commits, newest, error));
     struct listing listing;
@@ -164,20 +172,20 @@ static embc_status load(struct commits *commits, struct image *newest, embc_erro
     /* The last daemon may have died between a rename and its sync. */
     if (status == EMBC_OK)
         status = disk_sync(commits->directory, "sync-open", error);
-    /* A damaged snapshot may yet be mended from a copy, and its runs are unknown. */
+    /* A damaged snapshot may yet be mended from a copy, and its SST files are unknown. */
     if (status == EMBC_OK && newest)
-        runs_sweep(commits->runs, &listing, damaged);
+        sst_registry_sweep(commits->registry, &listing, damaged);
     listing_free(&listing);
     return status;
 }
 
-embc_status commits_open(const char *directory, struct runs *runs, struct commits **out,
-                         struct image *newest, embc_error *error) {
+embc_status commits_open(const char *directory, struct sst_registry *registry, struct commits **out,
+                         struct commit_manifest *newest, embc_error *error) {
     size_t size = strlen(directory) + 1;
     struct commits *commits = memory_new(1, sizeof *commits + size);
     if (!commits)
         return FAIL_NO_MEMORY(error, "a model");
-    commits->runs = runs;
+    commits->registry = registry;
     pthread_mutex_init(&commits->lock, NULL);
     memcpy(commits->directory, directory, size);
     embc_status status = load(commits, newest, error);
@@ -185,7 +193,7 @@ embc_status commits_open(const char *directory, struct runs *runs, struct commit
         *out = commits;
     } else {
         if (newest)
-            image_free(newest);
+            commit_manifest_free(newest);
         commits_close(commits);
     }
     return status;
@@ -194,8 +202,9 @@ embc_status commits_open(const char *directory, struct runs *runs, struct commit
 void commits_close(struct commits *commits) {
     if (!commits)
         return;
-    runs_keep_files(commits->runs);
-    for (struct record *record = LIST_FIRST(&commits->records), *next; record; record = next) {
+    sst_registry_keep_files(commits->registry);
+    for (struct commit_record *record = LIST_FIRST(&commits->records), *next; record;
+         record = next) {
         next = LIST_NEXT(record, all);
         free_record(record);
     }
@@ -205,13 +214,13 @@ void commits_close(struct commits *commits) {
 
 /* ---- Changes ---- */
 
-static embc_status install(struct commits *commits, const char *name, const struct image *image,
-                           embc_error *error) {
-    struct record *record = new_record(name, image), *old = find(commits, name);
+static embc_status install(struct commits *commits, const char *name,
+                           const struct commit_manifest *manifest, embc_error *error) {
+    struct commit_record *record = new_record(name, manifest), *old = find(commits, name);
     if (!record)
         return FAIL_NO_MEMORY(error, "a commit");
     struct path draft = path_of("%s/draft", commits->directory);
-    embc_status status = write_image(draft.text, image, error);
+    embc_status status = write_manifest(draft.text, manifest, error);
     fault_point(*name ? "snapshot.drafted" : "commit.drafted");
     if (status == EMBC_OK)
         status = disk_rename(draft.text, path_for(commits->directory, name).text, error);
@@ -227,32 +236,34 @@ static embc_status install(struct commits *commits, const char *name, const stru
     return settle(commits, error);
 }
 
-static embc_status add(struct commits *commits, struct image *image, const char *snapshot,
-                       bool replace, struct progress progress, embc_error *error) {
+static embc_status add(struct commits *commits, struct commit_manifest *manifest,
+                       const char *snapshot, bool replace, struct progress_hook progress,
+                       embc_error *error) {
     if (snapshot && !replace && find(commits, snapshot))
         return FAIL(error, EMBC_CONFLICT, "there is already a snapshot \"%s\"", snapshot);
-    for (size_t i = 0; i < image->run_count; i++) {
-        TRY(run_check_size(image->runs[i].run, error));
-        TRY(run_sync(image->runs[i].run, error));
+    for (size_t i = 0; i < manifest->files.count; i++) {
+        TRY(sst_check_size(manifest->files.items[i].sst, error));
+        TRY(sst_file_sync(manifest->files.items[i].sst, error));
         progress.report(progress.context, 0);
         fault_point("commit.syncing");
     }
     TRY(disk_sync(commits->directory, "sync-run-names", error));
-    image->unix_ns = unix_ns();
-    TRY(install(commits, "", image, error));
-    return snapshot ? install(commits, snapshot, image, error) : EMBC_OK;
+    manifest->unix_ns = unix_ns();
+    TRY(install(commits, "", manifest, error));
+    return snapshot ? install(commits, snapshot, manifest, error) : EMBC_OK;
 }
 
-embc_status commits_add(struct commits *commits, struct image *image, const char *snapshot,
-                        bool replace, struct progress progress, embc_error *error) {
+embc_status commits_add(struct commits *commits, struct commit_manifest *manifest,
+                        const char *snapshot, bool replace, struct progress_hook progress,
+                        embc_error *error) {
     pthread_mutex_lock(&commits->lock);
-    embc_status status = add(commits, image, snapshot, replace, progress, error);
+    embc_status status = add(commits, manifest, snapshot, replace, progress, error);
     pthread_mutex_unlock(&commits->lock);
     return status;
 }
 
 static embc_status delete_snapshot(struct commits *commits, const char *name, embc_error *error) {
-    struct record *record;
+    struct commit_record *record;
     TRY(find_snapshot(commits, name, &record, error));
     struct path path = path_for(commits->directory, name);
     if (unlink(path.text) != 0 && errno != ENOENT)
@@ -270,16 +281,16 @@ embc_status commits_delete_snapshot(struct commits *commits, const char *name, e
 
 /* ---- Reading ---- */
 
-embc_status commits_read_snapshot(struct commits *commits, const char *name, struct image *image,
-                                  embc_error *error) {
+embc_status commits_read_snapshot(struct commits *commits, const char *name,
+                                  struct commit_manifest *manifest, embc_error *error) {
     pthread_mutex_lock(&commits->lock);
-    struct record *record;
+    struct commit_record *record;
     embc_status status = find_snapshot(commits, name, &record, error);
     if (status == EMBC_OK && record->damaged)
         status =
             FAIL(error, EMBC_CORRUPT, "%s is damaged", path_for(commits->directory, name).text);
     if (status == EMBC_OK)
-        status = read_image(commits, name, image, error);
+        status = read_manifest(commits, name, manifest, error);
     pthread_mutex_unlock(&commits->lock);
     return status;
 }
@@ -292,7 +303,7 @@ static int by_age(const void *left, const void *right) {
 embc_status commits_list_snapshots(struct commits *commits, embc_snapshot_info **out,
                                    uint32_t *count, embc_error *error) {
     pthread_mutex_lock(&commits->lock);
-    struct record *record;
+    struct commit_record *record;
     size_t most = 0;
     LIST_FOREACH(record, &commits->records, all) {
         most++;
@@ -304,9 +315,9 @@ embc_status commits_list_snapshots(struct commits *commits, embc_snapshot_info *
             continue;
         embc_snapshot_info *info = &list[(*count)++];
         memcpy(info->name, record->name, sizeof info->name);
-        info->step_count = record->image.catalog.step_count;
-        info->created_unix_ns = record->image.unix_ns;
-        info->disk_bytes = image_bytes(&record->image);
+        info->step_count = record->manifest.catalog.step_count;
+        info->created_unix_ns = record->manifest.unix_ns;
+        info->disk_bytes = live_files_bytes(&record->manifest.files);
     }
     pthread_mutex_unlock(&commits->lock);
     if (!list)
@@ -315,29 +326,29 @@ embc_status commits_list_snapshots(struct commits *commits, embc_snapshot_info *
     return EMBC_OK;
 }
 
-/* Checks a record's own file, and adds its runs to `all`. */
-static embc_status gather(struct commits *commits, const struct record *record, struct image *all,
-                          uint64_t *bytes, embc_error *error) {
+/* Checks a record's own file, and adds its SST files to `all`. */
+static embc_status gather(struct commits *commits, const struct commit_record *record,
+                          struct live_files *all, uint64_t *bytes, embc_error *error) {
     struct bytes file;
-    TRY(disk_read_sealed(path_for(commits->directory, record->name).text, &file, error));
+    TRY(disk_read_checksummed(path_for(commits->directory, record->name).text, &file, error));
     free(file.data);
     *bytes += file.size;
-    for (size_t i = 0; i < record->image.run_count; i++)
-        if (!image_add_run(all, record->image.runs[i].run, 0))
-            return FAIL_NO_MEMORY(error, "the list of runs");
+    for (size_t i = 0; i < record->manifest.files.count; i++)
+        if (!live_files_add(all, record->manifest.files.items[i].sst, NOT_IN_MANIFEST))
+            return FAIL_NO_MEMORY(error, "the list of SST files");
     return EMBC_OK;
 }
 
 static int by_id(const void *left, const void *right) {
-    uint64_t a = run_facts(((const struct image_run *)left)->run).id;
-    uint64_t b = run_facts(((const struct image_run *)right)->run).id;
+    uint64_t a = sst_file_metadata(((const struct live_file *)left)->sst).id;
+    uint64_t b = sst_file_metadata(((const struct live_file *)right)->sst).id;
     return (a > b) - (a < b);
 }
 
-embc_status commits_verify(struct commits *commits, struct progress progress, uint64_t *bytes,
+embc_status commits_verify(struct commits *commits, struct progress_hook progress, uint64_t *bytes,
                            embc_error *error) {
-    struct image all = {0};
-    struct record *record;
+    struct live_files all = {0};
+    struct commit_record *record;
     embc_status status = EMBC_OK;
     *bytes = 0;
     pthread_mutex_lock(&commits->lock);
@@ -346,14 +357,14 @@ embc_status commits_verify(struct commits *commits, struct progress progress, ui
             status = gather(commits, record, &all, bytes, error);
     }
     pthread_mutex_unlock(&commits->lock);
-    if (all.run_count)
-        qsort(all.runs, all.run_count, sizeof *all.runs, by_id);
-    for (size_t i = 0; i < all.run_count && status == EMBC_OK; i++) {
-        if (i && all.runs[i].run == all.runs[i - 1].run)
+    if (all.count)
+        qsort(all.items, all.count, sizeof *all.items, by_id);
+    for (size_t i = 0; i < all.count && status == EMBC_OK; i++) {
+        if (i && all.items[i].sst == all.items[i - 1].sst)
             continue;
-        status = run_verify(all.runs[i].run, progress, error);
-        *bytes += run_facts(all.runs[i].run).size;
+        status = sst_check_contents(all.items[i].sst, progress, error);
+        *bytes += sst_file_metadata(all.items[i].sst).size;
     }
-    image_free(&all);
+    live_files_free(&all);
     return status;
 }

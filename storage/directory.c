@@ -24,7 +24,7 @@ static embc_status make_path(const char *path, embc_error *error) {
     struct path part = path_of("%s/", path), parent = path_of("%s", *path == '/' ? "/" : ".");
     for (char *slash = part.text; (slash = strchr(slash + 1, '/')); *slash = '/') {
         *slash = '\0';
-        if (!disk_has(part.text)) {
+        if (!disk_exists(part.text)) {
             if (mkdir(part.text, strcmp(part.text, path) == 0 ? 0700 : 0755) != 0 &&
                 errno != EEXIST)
                 return FAIL(error, EMBC_IO, "cannot create %s: %s", part.text, strerror(errno));
@@ -96,7 +96,7 @@ embc_status directory_open(struct directory *directory, const char *path, embc_e
                    : disk_fail(error, errno, "lock", path);
 
     struct path format = path_of("%s/format", path), models = path_of("%s/models", path);
-    if (disk_has(format.text) || disk_has(models.text))
+    if (disk_exists(format.text) || disk_exists(models.text))
         TRY(check_format(format.text, error));
     else
         TRY(write_format(path, format.text, error));
@@ -128,8 +128,8 @@ static embc_status check_name(const char *name, embc_error *error) {
 static embc_status read_owner(const char *model, uint32_t *uid, embc_error *error) {
     struct path path = path_of("%s/owner", model);
     struct bytes file;
-    TRY(disk_read_sealed(path.text, &file, error));
-    bool whole = file.size == sizeof *uid + SEAL_BYTES;
+    TRY(disk_read_checksummed(path.text, &file, error));
+    bool whole = file.size == sizeof *uid + CHECKSUM_BYTES;
     if (whole)
         memcpy(uid, file.data, sizeof *uid);
     free(file.data);
@@ -139,9 +139,9 @@ static embc_status read_owner(const char *model, uint32_t *uid, embc_error *erro
 
 static embc_status make_model(const char *draft, const char *path, uint32_t uid,
                               embc_error *error) {
-    char bytes[sizeof uid + SEAL_BYTES];
+    char bytes[sizeof uid + CHECKSUM_BYTES];
     struct bytes file = {memcpy(bytes, &uid, sizeof uid), sizeof bytes};
-    bytes_seal(file);
+    bytes_set_checksum(file);
     struct path owner = path_of("%s/owner", draft);
     TRY(disk_make_directory(draft, error));
     TRY(disk_write(owner.text, file, error));
@@ -158,7 +158,7 @@ embc_status directory_admit(struct directory *directory, struct store_opening *o
                             embc_error *error) {
     TRY(check_name(opening->name, error));
     struct path path = directory_of_model(directory, opening->name);
-    if (!disk_has(path.text)) {
+    if (!disk_exists(path.text)) {
         if (!opening->create)
             return FAIL(error, EMBC_NOT_FOUND, "there is no model \"%s\"", opening->name);
         struct path draft = path_of("%s/models/.new-%s", directory->path, opening->name);
@@ -178,7 +178,7 @@ embc_status directory_drop_model(struct directory *directory, const char *name, 
     TRY(check_name(name, error));
     struct path path = directory_of_model(directory, name);
     struct path doomed = path_of("%s/models/.old-%s", directory->path, name);
-    if (!disk_has(path.text))
+    if (!disk_exists(path.text))
         return FAIL(error, EMBC_NOT_FOUND, "there is no model \"%s\"", name);
     disk_remove(doomed.text);
     TRY(disk_rename(path.text, doomed.text, error));

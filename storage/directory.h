@@ -3,7 +3,7 @@
 #ifndef EMBC_STORAGE_DIRECTORY_H
 #define EMBC_STORAGE_DIRECTORY_H
 
-#include "storage/disk.h"
+#include "storage/io/disk.h"
 #include "storage/storage.h"
 
 struct directory {

@@ -1,17 +1,20 @@
-/* The janitor deletes the spare files that are more than new runs will soon take. It leaves the
- * disk to others for two thirds of the time. */
-#include "storage/state.h"
+/* The janitor deletes the recycled files that new ones will not soon take the place of. It pauses
+ * for twice as long as each deletion took, which leaves the disk to reads and writes. */
+#include "storage/store.h"
 
 #include "protocol/base/util.h"
+#include "storage/io/recycler.h"
 
-/* A young merge frees about as much as the runs before the next one take. Spares must not make the
- * model take more of the disk than it has had to before. */
-static bool has_too_many(struct store *store, uint64_t room_bytes) {
-    struct runs_usage usage = runs_usage(store->runs);
-    uint64_t soon_taken = YOUNG_RUNS * store->storage->options.write_buffer_bytes * 5 / 8;
-    uint64_t limit = min_u64(min_u64(soon_taken, usage.held_bytes / 8), room_bytes);
-    limit = min_u64(limit, usage.most_held_bytes - usage.held_bytes + 1);
-    return usage.has_leftovers || (usage.has_spares && usage.spare_bytes >= limit);
+/* A level-0 compaction frees about as much as the files before the next one take: LEVEL0_TRIGGER
+ * files of a little over half the write-back buffer. No more than that is worth keeping. Nor may
+ * recycled files make a model take more of the disk than it has needed before. */
+static bool has_too_many(struct store *store, uint64_t free_bytes) {
+    struct sst_usage used = sst_registry_usage(store->registry);
+    struct recycler_usage recycled = recycler_usage(sst_registry_recycler(store->registry));
+    uint64_t soon_taken = LEVEL0_TRIGGER * store->storage->options.write_buffer_bytes * 5 / 8;
+    uint64_t limit = min_u64(min_u64(soon_taken, used.referenced_bytes / 8), free_bytes);
+    limit = min_u64(limit, used.peak_bytes - used.referenced_bytes + 1);
+    return recycled.orphans || (recycled.files && recycled.bytes >= limit);
 }
 
 void janitor_wake(void *argument) {
@@ -23,11 +26,11 @@ void janitor_wake(void *argument) {
 
 static struct store *next_store(struct storage *storage) {
     pthread_mutex_unlock(&storage->lock);
-    uint64_t room_bytes = disk_room(storage->directory.path);
+    uint64_t free_bytes = disk_free_bytes(storage->directory.path);
     pthread_mutex_lock(&storage->lock);
     struct store *store;
     TAILQ_FOREACH(store, &storage->stores, turn) {
-        if (!store->closing && has_too_many(store, room_bytes))
+        if (!store->closing && has_too_many(store, free_bytes))
             break;
     }
     return store;
@@ -47,7 +50,7 @@ void *janitor_main(void *argument) {
         store_enter(store);
         pthread_mutex_unlock(&storage->lock);
         uint64_t began_ns = monotonic_ns();
-        runs_trim(store->runs);
+        recycler_delete_some(sst_registry_recycler(store->registry));
         uint64_t until_ns = began_ns + 3 * (monotonic_ns() - began_ns);
         pthread_mutex_lock(&storage->lock);
         store_leave(store);

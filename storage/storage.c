@@ -1,8 +1,10 @@
 /* Starting and stopping storage, and what concerns all models. */
-#include "storage/state.h"
+#include "storage/store.h"
 
 #include "protocol/base/memory.h"
 #include "protocol/base/util.h"
+#include "storage/io/readahead.h"
+#include "storage/sst/index_cache.h"
 
 #include <assert.h>
 #include <stdlib.h>
@@ -20,17 +22,17 @@ static embc_status start_thread(struct storage *storage, void *(*main)(void *), 
 static embc_status start(struct storage *storage, embc_error *error) {
     TRY(directory_open(&storage->directory, storage->options.path, error));
     TRY(io_create(storage->directory.path, &storage->io, error));
-    storage->guides = guide_cache_create(storage->options.index_bytes);
-    if (!storage->guides)
+    storage->indexes = index_cache_create(storage->options.index_bytes);
+    if (!storage->indexes)
         return FAIL_NO_MEMORY(error, "storage.index_size");
     storage->buffer = writeback_create(storage->options.write_buffer_bytes);
     if (!storage->buffer)
         return FAIL_NO_MEMORY(error, "storage.write_buffer_size");
-    TRY(start_thread(storage, writer_main, storage, error));
+    TRY(start_thread(storage, batch_writer_main, storage, error));
     TRY(start_thread(storage, janitor_main, storage, error));
-    for (enum merge_kind kind = 0; kind < MERGE_KINDS; kind++) {
-        storage->mergers[kind] = (struct merger){storage, kind};
-        TRY(start_thread(storage, merger_main, &storage->mergers[kind], error));
+    for (enum compaction_kind kind = 0; kind < COMPACTION_KINDS; kind++) {
+        storage->compactors[kind] = (struct compactor){storage, kind};
+        TRY(start_thread(storage, compactor_main, &storage->compactors[kind], error));
     }
     return readers_start(storage, error);
 }
@@ -68,7 +70,7 @@ void storage_close(struct storage *storage) {
         pthread_join(storage->threads[i], NULL);
     readers_stop(storage->readers);
     writeback_destroy(storage->buffer);
-    guide_cache_destroy(storage->guides);
+    index_cache_destroy(storage->indexes);
     io_destroy(storage->io);
     directory_close(&storage->directory);
     pthread_cond_destroy(&storage->changed);
@@ -77,9 +79,11 @@ void storage_close(struct storage *storage) {
 }
 
 uint64_t storage_memory_bound(const struct storage_options *options) {
-    /* Each thread that writes has two chunks. A merge has a block of each input, and a guide. */
-    uint64_t merging = (uint64_t)MOST_MERGED_ROWS * GUIDE_DRAFT_BYTES_PER_ROW + 8 * MIB;
-    uint64_t writing = (1 + MERGE_KINDS) * 2 * WRITE_CHUNK_BYTES + MERGE_KINDS * merging;
+    /* Each thread that writes has two chunks. A compaction has a block of each input, and an index
+     * builder. */
+    uint64_t compacting = (uint64_t)MOST_COMPACTED_ROWS * INDEX_BUILDER_BYTES_PER_ROW + 8 * MIB;
+    uint64_t writing =
+        (1 + COMPACTION_KINDS) * 2 * WRITE_CHUNK_BYTES + COMPACTION_KINDS * compacting;
     uint64_t reading = MOST_READERS * 2 * MIB + READAHEAD_BUDGET_BYTES;
     return writeback_memory_bound(options->write_buffer_bytes) + options->index_bytes + writing +
            reading;
@@ -95,22 +99,27 @@ embc_status storage_drop_model(struct storage *storage, const char *name, embc_e
 }
 
 struct storage_stats storage_stats(struct storage *storage) {
-    struct storage_stats stats = {.buffered_bytes = writeback_used_bytes(storage->buffer),
-                                  .index_bytes = guide_cache_used_bytes(storage->guides)};
-    io_report(storage->io, &stats);
-    return stats;
+    struct io_counts counts = io_counts(storage->io);
+    return (struct storage_stats){.buffered_bytes = writeback_used_bytes(storage->buffer),
+                                  .index_bytes = index_cache_used_bytes(storage->indexes),
+                                  .disk_read_bytes = counts.read_bytes,
+                                  .disk_written_bytes = counts.written_bytes,
+                                  .ring_reads = counts.ring_reads,
+                                  .ring_writes = counts.ring_writes,
+                                  .io_uring = io_has_rings(storage->io),
+                                  .direct_io = io_is_direct(storage->io)};
 }
 
 uint64_t storage_headroom_bytes(struct storage *storage) {
-    return writeback_spare_bytes(storage->buffer);
+    return writeback_headroom_bytes(storage->buffer);
 }
 
 void storage_retry(struct storage *storage) {
     struct store *store;
     pthread_mutex_lock(&storage->lock);
     TAILQ_FOREACH(store, &storage->stores, turn) {
-        if (setback_stands(&store->writing))
-            setback_doubt(&store->writing);
+        if (retry_is_failing(&store->writing))
+            retry_at_once(&store->writing);
     }
     storage_announce(storage);
     pthread_mutex_unlock(&storage->lock);
@@ -122,7 +131,7 @@ embc_status storage_health(struct storage *storage, embc_error *error) {
     pthread_mutex_lock(&storage->lock);
     TAILQ_FOREACH(store, &storage->stores, turn) {
         const embc_error *cause = &store->writing.error;
-        if (status == EMBC_OK && setback_stands(&store->writing) && !store->closing)
+        if (status == EMBC_OK && retry_is_failing(&store->writing) && !store->closing)
             status = FAIL(error, cause->status, "%s", cause->message);
     }
     pthread_mutex_unlock(&storage->lock);

@@ -7,6 +7,7 @@
 #define EMBC_STORAGE_H
 
 #include "protocol/base/error.h"
+#include "storage/sst/row.h"
 
 #include <stddef.h>
 
@@ -16,12 +17,12 @@ extern "C" {
 
 struct storage;    /* the directory, its threads, and the budgets that all stores share */
 struct store;      /* one model's rows */
-struct store_view; /* the rows of one cut, read-only */
+struct store_view; /* the rows of one checkpoint, read-only */
 
 struct storage_options {
     const char *path;            /* made, private to the user, if it is missing */
     uint64_t write_buffer_bytes; /* for all stores together; 128 KiB at least */
-    uint64_t index_bytes;        /* for the guides of all stores */
+    uint64_t index_bytes;        /* for the hash indexes of all stores */
     /* Called from any thread when the write-back buffer has gained room, or a store has failed. */
     void (*wake)(void *context);
     void *wake_context;
@@ -75,8 +76,8 @@ struct store_opening {
 
 /* Slow. Opens a model at its newest commit. A model is open once at most. */
 embc_status store_open(struct storage *, struct store_opening *, struct store **, embc_error *);
-/* Slow. Forgets what is not committed. No read, cut or other call may be under way, and no view
- * open. */
+/* Slow. Forgets what is not committed. No read, checkpoint or other call may be under way, and no
+ * view open. */
 void store_close(struct store *);
 /* Slow. Deletes a model that is not open, whole or not at all, even a damaged one. */
 embc_status storage_drop_model(struct storage *, const char *name, embc_error *);
@@ -92,18 +93,10 @@ struct store_stats store_stats(struct store *);
 
 /* ---- Rows ---- */
 
-struct stored_row {
-    uint32_t table; /* from 1 */
-    uint32_t size;  /* the same for all rows of a table; 48 KiB at most */
-    uint64_t key;
-    uint64_t stamp;
-    const void *bytes;
-};
-
-/* Quick. Copies a row into the write-back buffer, or returns false if there is no room or merges
- * are behind: `wake` follows when that may have changed. A row that was taken is never lost while
- * the store is open, whatever the disk does. `for_checkpoint`: see store_begin_checkpoint();
- * ignored while no cut is open. */
+/* Quick. Copies a row into the write-back buffer, or returns false if there is no room or
+ * compactions are behind: `wake` follows when that may have changed. A row that was taken is never
+ * lost while the store is open, whatever the disk does. `for_checkpoint`: see
+ * store_begin_checkpoint(); ignored while no checkpoint is open. */
 bool store_put(struct store *, const struct stored_row *, bool for_checkpoint);
 
 /* Quick. How many bytes of rows can be put now while leaving ample room for evictions. */
@@ -115,15 +108,6 @@ embc_status storage_health(struct storage *, embc_error *);
 
 /* Quick. Has what failed tried again at once. Health is EMBC_OK until that has failed too. */
 void storage_retry(struct storage *);
-
-struct row_read {
-    uint32_t table;
-    uint32_t size;
-    uint64_t key;
-    void *bytes;    /* the row if it is found, and else anything */
-    uint64_t stamp; /* out */
-    bool found;     /* out */
-};
 
 struct store_read {
     struct row_read *rows; /* distinct, in any order, which is kept */
@@ -138,25 +122,26 @@ struct store_read {
 void store_read(struct store *, struct store_read *);
 
 /* Quick. Lets compaction drop the table's rows with stamps below `stamp`, which only rises. It does
- * not touch a cut begun before the call. It is a hint: such rows may still be read. */
+ * not touch a checkpoint begun before the call. It is a hint: such rows may still be read. */
 void store_expire(struct store *, uint32_t table, uint64_t stamp);
 
 /* Slow. Frees a table's rows in the working copy. Its id is never used again, until a restore. No
- * cut is open. */
+ * checkpoint is open. */
 embc_status store_drop_table(struct store *, uint32_t table, embc_error *);
 
-/* ---- Cuts ---- */
+/* ---- Checkpoints ---- */
 
-/* Quick. Begins a cut; a store has one at a time. The cut holds every row put so far, and those put
- * from now on with `for_checkpoint`. A key is put `for_checkpoint` once at most, and before any
- * other put of it since this call. Such a put is an ordinary one too: the row is written once, and
- * serves both. One of the next three calls ends the cut, also when it fails. */
+/* Quick. Begins a checkpoint; a store has one at a time. The checkpoint holds every row put so far,
+ * and those put from now on with `for_checkpoint`. A key is put `for_checkpoint` once at most, and
+ * before any other put of it since this call. Such a put is an ordinary one too: the row is written
+ * once, and serves both. One of the next three calls ends the checkpoint, also when it fails. */
 void store_begin_checkpoint(struct store *);
 
-/* Slow. Makes the cut the newest commit, durably, and a snapshot too unless `snapshot` is NULL. */
+/* Slow. Makes the checkpoint the newest commit, durably, and a snapshot too unless `snapshot` is
+ * NULL. */
 embc_status store_commit(struct store *, const struct catalog *, const char *snapshot, bool replace,
                          embc_error *);
-/* Slow. Opens the cut for reading, and commits nothing. */
+/* Slow. Opens the checkpoint for reading, and commits nothing. */
 embc_status store_view_checkpoint(struct store *, struct store_view **, embc_error *);
 /* Slow. */
 void store_abandon_checkpoint(struct store *);
@@ -170,7 +155,7 @@ embc_status store_list_snapshots(struct store *, embc_snapshot_info **, uint32_t
 embc_status store_delete_snapshot(struct store *, const char *name, embc_error *);
 
 /* Slow. Durably makes a snapshot the newest commit, after checking that it opens. The working
- * copy is unchanged: close the store and open it again to get there. No cut is
+ * copy is unchanged: close the store and open it again to get there. No checkpoint is
  * open. */
 embc_status store_promote_snapshot(struct store *, const char *name, embc_error *);
 

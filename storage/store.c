@@ -1,43 +1,45 @@
 /* One model: opening and closing it, putting rows, and its snapshots. */
-#include "storage/state.h"
+#include "storage/store.h"
 
 #include "protocol/base/fault.h"
 #include "protocol/base/memory.h"
+#include "storage/sst/point_reader.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
 static void free_store(struct store *store) {
     database_close(store->database);
-    finder_destroy(store->finder);
+    point_reader_destroy(store->reader);
     commits_close(store->commits);
-    runs_destroy(store->runs);
-    free(store->floors.items);
-    pthread_mutex_destroy(&store->shape_lock);
+    sst_registry_destroy(store->registry);
+    watermarks_free(&store->watermarks);
+    pthread_mutex_destroy(&store->levels_lock);
     free(store);
 }
 
 static embc_status load(struct store *store, struct store_opening *opening, embc_error *error) {
     struct storage *storage = store->storage;
     struct path path = directory_of_model(&storage->directory, opening->name);
-    store->runs = runs_create(storage->io, path.text, janitor_wake, storage);
-    store->finder = finder_create(storage->guides, storage->io);
-    if (!store->runs || !store->finder)
+    store->registry = sst_registry_create(storage->io, path.text, janitor_wake, storage);
+    store->reader = point_reader_create(storage->indexes);
+    if (!store->registry || !store->reader)
         return FAIL_NO_MEMORY(error, "a model");
-    struct image image = {0};
-    TRY(commits_open(path.text, store->runs, &store->commits, opening->salvage ? NULL : &image,
-                     error));
+    struct commit_manifest manifest = {0};
+    TRY(commits_open(path.text, store->registry, &store->commits,
+                     opening->salvage ? NULL : &manifest, error));
     fault_point("open.swept");
-    embc_status status = database_open(store->runs, &image, store->finder, &store->database, error);
+    embc_status status =
+        database_open(store->registry, &manifest.files, store->reader, &store->database, error);
     if (status == EMBC_OK) {
-        database_shape(store->database, &store->shape);
-        store->floors = image.floors;
-        opening->catalog = image.catalog;
-        opening->committed_unix_ns = image.unix_ns;
-        image.floors = (struct floors){0};
-        image.catalog = (struct catalog){0};
+        database_level_sizes(store->database, &store->levels);
+        store->watermarks = manifest.watermarks;
+        opening->catalog = manifest.catalog;
+        opening->committed_unix_ns = manifest.unix_ns;
+        manifest.watermarks = (struct watermarks){0};
+        manifest.catalog = (struct catalog){0};
     }
-    image_free(&image);
+    commit_manifest_free(&manifest);
     return status;
 }
 
@@ -48,7 +50,7 @@ embc_status store_open(struct storage *storage, struct store_opening *opening, s
     if (!store)
         return FAIL_NO_MEMORY(error, "a model");
     store->storage = storage;
-    pthread_mutex_init(&store->shape_lock, NULL);
+    pthread_mutex_init(&store->levels_lock, NULL);
     snprintf(store->name, sizeof store->name, "%s", opening->name);
     embc_status status = load(store, opening, error);
     if (status != EMBC_OK) {
@@ -79,7 +81,7 @@ void store_close(struct store *store) {
     writeback_leave(storage->buffer, &store->backlog);
     pthread_mutex_unlock(&storage->lock);
     storage_wake(storage);
-    image_free(&store->cut.image);
+    commit_manifest_free(&store->checkpoint.manifest);
     free_store(store);
 }
 
@@ -91,11 +93,11 @@ bool store_put(struct store *store, const struct stored_row *row, bool for_check
     struct storage *storage = store->storage;
     bool sealed = false;
     pthread_mutex_lock(&storage->lock);
-    uint64_t cut = for_checkpoint ? store->cut.number : 0;
-    bool taken = (cut || !merger_holds_puts(store)) &&
-                 writeback_put(storage->buffer, &store->backlog, row, cut, &sealed);
-    for (int kind = 0; taken && !cut && kind < MERGE_KINDS; kind++)
-        store->merging[kind].put_bytes += sizeof *row + row->size;
+    uint64_t checkpoint = for_checkpoint ? store->checkpoint.number : 0;
+    bool taken = (checkpoint || !compactor_holds_puts(store)) &&
+                 writeback_put(storage->buffer, &store->backlog, row, checkpoint, &sealed);
+    for (int kind = 0; taken && !checkpoint && kind < COMPACTION_KINDS; kind++)
+        store->compactions[kind].put_bytes += sizeof *row + row->size;
     pthread_mutex_unlock(&storage->lock);
     if (sealed)
         storage_announce(storage);
@@ -104,25 +106,25 @@ bool store_put(struct store *store, const struct stored_row *row, bool for_check
 
 void store_expire(struct store *store, uint32_t table, uint64_t stamp) {
     pthread_mutex_lock(&store->storage->lock);
-    floors_raise(&store->floors, table, stamp);
+    watermarks_raise(&store->watermarks, table, stamp);
     pthread_mutex_unlock(&store->storage->lock);
 }
 
-/* Every later merge drops the table's rows. Rewriting all the others for it now pays only where
- * the table is a good part of the model, or the model is small. */
+/* Every later compaction drops the table's rows. Rewriting all the others for it now pays only
+ * where the table is a good part of the model, or the model is small. */
 embc_status store_drop_table(struct store *store, uint32_t table, embc_error *error) {
     enum { SMALL_MODEL_BYTES = 256 << 20 };
     struct storage *storage = store->storage;
     pthread_mutex_lock(&storage->lock);
-    bool noted = floors_raise(&store->floors, table, UINT64_MAX);
+    bool noted = watermarks_raise(&store->watermarks, table, WATERMARK_DROPPED);
     writeback_seal(storage->buffer, &store->backlog);
-    bool written = noted && writer_drain(store, NULL) == EMBC_OK;
-    uint64_t all_bytes = shape_bytes(&store->shape, 0, LEVELS);
+    bool written = noted && batch_writer_drain(store, NULL) == EMBC_OK;
+    uint64_t all_bytes = level_bytes(&store->levels, 0, LEVEL_COUNT);
     pthread_mutex_unlock(&storage->lock);
     if (written && (all_bytes <= SMALL_MODEL_BYTES ||
                     database_table_bytes(store->database, table) >= all_bytes / 8)) {
         pthread_mutex_lock(&storage->lock);
-        merger_merge_all(store);
+        compactor_compact_all(store);
         pthread_mutex_unlock(&storage->lock);
     }
     return noted ? EMBC_OK : FAIL_NO_MEMORY(error, "dropping a table");
@@ -138,16 +140,16 @@ embc_status store_delete_snapshot(struct store *store, const char *name, embc_er
 }
 
 embc_status store_promote_snapshot(struct store *store, const char *name, embc_error *error) {
-    struct image image;
-    TRY(commits_read_snapshot(store->commits, name, &image, error));
+    struct commit_manifest manifest;
+    TRY(commits_read_snapshot(store->commits, name, &manifest, error));
     struct database *trial = NULL;
-    embc_status status = database_open(store->runs, &image, NULL, &trial, error);
+    embc_status status = database_open(store->registry, &manifest.files, NULL, &trial, error);
     database_close(trial);
     fault_point("restore.checked");
     if (status == EMBC_OK)
-        status = commits_add(store->commits, &image, NULL, false, store_progress(store), error);
+        status = commits_add(store->commits, &manifest, NULL, false, store_progress(store), error);
     fault_point("restore.promoted");
-    image_free(&image);
+    commit_manifest_free(&manifest);
     return status;
 }
 

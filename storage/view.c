@@ -1,5 +1,6 @@
-/* A view is a database of its own, opened from an image. It shares the runs and writes nothing. */
-#include "storage/state.h"
+/* A view is a database of its own, opened from a commit manifest. It shares the SST files and
+ * writes nothing. */
+#include "storage/store.h"
 
 #include "protocol/base/memory.h"
 
@@ -10,14 +11,15 @@ struct store_view {
     struct database_cursor *cursor;
 };
 
-static embc_status view_image(struct store *store, const struct image *image,
-                              struct store_view **out, embc_error *error) {
+static embc_status view_manifest(struct store *store, const struct commit_manifest *manifest,
+                                 struct store_view **out, embc_error *error) {
     struct store_view *view = memory_new(1, sizeof *view);
     if (!view)
         return FAIL_NO_MEMORY(error, "a scan");
-    embc_status status = database_open(store->runs, image, NULL, &view->database, error);
+    embc_status status =
+        database_open(store->registry, &manifest->files, NULL, &view->database, error);
     if (status == EMBC_OK)
-        status = cursor_open(view->database, store_progress(store), &view->cursor, error);
+        status = database_cursor_open(view->database, store_progress(store), &view->cursor, error);
     if (status == EMBC_OK)
         *out = view;
     else
@@ -27,38 +29,38 @@ static embc_status view_image(struct store *store, const struct image *image,
 
 embc_status store_view_checkpoint(struct store *store, struct store_view **view,
                                   embc_error *error) {
-    struct image image;
-    TRY(cut_finish(store, &image, error));
-    embc_status status = view_image(store, &image, view, error);
-    image_free(&image);
+    struct commit_manifest manifest;
+    TRY(store_finish_checkpoint(store, &manifest, error));
+    embc_status status = view_manifest(store, &manifest, view, error);
+    commit_manifest_free(&manifest);
     return status;
 }
 
 embc_status store_view_snapshot(struct store *store, const char *name, struct catalog *catalog,
                                 struct store_view **view, embc_error *error) {
-    struct image image;
-    TRY(commits_read_snapshot(store->commits, name, &image, error));
-    embc_status status = view_image(store, &image, view, error);
+    struct commit_manifest manifest;
+    TRY(commits_read_snapshot(store->commits, name, &manifest, error));
+    embc_status status = view_manifest(store, &manifest, view, error);
     if (status == EMBC_OK) {
-        *catalog = image.catalog;
-        image.catalog = (struct catalog){0};
+        *catalog = manifest.catalog;
+        manifest.catalog = (struct catalog){0};
     }
-    image_free(&image);
+    commit_manifest_free(&manifest);
     return status;
 }
 
 embc_status view_seek(struct store_view *view, uint32_t table, embc_error *error) {
-    return cursor_seek(view->cursor, table, error);
+    return database_cursor_seek(view->cursor, table, error);
 }
 
 embc_status view_next(struct store_view *view, struct stored_row *row, embc_error *error) {
-    return cursor_next(view->cursor, row, error);
+    return database_cursor_next(view->cursor, row, error);
 }
 
 void view_close(struct store_view *view) {
     if (!view)
         return;
-    cursor_close(view->cursor);
+    database_cursor_close(view->cursor);
     database_close(view->database);
     free(view);
 }

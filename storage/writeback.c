@@ -2,7 +2,7 @@
 
 #include "protocol/base/memory.h"
 #include "protocol/base/util.h"
-#include "storage/guide.h"
+#include "storage/sst/hash_index.h"
 
 #include <assert.h>
 #include <stdatomic.h>
@@ -11,11 +11,12 @@
 
 enum { PAGE_BYTES = 64 << 10, PLACE_BYTES = 8, BYTES_PER_BUCKET = 128 };
 #define MAX_BYTES (16 * GIB)              /* so that a place fits in 32 bits */
-#define MAX_OPEN_PAGES (GIB / PAGE_BYTES) /* so that an offset in a run does */
+#define MAX_OPEN_PAGES (GIB / PAGE_BYTES) /* so that an offset in an SST file fits in 32 bits */
 #define NOWHERE UINT32_MAX
 
-/* Only the newest version of a row is in the hash table. */
-struct entry {
+/* A row's place is its offset in the buffer, in units of PLACE_BYTES. Only the newest version of a
+ * row is in the hash table. */
+struct buffered_row {
     uint64_t key;
     uint32_t table;
     uint32_t next; /* the place of the next in its bucket */
@@ -24,9 +25,9 @@ struct entry {
     char bytes[];
 };
 
-struct page {
-    struct page *next;
-    struct batch *batch;
+struct buffer_page {
+    struct buffer_page *next;
+    struct write_batch *batch;
     uint32_t used_bytes;
 };
 
@@ -34,11 +35,11 @@ struct writeback {
     char *memory;
     uint32_t *buckets;
     uint64_t bucket_count;
-    struct page *pages, *free_pages;
+    struct buffer_page *pages, *free_pages;
     uint32_t page_count, open_pages;
     _Atomic uint32_t used_pages;
-    struct batch *batches; /* as many as pages */
-    STAILQ_HEAD(, batch) free_batches;
+    struct write_batch *batches; /* as many as pages */
+    STAILQ_HEAD(, write_batch) free_batches;
     LIST_HEAD(, backlog) backlogs;
 };
 
@@ -52,10 +53,11 @@ static uint64_t most_open_pages(uint64_t pages) {
 
 uint64_t writeback_memory_bound(uint64_t bytes) {
     uint64_t pages = pages_in(bytes), rows = pages * PAGE_BYTES;
-    uint64_t writing = most_open_pages(pages) * PAGE_BYTES / (sizeof(struct entry) + PLACE_BYTES) *
-                       (2 * sizeof(struct ordered) + GUIDE_DRAFT_BYTES_PER_ROW);
+    uint64_t writing = most_open_pages(pages) * PAGE_BYTES /
+                       (sizeof(struct buffered_row) + PLACE_BYTES) *
+                       (2 * sizeof(struct sortable_row) + INDEX_BUILDER_BYTES_PER_ROW);
     return rows + rows / BYTES_PER_BUCKET * sizeof(uint32_t) + writing +
-           pages * (sizeof(struct page) + sizeof(struct batch));
+           pages * (sizeof(struct buffer_page) + sizeof(struct write_batch));
 }
 
 struct writeback *writeback_create(uint64_t bytes) {
@@ -66,8 +68,8 @@ struct writeback *writeback_create(uint64_t bytes) {
     buffer->bucket_count = (uint64_t)count * PAGE_BYTES / BYTES_PER_BUCKET;
     buffer->memory = memory_map((size_t)count * PAGE_BYTES);
     buffer->buckets = memory_map(buffer->bucket_count * sizeof(uint32_t));
-    buffer->pages = memory_new(count, sizeof(struct page));
-    buffer->batches = memory_new(count, sizeof(struct batch));
+    buffer->pages = memory_new(count, sizeof(struct buffer_page));
+    buffer->batches = memory_new(count, sizeof(struct write_batch));
     if (!buffer->memory || !buffer->buckets || !buffer->pages || !buffer->batches) {
         writeback_destroy(buffer);
         return NULL;
@@ -99,25 +101,26 @@ uint64_t writeback_used_bytes(const struct writeback *buffer) {
 }
 
 /* Open batches take half of the pages at most, so this is 0 only while some are being written. */
-uint64_t writeback_spare_bytes(const struct writeback *buffer) {
+uint64_t writeback_headroom_bytes(const struct writeback *buffer) {
     uint32_t limit = buffer->page_count - buffer->page_count / 4;
     return (limit - min_u64(buffer->used_pages, limit)) * PAGE_BYTES;
 }
 
-static struct entry *entry_at(const struct writeback *buffer, uint32_t place) {
-    return (struct entry *)(buffer->memory + (size_t)place * PLACE_BYTES);
+static struct buffered_row *entry_at(const struct writeback *buffer, uint32_t place) {
+    return (struct buffered_row *)(buffer->memory + (size_t)place * PLACE_BYTES);
 }
 
-static struct batch *batch_at(const struct writeback *buffer, uint32_t place) {
+static struct write_batch *batch_at(const struct writeback *buffer, uint32_t place) {
     return buffer->pages[place / (PAGE_BYTES / PLACE_BYTES)].batch;
 }
 
-static uint32_t place_in(const struct writeback *buffer, const struct page *page, uint32_t offset) {
+static uint32_t place_in(const struct writeback *buffer, const struct buffer_page *page,
+                         uint32_t offset) {
     return (uint32_t)(((size_t)(page - buffer->pages) * PAGE_BYTES + offset) / PLACE_BYTES);
 }
 
 static uint32_t entry_bytes(uint64_t size) {
-    return (uint32_t)(sizeof(struct entry) + round_up(size, PLACE_BYTES));
+    return (uint32_t)(sizeof(struct buffered_row) + round_up(size, PLACE_BYTES));
 }
 
 /* The link to a row's entry, or the end of its bucket. */
@@ -128,7 +131,7 @@ static uint32_t *link_to(const struct writeback *buffer, const struct backlog *b
     hash = (hash ^ hash >> 32) * odd;
     uint32_t *link = &buffer->buckets[(hash >> 32) * buffer->bucket_count >> 32];
     while (*link != NOWHERE) {
-        struct entry *entry = entry_at(buffer, *link);
+        struct buffered_row *entry = entry_at(buffer, *link);
         if (entry->key == key && entry->table == table &&
             batch_at(buffer, *link)->backlog == backlog)
             break;
@@ -137,8 +140,8 @@ static uint32_t *link_to(const struct writeback *buffer, const struct backlog *b
     return link;
 }
 
-static void seal(struct writeback *buffer, struct batch **open) {
-    struct batch *batch = *open;
+static void seal(struct writeback *buffer, struct write_batch **open) {
+    struct write_batch *batch = *open;
     if (!batch)
         return;
     *open = NULL;
@@ -147,17 +150,17 @@ static void seal(struct writeback *buffer, struct batch **open) {
     batch->backlog->sealed_count++;
 }
 
-void writeback_seal_cut(struct writeback *buffer, struct backlog *backlog) {
-    seal(buffer, &backlog->open_for_cut);
+void writeback_seal_checkpoint(struct writeback *buffer, struct backlog *backlog) {
+    seal(buffer, &backlog->open_for_checkpoint);
 }
 
-/* A row's version for the cut is the older one, so it is written first. */
+/* A row's version for the checkpoint is the older one, so it is written first. */
 void writeback_seal(struct writeback *buffer, struct backlog *backlog) {
-    writeback_seal_cut(buffer, backlog);
+    writeback_seal_checkpoint(buffer, backlog);
     seal(buffer, &backlog->open);
 }
 
-static uint32_t pages_of(const struct batch *batch) {
+static uint32_t pages_of(const struct write_batch *batch) {
     return batch ? batch->pages : 0;
 }
 
@@ -165,22 +168,22 @@ static void seal_largest(struct writeback *buffer) {
     struct backlog *backlog, *largest = NULL;
     uint64_t most = 0;
     LIST_FOREACH(backlog, &buffer->backlogs, all) {
-        uint64_t pages = max_u64(pages_of(backlog->open), pages_of(backlog->open_for_cut));
+        uint64_t pages = max_u64(pages_of(backlog->open), pages_of(backlog->open_for_checkpoint));
         if (pages > most) {
             most = pages;
             largest = backlog;
         }
     }
     assert(largest);
-    if (pages_of(largest->open_for_cut) == most)
-        writeback_seal_cut(buffer, largest);
+    if (pages_of(largest->open_for_checkpoint) == most)
+        writeback_seal_checkpoint(buffer, largest);
     else
         writeback_seal(buffer, largest);
 }
 
-static bool add_page(struct writeback *buffer, struct backlog *backlog, struct batch **open,
-                     uint64_t cut) {
-    struct page *page = buffer->free_pages;
+static bool add_page(struct writeback *buffer, struct backlog *backlog, struct write_batch **open,
+                     uint64_t checkpoint) {
+    struct buffer_page *page = buffer->free_pages;
     if (!page)
         return false;
     buffer->free_pages = page->next;
@@ -189,9 +192,9 @@ static bool add_page(struct writeback *buffer, struct backlog *backlog, struct b
     } else {
         *open = STAILQ_FIRST(&buffer->free_batches);
         STAILQ_REMOVE_HEAD(&buffer->free_batches, queue);
-        **open = (struct batch){.backlog = backlog, .cut = cut, .first = page};
+        **open = (struct write_batch){.backlog = backlog, .checkpoint = checkpoint, .first = page};
     }
-    *page = (struct page){.batch = *open};
+    *page = (struct buffer_page){.batch = *open};
     (*open)->last = page;
     (*open)->pages++;
     buffer->open_pages++;
@@ -200,8 +203,8 @@ static bool add_page(struct writeback *buffer, struct backlog *backlog, struct b
 }
 
 bool writeback_put(struct writeback *buffer, struct backlog *backlog, const struct stored_row *row,
-                   uint64_t cut, bool *sealed) {
-    struct batch **open = cut ? &backlog->open_for_cut : &backlog->open;
+                   uint64_t checkpoint, bool *sealed) {
+    struct write_batch **open = checkpoint ? &backlog->open_for_checkpoint : &backlog->open;
     uint32_t *link = link_to(buffer, backlog, row->table, row->key);
     if (*link == NOWHERE || batch_at(buffer, *link) != *open) {
         uint32_t bytes = entry_bytes(row->size);
@@ -211,18 +214,18 @@ bool writeback_put(struct writeback *buffer, struct backlog *backlog, const stru
                 seal_largest(buffer);
                 *sealed = true;
             }
-            if (!add_page(buffer, backlog, open, cut))
+            if (!add_page(buffer, backlog, open, checkpoint))
                 return false;
         }
         uint32_t place = place_in(buffer, (*open)->last, (*open)->last->used_bytes);
         uint32_t next = *link == NOWHERE ? NOWHERE : entry_at(buffer, *link)->next;
-        *entry_at(buffer, place) = (struct entry){row->key, row->table, next, row->size, 0};
+        *entry_at(buffer, place) = (struct buffered_row){row->key, row->table, next, row->size, 0};
         *link = place;
         (*open)->last->used_bytes += bytes;
         (*open)->rows++;
         (*open)->bytes += bytes;
     }
-    struct entry *entry = entry_at(buffer, *link);
+    struct buffered_row *entry = entry_at(buffer, *link);
     assert(entry->size == row->size);
     entry->stamp = row->stamp;
     memcpy(entry->bytes, row->bytes, row->size);
@@ -234,7 +237,7 @@ bool writeback_get(const struct writeback *buffer, const struct backlog *backlog
     uint32_t place = *link_to(buffer, backlog, row->table, row->key);
     row->found = place != NOWHERE;
     if (row->found) {
-        const struct entry *entry = entry_at(buffer, place);
+        const struct buffered_row *entry = entry_at(buffer, place);
         assert(entry->size == row->size);
         row->stamp = entry->stamp;
         memcpy(row->bytes, entry->bytes, row->size);
@@ -242,20 +245,20 @@ bool writeback_get(const struct writeback *buffer, const struct backlog *backlog
     return row->found;
 }
 
-void writeback_list(const struct writeback *buffer, const struct batch *batch,
-                    struct ordered *rows) {
-    for (const struct page *page = batch->first; page; page = page->next) {
+void writeback_list(const struct writeback *buffer, const struct write_batch *batch,
+                    struct sortable_row *rows) {
+    for (const struct buffer_page *page = batch->first; page; page = page->next) {
         for (uint32_t offset = 0; offset < page->used_bytes;) {
             uint32_t place = place_in(buffer, page, offset);
-            const struct entry *entry = entry_at(buffer, place);
-            *rows++ = (struct ordered){entry->key, entry->table, place};
+            const struct buffered_row *entry = entry_at(buffer, place);
+            *rows++ = (struct sortable_row){entry->key, entry->table, place};
             offset += entry_bytes(entry->size);
         }
     }
 }
 
 struct stored_row writeback_row(const struct writeback *buffer, uint32_t place) {
-    const struct entry *entry = entry_at(buffer, place);
+    const struct buffered_row *entry = entry_at(buffer, place);
     return (struct stored_row){entry->table, (uint32_t)entry->size, entry->key, entry->stamp,
                                entry->bytes};
 }
@@ -267,11 +270,11 @@ void writeback_prefetch(const struct writeback *buffer, uint32_t place, uint32_t
 }
 
 bool writeback_retire_page(struct writeback *buffer, struct backlog *backlog) {
-    struct batch *batch = STAILQ_FIRST(&backlog->sealed);
-    struct page *page = batch->first;
+    struct write_batch *batch = STAILQ_FIRST(&backlog->sealed);
+    struct buffer_page *page = batch->first;
     for (uint32_t offset = 0; offset < page->used_bytes;) {
         uint32_t place = place_in(buffer, page, offset);
-        const struct entry *entry = entry_at(buffer, place);
+        const struct buffered_row *entry = entry_at(buffer, place);
         uint32_t *link = link_to(buffer, backlog, entry->table, entry->key);
         if (*link == place)
             *link = entry->next;

@@ -1,33 +1,33 @@
 /* The write-back buffer: rows on their way to disk, in pages that all stores share. A row stays
- * readable here until its run is in the database, so a reader that looks here first never sees an
- * older version. Nothing is allocated after the start. The caller locks, but the rows of a sealed
- * batch never change. */
+ * readable here until its SST file is in the database, so a reader that looks here first never sees
+ * an older version. Nothing is allocated after the start. The caller locks, but the rows of a
+ * sealed batch never change. */
 #ifndef EMBC_STORAGE_WRITEBACK_H
 #define EMBC_STORAGE_WRITEBACK_H
 
-#include "storage/order.h"
+#include "storage/sst/row_sort.h"
 #include "storage/storage.h"
 
 #include <sys/queue.h>
 
 struct writeback;
-struct page;
+struct buffer_page;
 
-/* The rows of one run to be. */
-struct batch {
+/* The rows that will become one SST file. */
+struct write_batch {
     struct backlog *backlog;
-    uint64_t cut; /* the number of the cut that it belongs to, or 0 */
-    struct page *first, *last;
+    uint64_t checkpoint; /* the number of the checkpoint that it belongs to, or 0 */
+    struct buffer_page *first, *last;
     uint32_t pages;
     size_t rows;
     uint64_t bytes;
-    STAILQ_ENTRY(batch) queue;
+    STAILQ_ENTRY(write_batch) queue;
 };
 
 /* One store's batches. They must be written in the order that they were sealed. */
 struct backlog {
-    struct batch *open, *open_for_cut;
-    STAILQ_HEAD(, batch) sealed;
+    struct write_batch *open, *open_for_checkpoint;
+    STAILQ_HEAD(, write_batch) sealed;
     uint64_t sealed_count, written_count; /* ever */
     LIST_ENTRY(backlog) all;
 };
@@ -35,27 +35,28 @@ struct backlog {
 /* NULL when out of memory. */
 struct writeback *writeback_create(uint64_t bytes);
 void writeback_destroy(struct writeback *);
-/* With what it takes to sort a batch, and to draft its guide. */
+/* With what it takes to sort a batch, and to build its hash index. */
 uint64_t writeback_memory_bound(uint64_t bytes);
 /* These two need no lock. */
 uint64_t writeback_used_bytes(const struct writeback *);
-uint64_t writeback_spare_bytes(const struct writeback *);
+uint64_t writeback_headroom_bytes(const struct writeback *);
 
 void writeback_join(struct writeback *, struct backlog *);
 /* Forgets its rows. */
 void writeback_leave(struct writeback *, struct backlog *);
 
 /* False when it is full; some batch is then sealed. `sealed` is set if this sealed any. */
-bool writeback_put(struct writeback *, struct backlog *, const struct stored_row *, uint64_t cut,
-                   bool *sealed);
+bool writeback_put(struct writeback *, struct backlog *, const struct stored_row *,
+                   uint64_t checkpoint, bool *sealed);
 /* Fills the read, and says whether the row is here. */
 bool writeback_get(const struct writeback *, const struct backlog *, struct row_read *);
 
 void writeback_seal(struct writeback *, struct backlog *);
-void writeback_seal_cut(struct writeback *, struct backlog *);
+void writeback_seal_checkpoint(struct writeback *, struct backlog *);
 
 /* These three need no lock. `rows` has room for all of a sealed batch. */
-void writeback_list(const struct writeback *, const struct batch *, struct ordered *rows);
+void writeback_list(const struct writeback *, const struct write_batch *,
+                    struct sortable_row *rows);
 struct stored_row writeback_row(const struct writeback *, uint32_t place);
 void writeback_prefetch(const struct writeback *, uint32_t place, uint32_t likely_size);
 

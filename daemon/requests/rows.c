@@ -38,11 +38,10 @@ static embc_status check_values(const struct table *table, const struct row_arra
     const struct optimizer_traits *traits = &optimizer_traits[table->layout.optimizer];
     TRY(validate_values("weight", values->weight, first, count, table->layout.weight.width, false,
                         error));
-    /* An optimizer's last state array holds squares. */
     for (uint32_t s = 0; s < traits->state_count; s++)
         if (values->states[s])
             TRY(validate_values(traits->states[s].name, values->states[s], first, count,
-                                table->layout.states[s].width, s == traits->state_count - 1,
+                                table->layout.states[s].width, traits->states[s].holds_squares,
                                 error));
     for (uint64_t i = 0; values->stamps && i < count; i++)
         if (values->stamps[i] > table->record.info.step)

@@ -12,7 +12,7 @@
 
 enum { TABLES = 3, FEATURES = 5, MOST_KEYS = 90000 };
 
-struct rig {
+struct plan_rig {
     struct budget budget;
     struct account account;
     struct table tables[TABLES];
@@ -29,7 +29,7 @@ static bool shed_nothing(void *context) {
 }
 
 static int set_up(void **state) {
-    struct rig *rig = *state = calloc(1, sizeof *rig);
+    struct plan_rig *rig = *state = calloc(1, sizeof *rig);
     rig->budget = (struct budget){.limit = GIB, .shed = shed_nothing};
     rig->account.budget = &rig->budget;
     for (int i = 0; i < TABLES; i++)
@@ -38,7 +38,7 @@ static int set_up(void **state) {
 }
 
 static int tear_down(void **state) {
-    struct rig *rig = *state;
+    struct plan_rig *rig = *state;
     assert_int_equal(rig->budget.used, 0);
     for (int i = 0; i < TABLES; i++)
         assert_int_equal(rig->tables[i].references, 1);
@@ -47,11 +47,11 @@ static int tear_down(void **state) {
     return 0;
 }
 
-static uint32_t random_below(struct rig *rig, uint32_t bound) {
+static uint32_t random_below(struct plan_rig *rig, uint32_t bound) {
     return (uint32_t)(hash_key(++rig->random, 1) >> 32) % bound;
 }
 
-static void make_features(struct rig *rig, uint32_t most_keys) {
+static void make_features(struct plan_rig *rig, uint32_t most_keys) {
     for (int f = 0; f < FEATURES; f++) {
         uint32_t count = random_below(rig, most_keys);
         uint32_t spread_of_keys = 1U << random_below(rig, 20);
@@ -77,7 +77,7 @@ static void make_features(struct rig *rig, uint32_t most_keys) {
     }
 }
 
-static embc_status try_plan(struct rig *rig, uint32_t threads, struct plan **plan,
+static embc_status try_plan(struct plan_rig *rig, uint32_t threads, struct plan **plan,
                             embc_error *error) {
     struct planner planner = {.seed = hash_key(++rig->random, 2)};
     assert_int_equal(pool_create(threads, &planner.pool, NULL), EMBC_OK);
@@ -87,7 +87,7 @@ static embc_status try_plan(struct rig *rig, uint32_t threads, struct plan **pla
     return status;
 }
 
-static struct plan *make_plan(struct rig *rig, uint32_t threads) {
+static struct plan *make_plan(struct plan_rig *rig, uint32_t threads) {
     struct plan *plan = NULL;
     assert_int_equal(try_plan(rig, threads, &plan, NULL), EMBC_OK);
     return plan;
@@ -109,7 +109,7 @@ static void assert_rows_distinct(const struct batch *batch) {
 }
 
 /* Walks the request in order, and expects each key to be the next use of its row. */
-static void assert_feature_planned(const struct rig *rig, const struct plan *plan, uint32_t f,
+static void assert_feature_planned(const struct plan_rig *rig, const struct plan *plan, uint32_t f,
                                    uint32_t *seen) {
     const struct batch *batch = &plan->batch;
     const struct plan_source *source = &rig->sources[f];
@@ -134,7 +134,7 @@ static void assert_feature_planned(const struct rig *rig, const struct plan *pla
 }
 
 static void a_plan_lists_each_row_once_with_its_uses_in_order(void **state) {
-    struct rig *rig = *state;
+    struct plan_rig *rig = *state;
     for (int round = 0; round < 60; round++) {
         make_features(rig, round < 3 ? MOST_KEYS : 1U << (round % 12));
         struct plan *plan = make_plan(rig, 2);
@@ -150,7 +150,7 @@ static void a_plan_lists_each_row_once_with_its_uses_in_order(void **state) {
 }
 
 static void a_plan_does_not_depend_on_threads_or_the_seed(void **state) {
-    struct rig *rig = *state;
+    struct plan_rig *rig = *state;
     make_features(rig, MOST_KEYS);
     struct plan *one = make_plan(rig, 1);
     struct plan *five = make_plan(rig, 5);
@@ -164,7 +164,7 @@ static void a_plan_does_not_depend_on_threads_or_the_seed(void **state) {
 }
 
 static void a_plan_that_is_refused_memory_holds_none(void **state) {
-    struct rig *rig = *state;
+    struct plan_rig *rig = *state;
     make_features(rig, 20000);
     struct plan *plan;
     embc_error error;

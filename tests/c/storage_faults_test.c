@@ -28,7 +28,7 @@ static embc_status scan(struct store_trial *trial) {
     struct store_view *view;
     TRY(store_trial_cut(trial, 0));
     TRY(store_view_checkpoint(trial->store, &view, &trial->error));
-    return store_trial_check_view(trial, view, &trial->cut);
+    return store_trial_check_view(trial, view, &trial->checkpoint);
 }
 
 static void small_run(struct store_trial *trial) {
@@ -37,9 +37,9 @@ static void small_run(struct store_trial *trial) {
     RETRIED(store_trial_open(trial));
     RETRIED(store_trial_put_some(trial, 12));
     RETRIED(save(trial, NULL));
-    RETRIED(store_drop_table(trial->store, 100, &trial->error)); /* for its merges */
+    RETRIED(store_drop_table(trial->store, 100, &trial->error)); /* for its compactions */
     RETRIED(save(trial, "s"));
-    saved = trial->cut;
+    saved = trial->checkpoint;
     RETRIED(store_trial_check_reads(trial));
     RETRIED(scan(trial));
     RETRIED(store_promote_snapshot(trial->store, "s", &trial->error));
@@ -112,7 +112,7 @@ static void use_damaged(struct store_trial *trial, const char *path) {
 }
 
 static void damage_each_byte(struct store_trial *trial, const char *path) {
-    /* Before the guide's one page are the table's footer, and the end of its properties. */
+    /* Before the hash index's one page are the table's footer, and the end of its properties. */
     enum { TABLE_END = 53 + 4096, UNCHECKED_BYTES = 400 };
     struct bytes file;
     assert_ok(trial, disk_read(path, &file, &trial->error));
@@ -140,12 +140,12 @@ static void a_flipped_bit_never_gives_a_wrong_row(void **state) {
     assert_ok(trial, store_trial_cut(trial, 0));
     for (uint32_t index = 0; index < trial->keys; index++)
         assert_ok(trial, store_trial_put(trial, 1, index, true));
-    trial->cut = trial->now;
+    trial->checkpoint = trial->now;
     assert_ok(trial, store_trial_commit(trial, "s"));
     store_trial_close(trial);
     struct listing files;
     assert_ok(trial, disk_list(store_trial_path(trial, "").text, &files, &trial->error));
-    assert_int_equal(files.count, 5); /* a merged run, one on top, owner, commit and snapshot */
+    assert_int_equal(files.count, 5); /* a compacted file, one on top, owner, commit and snapshot */
     for (int i = 0; i < files.count; i++)
         damage_each_byte(trial, store_trial_path(trial, files.entries[i]->d_name).text);
     listing_free(&files);
@@ -154,7 +154,7 @@ static void a_flipped_bit_never_gives_a_wrong_row(void **state) {
 }
 
 /* As if the second run had been written over the first, and the drive had lost its rows. */
-static void what_a_spare_held_is_never_taken_for_a_row(void **state) {
+static void what_a_recycled_file_held_is_never_taken_for_a_row(void **state) {
     struct store_trial *trial = *state;
     enum { ENTRY_BYTES = 808 };
     struct bytes files[2];
@@ -183,7 +183,7 @@ int main(void) {
         STORE_TEST(a_failed_write_is_a_clean_error),
         STORE_TEST(a_failed_sync_is_a_clean_error),
         STORE_TEST(a_flipped_bit_never_gives_a_wrong_row),
-        STORE_TEST(what_a_spare_held_is_never_taken_for_a_row),
+        STORE_TEST(what_a_recycled_file_held_is_never_taken_for_a_row),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

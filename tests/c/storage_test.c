@@ -47,11 +47,11 @@ static void random_use_matches_the_model(void **state) {
         case 1:
             assert_ok(trial, store_view_checkpoint(trial->store, &view, &trial->error));
             assert_ok(trial, store_trial_put_some(trial, 1000));
-            assert_ok(trial, store_trial_check_view(trial, view, &trial->cut));
+            assert_ok(trial, store_trial_check_view(trial, view, &trial->checkpoint));
             break;
         case 2:
             assert_ok(trial, store_trial_commit(trial, "s"));
-            committed = snapshot = trial->cut;
+            committed = snapshot = trial->checkpoint;
             break;
         case 3:
             store_abandon_checkpoint(trial->store);
@@ -63,7 +63,7 @@ static void random_use_matches_the_model(void **state) {
             break;
         default:
             assert_ok(trial, store_trial_commit(trial, NULL));
-            committed = trial->cut;
+            committed = trial->checkpoint;
             assert_ok(trial, store_trial_check_reads(trial));
         }
     }
@@ -79,7 +79,7 @@ static void put_all(struct store_trial *trial, uint32_t table) {
         assert_ok(trial, store_trial_put(trial, table, index, false));
 }
 
-/* Dropping a table of a small model merges all of its runs. */
+/* Dropping a table of a small model compacts all of its files. */
 static void merge_all(struct store_trial *trial) {
     assert_ok(trial, store_drop_table(trial->store, 100, &trial->error));
 }
@@ -90,10 +90,10 @@ static void expiry_frees_rows_but_not_those_of_an_earlier_cut(void **state) {
     put_all(trial, 1);
     assert_ok(trial, store_trial_cut(trial, 0));
     store_expire(trial->store, 2, trial->now.of[1][1000]);
-    put_all(trial, 2); /* enough for merges */
+    put_all(trial, 2); /* enough for compactions */
     assert_ok(trial, store_trial_commit(trial, "before"));
     merge_all(trial);
-    check_snapshot(trial, "before", &trial->cut);
+    check_snapshot(trial, "before", &trial->checkpoint);
     memset(trial->now.of[1], 0, 1000 * sizeof(uint64_t));
     assert_ok(trial, store_trial_check_reads(trial));
 }
@@ -131,7 +131,7 @@ static void dropping_gives_the_space_back(void **state) {
     assert_true(disk_usage(trial->folder) > 4000000);
     assert_ok(trial, store_delete_snapshot(trial->store, "s", &trial->error));
     await_usage_below(trial, 200000);
-    reopen_at(trial, &trial->cut);
+    reopen_at(trial, &trial->checkpoint);
     store_close(trial->store);
     trial->store = NULL;
     assert_ok(trial, storage_drop_model(trial->storage, "m", &trial->error));
@@ -144,7 +144,7 @@ static void a_view_outlives_its_snapshot(void **state) {
     put_all(trial, 1);
     commit_now(trial, "s");
     static struct stamps held;
-    held = trial->cut;
+    held = trial->checkpoint;
     struct store_view *view;
     struct catalog catalog;
     assert_ok(trial, store_view_snapshot(trial->store, "s", &catalog, &view, &trial->error));

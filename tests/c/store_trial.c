@@ -116,7 +116,7 @@ static embc_status put_around_cut(struct store_trial *trial, uint32_t count) {
         uint32_t index = store_trial_random(trial, trial->keys);
         if (trial->now.of[table][index] <= began) {
             TRY(store_trial_put(trial, table, index, true));
-            trial->cut.of[table][index] = trial->last_stamp;
+            trial->checkpoint.of[table][index] = trial->last_stamp;
         }
         if (store_trial_random(trial, 2))
             TRY(store_trial_put(trial, table, index, false));
@@ -127,7 +127,7 @@ static embc_status put_around_cut(struct store_trial *trial, uint32_t count) {
 
 embc_status store_trial_cut(struct store_trial *trial, uint32_t count) {
     store_begin_checkpoint(trial->store);
-    trial->cut = trial->now;
+    trial->checkpoint = trial->now;
     embc_status status = put_around_cut(trial, count);
     if (status != EMBC_OK)
         store_abandon_checkpoint(trial->store);
@@ -135,7 +135,7 @@ embc_status store_trial_cut(struct store_trial *trial, uint32_t count) {
 }
 
 embc_status store_trial_commit(struct store_trial *trial, const char *snapshot) {
-    struct catalog catalog = {&trial->cut, sizeof trial->cut, trial->last_stamp};
+    struct catalog catalog = {&trial->checkpoint, sizeof trial->checkpoint, trial->last_stamp};
     return store_commit(trial->store, &catalog, snapshot, true, &trial->error);
 }
 

@@ -3,7 +3,7 @@
 #ifndef EMBC_TESTS_STORE_TRIAL_H
 #define EMBC_TESTS_STORE_TRIAL_H
 
-#include "storage/disk.h"
+#include "storage/io/disk.h"
 #include "storage/storage.h"
 
 #include <semaphore.h>
@@ -25,7 +25,7 @@ struct store_trial {
     struct store *store;
     uint32_t keys; /* of each table that are in use */
     uint64_t random, last_stamp;
-    struct stamps now, cut;
+    struct stamps now, checkpoint;
     sem_t room;
     embc_error error;
 };
@@ -53,9 +53,10 @@ embc_status store_trial_put(struct store_trial *, uint32_t table, uint32_t index
                             bool for_checkpoint);
 embc_status store_trial_put_some(struct store_trial *, uint32_t count);
 
-/* Begins a cut, and mixes `count` rows for it with later ones. `cut` is then what it holds. */
+/* Begins a checkpoint, and mixes `count` rows for it with later ones. `checkpoint` is then what it
+ * holds. */
 embc_status store_trial_cut(struct store_trial *, uint32_t count);
-/* Commits the open cut. */
+/* Commits the open checkpoint. */
 embc_status store_trial_commit(struct store_trial *, const char *snapshot);
 
 /* These return an error of storage's, and fail the test on a wrong row. The second closes the view.

@@ -27,10 +27,10 @@ $(OUT)/%_fuzz: $(OBJ)/tests/fuzz/%_fuzz.o $(SHARED_OBJECTS)
 $(OUT)/config_fuzz: $(call objects,daemon/config/*.c daemon/config/*.cc)
 $(OUT)/catalog_fuzz: $(call objects,daemon/model/catalog.c)
 $(OUT)/safetensors_fuzz $(OUT)/manifest_fuzz: $(LIBRARY_OBJECTS)
-$(OUT)/image_fuzz: $(call objects,$(addprefix storage/,image.c runs.c disk.c file.c readahead.c ring.c))
-$(OUT)/image_fuzz: FUZZ_LIBS := -luring -lxxhash
-$(OUT)/guide_fuzz: $(call objects,storage/guide.c storage/entry.c)
-$(OUT)/guide_fuzz: FUZZ_LIBS := -lxxhash
+$(OUT)/commit_fuzz: $(call objects,storage/commit_manifest.c storage/rocksdb/*.c storage/sst/*.c storage/io/*.c)
+$(OUT)/commit_fuzz: FUZZ_LIBS := -luring -lxxhash
+$(OUT)/hash_index_fuzz: $(call objects,storage/sst/hash_index.c storage/sst/entry.c)
+$(OUT)/hash_index_fuzz: FUZZ_LIBS := -lxxhash
 $(OUT)/clicks_fuzz: $(call objects,client/examples/demo/clicks.c)
 $(OUT)/clicks_fuzz: FUZZ_LIBS := -Wl,--wrap=errx,--wrap=fopen
 endif

@@ -21,7 +21,7 @@ def powered(make_daemon, settings=SMALL, sabotage=None):
     daemon = make_daemon(settings, variant="check", start=False)
     power = Power(daemon.folder)
     daemon.configure({"storage.path": power.root / "var" / "store"})
-    # The journal links to each file, which must not keep spares from being written over.
+    # The journal links to each file, which must not keep recycled files from being written over.
     daemon.env |= power.env | {"EMBC_FAULT_SABOTAGE": f"link-check,{sabotage}"}
     return daemon, power
 

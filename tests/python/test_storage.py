@@ -71,7 +71,7 @@ def test_the_page_cache_takes_over_where_direct_io_is_refused(make_daemon):
 
 
 def stored_evenly(daemon, rows):
-    """Even keys have the weight `key`, on disk alone, in several runs."""
+    """Even keys have the weight `key`, on disk alone, in several SST files."""
     client, keys = daemon.connect(), np.random.default_rng(0).permutation(rows) * 2
     table = counting_table(client, dim=1)
     for part in np.array_split(keys, 3):
@@ -84,7 +84,7 @@ def stored_evenly(daemon, rows):
 def test_a_row_that_a_guide_names_by_chance_is_not_taken_for_the_key(daemon):
     client, table = stored_evenly(daemon, 200_000)
     keys = np.arange(200_000) * 2 + 1
-    assert not table.read(keys[:20_000])["weight"].any()  # brings the guides in
+    assert not table.read(keys[:20_000])["weight"].any()  # brings the hash indexes in
     before = client.stats()["disk_read_bytes"]
     assert not table.read(keys[20_000:])["weight"].any()
     assert client.stats()["disk_read_bytes"] > before, "no tag matched by chance"

@@ -1,0 +1,124 @@
+#include "storage/commit_manifest.h"
+
+#include "protocol/base/memory.h"
+#include "protocol/base/util.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "fields are stored as they lie");
+
+static const char magic[8] = "embcache";
+
+/* The files, the watermarks, RocksDB's MANIFEST, the catalog and the checksum follow it. */
+struct manifest_header {
+    char magic[8];
+    uint64_t format;
+    uint64_t step_count;
+    int64_t unix_ns;
+    uint64_t manifest_number;
+    uint64_t file_count, watermark_count, manifest_bytes, catalog_bytes;
+};
+
+struct stored_file {
+    struct sst_metadata metadata;
+    uint64_t number;
+};
+
+void commit_manifest_free(struct commit_manifest *manifest) {
+    live_files_free(&manifest->files);
+    watermarks_free(&manifest->watermarks);
+    free(manifest->catalog.bytes);
+    *manifest = (struct commit_manifest){0};
+}
+
+static uint64_t file_bytes(const struct manifest_header *header) {
+    return sizeof *header + header->file_count * sizeof(struct stored_file) +
+           header->watermark_count * sizeof(struct table_watermark) + header->manifest_bytes +
+           header->catalog_bytes + CHECKSUM_BYTES;
+}
+
+static char *append(char *at, const void *data, size_t size) {
+    return size ? mempcpy(at, data, size) : at;
+}
+
+embc_status commit_manifest_encode(const struct commit_manifest *manifest, struct bytes *bytes,
+                                   embc_error *error) {
+    struct manifest_header header = {.format = STORAGE_FORMAT,
+                                     .step_count = manifest->catalog.step_count,
+                                     .unix_ns = manifest->unix_ns,
+                                     .manifest_number = manifest->files.manifest_number,
+                                     .file_count = manifest->files.count,
+                                     .watermark_count = manifest->watermarks.count,
+                                     .manifest_bytes = manifest->files.manifest.size,
+                                     .catalog_bytes = manifest->catalog.size};
+    memcpy(header.magic, magic, sizeof magic);
+    *bytes = (struct bytes){memory_new(file_bytes(&header), 1), file_bytes(&header)};
+    if (!bytes->data)
+        return FAIL_NO_MEMORY(error, "a commit");
+    char *at = append(bytes->data, &header, sizeof header);
+    for (size_t i = 0; i < manifest->files.count; i++) {
+        struct stored_file file = {sst_file_metadata(manifest->files.items[i].sst),
+                                   manifest->files.items[i].number};
+        at = append(at, &file, sizeof file);
+    }
+    at = append(at, manifest->watermarks.items,
+                manifest->watermarks.count * sizeof(struct table_watermark));
+    at = append(at, manifest->files.manifest.data, manifest->files.manifest.size);
+    append(at, manifest->catalog.bytes, manifest->catalog.size);
+    bytes_set_checksum(*bytes);
+    return EMBC_OK;
+}
+
+static void *take(const char **at, size_t size) {
+    void *copy = memory_new(size, 1);
+    if (copy)
+        memcpy(copy, *at, size);
+    *at += size;
+    return copy;
+}
+
+static bool decode_parts(const struct manifest_header *header, const char *at,
+                         struct sst_registry *registry, struct commit_manifest *manifest) {
+    for (size_t i = 0; i < header->file_count; i++, at += sizeof(struct stored_file)) {
+        struct stored_file stored;
+        memcpy(&stored, at, sizeof stored);
+        struct sst_file *file = sst_file_find(registry, stored.metadata);
+        bool added = file && live_files_add(&manifest->files, file, stored.number);
+        sst_file_unref(file);
+        if (!added)
+            return false;
+    }
+    manifest->watermarks.count = header->watermark_count;
+    manifest->watermarks.items =
+        take(&at, header->watermark_count * sizeof(struct table_watermark));
+    manifest->files.manifest =
+        (struct bytes){take(&at, header->manifest_bytes), header->manifest_bytes};
+    manifest->files.manifest_number = header->manifest_number;
+    manifest->catalog = (struct catalog){take(&at, header->catalog_bytes), header->catalog_bytes,
+                                         header->step_count};
+    manifest->unix_ns = header->unix_ns;
+    return manifest->watermarks.items && manifest->files.manifest.data && manifest->catalog.bytes;
+}
+
+embc_status commit_manifest_decode(struct bytes bytes, const char *path,
+                                   struct sst_registry *registry, struct commit_manifest *manifest,
+                                   embc_error *error) {
+    *manifest = (struct commit_manifest){0};
+    struct manifest_header header;
+    if (bytes.size < sizeof header || memcmp(bytes.data, magic, sizeof magic) != 0)
+        return FAIL(error, EMBC_CORRUPT, "%s is damaged: it is not a commit", path);
+    memcpy(&header, bytes.data, sizeof header);
+    if (header.format != STORAGE_FORMAT)
+        return FAIL(error, EMBC_VERSION, "%s has format %" PRIu64 ", and this build reads %d", path,
+                    header.format, STORAGE_FORMAT);
+    uint64_t largest = max_u64(max_u64(header.file_count, header.watermark_count),
+                               max_u64(header.manifest_bytes, header.catalog_bytes));
+    if (largest > bytes.size || file_bytes(&header) != bytes.size)
+        return FAIL(error, EMBC_CORRUPT, "%s is damaged: its parts do not add up", path);
+    if (decode_parts(&header, (char *)bytes.data + sizeof header, registry, manifest))
+        return EMBC_OK;
+    commit_manifest_free(manifest);
+    return FAIL_NO_MEMORY(error, path);
+}

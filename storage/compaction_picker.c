@@ -1,0 +1,87 @@
+#include "storage/compaction_picker.h"
+
+#include "protocol/base/util.h"
+
+enum {
+    FEWEST_LEVEL0_INPUTS = 4, /* fewer files are not worth a compaction */
+    CROWDED_LEVELS = 20,      /* each level in use costs every read a look at a hash index */
+    FEW_FREE_LEVELS = 16,     /* with fewer empty levels on top, new runs will soon find none */
+};
+
+/* The first level from `level` on that has rows, or LEVEL_COUNT. */
+static unsigned next_used(const struct level_sizes *levels, unsigned level) {
+    while (level < LEVEL_COUNT && !levels->bytes[level])
+        level++;
+    return level;
+}
+
+static unsigned count_used(const struct level_sizes *levels, unsigned end) {
+    unsigned count = 0;
+    for (unsigned level = 1; level < end; level++)
+        count += levels->bytes[level] != 0;
+    return count;
+}
+
+static bool outweighs(uint64_t newer, uint64_t older) {
+    return newer >= older / 8 * 7;
+}
+
+/* A level-0 compaction of `bytes` takes the levels before the one returned along. It must leave
+ * those from `limit` on alone. */
+static unsigned levels_to_take(const struct level_sizes *levels, uint64_t bytes, unsigned limit) {
+    unsigned end = next_used(levels, 1);
+    if (limit == LEVEL_COUNT && outweighs(bytes, level_bytes(levels, 1, LEVEL_COUNT)))
+        return LEVEL_COUNT;
+    limit = (unsigned)min_u64(limit, BOTTOMMOST_LEVEL);
+    if (end <= FEW_FREE_LEVELS) {
+        /* The runs that are made during bottommost compactions land ever closer to level 0. Taking
+         * them together moves them down over the empty levels again. */
+        while (end < limit && levels->bytes[end])
+            end++;
+    } else if (count_used(levels, limit) >= CROWDED_LEVELS) {
+        do {
+            bytes += levels->bytes[end];
+            end = next_used(levels, end + 1);
+        } while (end < limit && levels->bytes[end] <= bytes);
+    }
+    return next_used(levels, end);
+}
+
+static struct compaction pick_level0(const struct level_sizes *levels,
+                                     const struct compaction *bottommost, bool forced) {
+    bool heavy = outweighs(levels->bytes[0], level_bytes(levels, 1, LEVEL_COUNT));
+    if (levels->level0_files < (forced ? 1 : heavy ? FEWEST_LEVEL0_INPUTS : LEVEL0_TRIGGER))
+        return (struct compaction){0};
+    struct compaction compaction = {
+        .level0_files = (unsigned)min_u64(levels->level0_files, MOST_LEVEL0_INPUTS), .first = 1};
+    uint64_t bytes = levels->bytes[0] / levels->level0_files * compaction.level0_files;
+    unsigned limit = bottommost->output ? bottommost->first : LEVEL_COUNT;
+    compaction.end = (unsigned)min_u64(levels_to_take(levels, bytes, limit), limit);
+    compaction.output = compaction.end - 1;
+    compaction.input_bytes = bytes + level_bytes(levels, 1, compaction.end);
+    return compaction;
+}
+
+/* One is due when the newer levels have 9/16 of the bottommost's size. A lower share writes more,
+ * and a higher one leaves more stale rows on disk. It ends after an eighth of the newer bytes, and
+ * the key ranges take turns, so the range whose turn it is has about twice that share. */
+static struct compaction pick_bottommost(const struct level_sizes *levels,
+                                         const struct compaction *level0, bool forced) {
+    unsigned first = next_used(levels, 1);
+    if (first == LEVEL_COUNT || (level0->output && level0->end > first))
+        return (struct compaction){0};
+    uint64_t newer = level_bytes(levels, 1, BOTTOMMOST_LEVEL);
+    if (!forced && newer < levels->bytes[BOTTOMMOST_LEVEL] / 16 * 9)
+        return (struct compaction){0};
+    return (struct compaction){.first = first,
+                               .end = LEVEL_COUNT,
+                               .output = BOTTOMMOST_LEVEL,
+                               .input_bytes = level_bytes(levels, 1, LEVEL_COUNT),
+                               .enough_bytes = forced ? UINT64_MAX : newer / 8};
+}
+
+struct compaction pick_compaction(const struct level_sizes *levels, enum compaction_kind kind,
+                                  const struct compaction *other, bool forced) {
+    return kind == COMPACT_LEVEL0 ? pick_level0(levels, other, forced)
+                                  : pick_bottommost(levels, other, forced);
+}

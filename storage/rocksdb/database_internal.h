@@ -1,0 +1,47 @@
+/* What database.cc and compaction.cc share (C++ only). */
+#ifndef EMBC_STORAGE_ROCKSDB_DATABASE_INTERNAL_H
+#define EMBC_STORAGE_ROCKSDB_DATABASE_INTERNAL_H
+
+#include "storage/rocksdb/database.h"
+#include "storage/rocksdb/file_system.h"
+#include "storage/sst/entry.h"
+
+#include <rocksdb/db.h>
+
+#include <mutex>
+
+namespace embc {
+class KeyRanges;
+}
+
+/* Members are destroyed from the last to the first, so `db` goes before what it uses. */
+struct database {
+    sst_registry *registry;
+    point_reader *reader;    /* or null */
+    std::mutex publish_lock; /* keeps an older list of files from replacing a newer one */
+    std::shared_ptr<embc::FileSystem> files;
+    std::shared_ptr<embc::KeyRanges> key_ranges;
+    std::unique_ptr<rocksdb::Env> env;
+    rocksdb::Options options;
+    std::unique_ptr<rocksdb::DB> db;
+};
+
+namespace embc {
+
+inline stored_row row_of(const rocksdb::Slice &key, const rocksdb::Slice &value) {
+    return entry_row(key.data(), value.data(), value.size());
+}
+
+/* Turns RocksDB's status into ours. The message names the file by its real path. */
+embc_status checked(database *, const rocksdb::Status &, embc_error *);
+
+/* Gives the point reader the database's present files. Until this succeeds, reads go on using the
+ * earlier files, to which the point reader has references. */
+embc_status publish_files(database *, embc_error *);
+
+/* Makes `key_ranges`, and adds it and the compaction filter to `options`. */
+void set_up_compaction(database *);
+
+} // namespace embc
+
+#endif

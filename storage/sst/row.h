@@ -1,0 +1,28 @@
+/* Rows as storage sees them: opaque bytes under a table and a key, with a stamp. These two types
+ * are part of the interface in storage/storage.h. */
+#ifndef EMBC_STORAGE_SST_ROW_H
+#define EMBC_STORAGE_SST_ROW_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* A row that is written, or that a scan gives. */
+struct stored_row {
+    uint32_t table; /* from 1 */
+    uint32_t size;  /* the same for all rows of a table; 48 KiB at most */
+    uint64_t key;
+    uint64_t stamp;
+    const void *bytes;
+};
+
+/* A request for one row. */
+struct row_read {
+    uint32_t table;
+    uint32_t size;
+    uint64_t key;
+    void *bytes;    /* receives the row; may be overwritten even if the row is not found */
+    uint64_t stamp; /* out */
+    bool found;     /* out */
+};
+
+#endif
