@@ -20,4 +20,5 @@ $(RELEASED)/build/shared-demo: $(RELEASED)/built
 .PHONY: test-release
 test-release: test-torch
 	@$(MAKE) -s all $(RELEASED)/build/shared-demo
+	@$(MAKE) -s VARIANT=check build/check/embcached
 	EMBCACHE_RELEASED=$(RELEASED) $(PYTEST) --timeout=900 tests/release

@@ -18,7 +18,10 @@ def test_release_passes_its_own_suites_against_todays_daemon(suite, library, tmp
     programs |= {"libembcache.so": library, "libembcache.a": library}
     for name, tree in programs.items():
         (tmp_path / name).symlink_to(tree.built(name))
-    (tmp_path / "asan").symlink_to(".")
+    # Some tests ask for a daemon into which they can inject faults.
+    (tmp_path / "asan").mkdir()
+    (tmp_path / "asan/embcached").symlink_to(TODAY.built("check/embcached"))
+    (tmp_path / "asan/embctl").symlink_to(RELEASE.built("embctl"))
     chosen = "-m", "not emulator", f"tests/python/test_{suite}.py"
     command = sys.executable, "-m", "pytest", "-q", "--tb=short", *chosen
     env = {"EMBCACHE_BUILD": tmp_path, "PYTHONPATH": ""}
