@@ -65,13 +65,20 @@ SHARED lanes load_some_floats(const void *from, uint32_t count) {
     return _mm512_maskz_loadu_ps((1U << count) - 1, from);
 }
 
+/* The empty asm keeps GCC from fusing the cast and the store into vextractf32x4, which faults even
+ * on lanes that are masked off. */
 SHARED void store_some_floats(void *to, uint32_t count, lanes value) {
-    if (count <= 4)
-        _mm_mask_storeu_ps(to, (1U << count) - 1, _mm512_castps512_ps128(value));
-    else if (count <= 8)
-        _mm256_mask_storeu_ps(to, (1U << count) - 1, _mm512_castps512_ps256(value));
-    else
+    __m256 half = _mm512_castps512_ps256(value);
+    __m128 quarter = _mm512_castps512_ps128(value);
+    if (count <= 4) {
+        __asm__("" : "+v"(quarter));
+        _mm_mask_storeu_ps(to, (1U << count) - 1, quarter);
+    } else if (count <= 8) {
+        __asm__("" : "+v"(half));
+        _mm256_mask_storeu_ps(to, (1U << count) - 1, half);
+    } else {
         _mm512_mask_storeu_ps(to, (1U << count) - 1, value);
+    }
 }
 
 SHARED lane_bits spread_halves(lane_halves halves) {
