@@ -1,11 +1,11 @@
-/* The back end: the memory that holds the cache's rows, and the kernels over it.
+/* The back end: the memory that holds the rows of both tiers, and the kernels over it.
  *
  * One thread calls. Operations may run later and side by side, but their effect is that of running
  * one at a time in the order called. Arrays of descriptions (places, moves, rules, spans) are
  * consumed before a call returns. Buffers, batches and results must stay alive and untouched until
  * a fence set after the call is reached. The CPU back end does everything at once.
  *
- * A row's place is its byte offset in the back end's memory, a multiple of MIN_SLOT_BYTES, and a
+ * A row's place is its byte offset in its tier's memory, a multiple of MIN_SLOT_BYTES, and a
  * multiple of 64 where its slot_bytes is. Operations return nothing, because applying a plan cannot
  * fail half way: a device error logs its cause and ends the process. */
 #ifndef EMBC_BACKEND_H
@@ -61,13 +61,35 @@ struct row_init {
     uint64_t key;
 };
 
+/* Rows of one table that are to get their initial values. */
+struct init_list {
+    const struct row_layout *layout;
+    const struct row_init *rows;
+    uint32_t count;
+};
+
+/* A row's places in the first tier and in the RAM tier. */
+struct tier_move {
+    uint64_t place;
+    uint64_t host_place;
+};
+
+/* Rows of one size that change tiers. */
+struct move_list {
+    const struct tier_move *rows;
+    uint32_t count;
+    uint32_t bytes; /* their slot_bytes */
+};
+
 struct backend;
 
 struct backend_ops {
     void (*destroy)(struct backend *);
 
-    /* Sets the size of the memory for rows. Bytes below both the old and the new size are kept. */
+    /* These set the size of the first tier's memory, and of the RAM tier's. Bytes below both the
+     * old and the new size are kept. */
     embc_status (*resize)(struct backend *, uint64_t bytes, embc_error *);
+    embc_status (*resize_host)(struct backend *, uint64_t bytes, embc_error *);
 
     embc_status (*create_buffer)(struct backend *, enum buffer_kind, size_t bytes, struct buffer *,
                                  embc_error *);
@@ -78,27 +100,41 @@ struct backend_ops {
     embc_status (*attach)(struct backend *, struct batch *, embc_error *);
     void (*detach)(struct backend *, struct batch *);
 
-    /* places: [row_count]. outputs, gradients: [feature_count]. rules, results: [table_count]. */
-    void (*lookup)(struct backend *, const struct batch *, const uint64_t *places,
-                   const struct span *outputs);
+    /* places: [row_count]. outputs, gradients: [feature_count]. rules, results: [table_count].
+     *
+     * A back end that computes on the caller's thread takes these four a slice at a time, so that
+     * the caller can do other work between. `progress` starts as 0, and a call that returns false
+     * is made again with the same arguments. With NULL for `progress`, one call does it all. */
+    bool (*lookup)(struct backend *, const struct batch *, const uint64_t *places,
+                   const struct span *outputs, uint32_t *progress);
     /* The largest magnitude in each table's gradients, or infinity if one is not finite. */
-    void (*inspect)(struct backend *, const struct batch *, const struct span *gradients,
-                    float *largest);
+    bool (*inspect)(struct backend *, const struct batch *, const struct span *gradients,
+                    float *largest, uint32_t *progress);
     /* Each table's sum of g squared over its rows, before weight decay. This and update() come
      * after an inspect() of the same gradients, whose copy of them they may use. */
-    void (*measure)(struct backend *, const struct batch *, const struct span *gradients,
-                    const struct step_rule *rules, double *squared_norms);
-    void (*update)(struct backend *, const struct batch *, const uint64_t *places,
-                   const struct span *gradients, const struct step_rule *rules);
+    bool (*measure)(struct backend *, const struct batch *, const struct span *gradients,
+                    const struct step_rule *rules, double *squared_norms, uint32_t *progress);
+    bool (*update)(struct backend *, const struct batch *, const uint64_t *places,
+                   const struct span *gradients, const struct step_rule *rules, uint32_t *progress);
+
+    /* In one call of those below, no place is written twice. Lists may be empty. */
 
     /* Gives rows their initial weights and state. */
-    void (*initialize)(struct backend *, const struct row_layout *, const struct row_init *,
-                       uint32_t count);
-    /* Copy rows from the staging buffer to their places, and back. */
+    void (*initialize)(struct backend *, const struct init_list *, uint32_t list_count);
+    /* Copy rows from the staging buffer to their places in the first tier, and back. */
     void (*upload)(struct backend *, const struct buffer *staging, const struct row_move *,
                    uint32_t count);
     void (*download)(struct backend *, const struct buffer *staging, const struct row_move *,
                      uint32_t count);
+    /* Copies rows from their places in the RAM tier to the staging buffer. */
+    void (*download_host)(struct backend *, const struct buffer *staging, const struct row_move *,
+                          uint32_t count);
+    /* Copies rows from the first tier to the RAM tier. */
+    void (*demote)(struct backend *, const struct move_list *, uint32_t list_count);
+    /* Copies rows from the RAM tier to the first. They were all demoted before the fence `demoted`
+     * was set, so they can cross the bus while rows that were demoted later go the other way. */
+    void (*promote)(struct backend *, const struct move_list *, uint32_t list_count,
+                    uint64_t demoted);
 
     /* A fence is reached when all operations called before it have ended. Fences are reached in
      * order. One that is not reached at once calls `wake` when it is. 0 is always reached. */

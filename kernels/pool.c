@@ -1,5 +1,6 @@
 #include "kernels/pool.h"
 
+#include "protocol/base/fault.h"
 #include "protocol/base/memory.h"
 #include "protocol/base/util.h"
 
@@ -151,6 +152,14 @@ void pool_destroy(struct pool *pool) {
 
 uint32_t pool_threads(const struct pool *pool) {
     return pool->threads;
+}
+
+/* Threads idle for half a task at the end of a slice, so each gets many. No slice is short. */
+uint32_t pool_slice(const struct pool *pool, uint64_t left) {
+    enum { THREAD_TASKS = 24, FEWEST_TASKS = 64 };
+    uint64_t tasks =
+        fault_sabotaged("long-slices") ? 1 : max_u64(THREAD_TASKS * pool->threads, FEWEST_TASKS);
+    return (uint32_t)(left < 2 * tasks ? left : tasks);
 }
 
 void pool_run(struct pool *pool, uint32_t count, pool_task *task, void *context) {

@@ -24,6 +24,10 @@ uint32_t pool_default_threads(void);
  * thread. */
 void pool_run(struct pool *pool, uint32_t count, pool_task *task, void *context);
 
+/* Long work goes in slices, between which its caller attends to other things. This gives how many
+ * of the tasks that are `left` make the next slice. A task should take 20 to 100 microseconds. */
+uint32_t pool_slice(const struct pool *pool, uint64_t left);
+
 #ifdef __cplusplus
 }
 #endif

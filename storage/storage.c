@@ -110,21 +110,6 @@ struct storage_stats storage_stats(struct storage *storage) {
                                   .direct_io = io_is_direct(storage->io)};
 }
 
-uint64_t storage_headroom_bytes(struct storage *storage) {
-    return writeback_headroom_bytes(storage->buffer);
-}
-
-void storage_retry(struct storage *storage) {
-    struct store *store;
-    pthread_mutex_lock(&storage->lock);
-    TAILQ_FOREACH(store, &storage->stores, turn) {
-        if (retry_is_failing(&store->writing))
-            retry_at_once(&store->writing);
-    }
-    storage_announce(storage);
-    pthread_mutex_unlock(&storage->lock);
-}
-
 embc_status storage_health(struct storage *storage, embc_error *error) {
     embc_status status = EMBC_OK;
     struct store *store;

@@ -93,21 +93,34 @@ struct store_stats store_stats(struct store *);
 
 /* ---- Rows ---- */
 
-/* Quick. Copies a row into the write-back buffer, or returns false if there is no room or
- * compactions are behind: `wake` follows when that may have changed. A row that was taken is never
- * lost while the store is open, whatever the disk does. `for_checkpoint`: see
- * store_begin_checkpoint(); ignored while no checkpoint is open. */
-bool store_put(struct store *, const struct stored_row *, bool for_checkpoint);
+/* Rows on their way into the write-back buffer. Room is reserved first, so that whoever holds the
+ * rows need not let go of them until the store is sure to take them. */
+struct store_write {
+    uint32_t count;
+    uint32_t largest_size; /* no row's size is above this */
+    /* See store_begin_checkpoint(). It is ignored while no checkpoint is open. */
+    bool for_checkpoint;
+    bool background; /* nobody waits for it, so it leaves ample room for evictions */
+    uint32_t private_pages;
+};
 
-/* Quick. How many bytes of rows can be put now while leaving ample room for evictions. */
-uint64_t storage_headroom_bytes(struct storage *);
+/* Quick. Lowers `count` to what there is room for, and sets that room aside. It returns false if
+ * there is none, or compactions are behind: `wake` follows when that may have changed. */
+bool store_reserve(struct store *, struct store_write *);
 
-/* Quick. EMBC_OK, or why the rows that fill the buffer cannot be written at present. Storage keeps
- * trying by itself, and calls `wake` when the answer changes. */
+/* Ends a reservation by copying `count` rows in, which the caller may have lowered, even to 0. It
+ * cannot fail or wait for the disk, and any thread may call. A row that was put is never lost while
+ * the store is open, whatever the disk does. */
+void store_put(struct store *, const struct store_write *, const struct stored_row *rows);
+
+/* Quick. EMBC_OK, or why this store's rows cannot be written at present. Storage keeps trying by
+ * itself, and calls `wake` when the answer changes. */
+embc_status store_health(struct store *, embc_error *);
+/* Quick. The same for the first store that has a failure, if any has. */
 embc_status storage_health(struct storage *, embc_error *);
 
 /* Quick. Has what failed tried again at once. Health is EMBC_OK until that has failed too. */
-void storage_retry(struct storage *);
+void store_retry(struct store *);
 
 struct store_read {
     struct row_read *rows; /* distinct, in any order, which is kept */

@@ -3,6 +3,7 @@
 
 #include "protocol/base/fault.h"
 #include "protocol/base/memory.h"
+#include "protocol/base/util.h"
 #include "storage/sst/point_reader.h"
 
 #include <stdio.h>
@@ -89,19 +90,61 @@ struct store_stats store_stats(struct store *store) {
     return (struct store_stats){store->rows_read, store->rows_written, store->progress};
 }
 
-bool store_put(struct store *store, const struct stored_row *row, bool for_checkpoint) {
+static uint64_t checkpoint_of(const struct store *store, const struct store_write *write) {
+    return write->for_checkpoint ? store->checkpoint.number : 0;
+}
+
+bool store_reserve(struct store *store, struct store_write *write) {
     struct storage *storage = store->storage;
-    bool sealed = false;
+    uint32_t page_rows = writeback_page_rows(write->largest_size);
+    uint32_t pages = (uint32_t)divide_up(write->count, page_rows);
     pthread_mutex_lock(&storage->lock);
-    uint64_t checkpoint = for_checkpoint ? store->checkpoint.number : 0;
-    bool taken = (checkpoint || !compactor_holds_puts(store)) &&
-                 writeback_put(storage->buffer, &store->backlog, row, checkpoint, &sealed);
-    for (int kind = 0; taken && !checkpoint && kind < COMPACTION_KINDS; kind++)
-        store->compactions[kind].put_bytes += sizeof *row + row->size;
+    if (!checkpoint_of(store, write) && compactor_holds_puts(store))
+        pages = 0;
+    write->private_pages = writeback_reserve(storage->buffer, pages, write->background);
     pthread_mutex_unlock(&storage->lock);
-    if (sealed)
-        storage_announce(storage);
-    return taken;
+    write->count = (uint32_t)min_u64(write->count, (uint64_t)write->private_pages * page_rows);
+    return write->count > 0;
+}
+
+/* A page's worth of rows goes in at a time, so it takes one of the reserved pages at most, and
+ * readers do not wait long for the lock. */
+void store_put(struct store *store, const struct store_write *write,
+               const struct stored_row *rows) {
+    struct storage *storage = store->storage;
+    uint32_t page_rows = writeback_page_rows(write->largest_size);
+    bool sealed = false;
+    for (uint32_t page = 0, i = 0; page < write->private_pages; page++) {
+        pthread_mutex_lock(&storage->lock);
+        writeback_unreserve(storage->buffer, 1);
+        uint64_t checkpoint = checkpoint_of(store, write);
+        for (uint64_t end = min_u64(write->count, (uint64_t)i + page_rows); i < end; i++) {
+            sealed |= writeback_put(storage->buffer, &store->backlog, &rows[i], checkpoint);
+            for (int kind = 0; !checkpoint && kind < COMPACTION_KINDS; kind++)
+                store->compactions[kind].put_bytes += sizeof *rows + rows[i].size;
+        }
+        if (sealed)
+            storage_announce(storage);
+        sealed = false;
+        pthread_mutex_unlock(&storage->lock);
+    }
+}
+
+embc_status store_health(struct store *store, embc_error *error) {
+    embc_status status = EMBC_OK;
+    pthread_mutex_lock(&store->storage->lock);
+    if (retry_is_failing(&store->writing))
+        status = FAIL(error, store->writing.error.status, "%s", store->writing.error.message);
+    pthread_mutex_unlock(&store->storage->lock);
+    return status;
+}
+
+void store_retry(struct store *store) {
+    pthread_mutex_lock(&store->storage->lock);
+    if (retry_is_failing(&store->writing))
+        retry_at_once(&store->writing);
+    storage_announce(store->storage);
+    pthread_mutex_unlock(&store->storage->lock);
 }
 
 void store_expire(struct store *store, uint32_t table, uint64_t stamp) {

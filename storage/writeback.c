@@ -36,7 +36,7 @@ struct writeback {
     uint32_t *buckets;
     uint64_t bucket_count;
     struct buffer_page *pages, *free_pages;
-    uint32_t page_count, open_pages;
+    uint32_t page_count, open_pages, reserved_pages;
     _Atomic uint32_t used_pages;
     struct write_batch *batches; /* as many as pages */
     STAILQ_HEAD(, write_batch) free_batches;
@@ -100,10 +100,16 @@ uint64_t writeback_used_bytes(const struct writeback *buffer) {
     return (uint64_t)buffer->used_pages * PAGE_BYTES;
 }
 
-/* Open batches take half of the pages at most, so this is 0 only while some are being written. */
-uint64_t writeback_headroom_bytes(const struct writeback *buffer) {
-    uint32_t limit = buffer->page_count - buffer->page_count / 4;
-    return (limit - min_u64(buffer->used_pages, limit)) * PAGE_BYTES;
+/* Open batches take half of the pages at most, so they alone never keep a writer waiting. */
+uint32_t writeback_reserve(struct writeback *buffer, uint32_t pages, bool background) {
+    uint32_t limit = buffer->page_count - (background ? buffer->page_count / 4 : 0);
+    pages = min_u64(pages, limit - min_u64(buffer->used_pages + buffer->reserved_pages, limit));
+    buffer->reserved_pages += pages;
+    return pages;
+}
+
+void writeback_unreserve(struct writeback *buffer, uint32_t pages) {
+    buffer->reserved_pages -= pages;
 }
 
 static struct buffered_row *entry_at(const struct writeback *buffer, uint32_t place) {
@@ -121,6 +127,10 @@ static uint32_t place_in(const struct writeback *buffer, const struct buffer_pag
 
 static uint32_t entry_bytes(uint64_t size) {
     return (uint32_t)(sizeof(struct buffered_row) + round_up(size, PLACE_BYTES));
+}
+
+uint32_t writeback_page_rows(uint32_t row_size) {
+    return PAGE_BYTES / entry_bytes(row_size);
 }
 
 /* The link to a row's entry, or the end of its bucket. */
@@ -181,11 +191,10 @@ static void seal_largest(struct writeback *buffer) {
         writeback_seal(buffer, largest);
 }
 
-static bool add_page(struct writeback *buffer, struct backlog *backlog, struct write_batch **open,
+static void add_page(struct writeback *buffer, struct backlog *backlog, struct write_batch **open,
                      uint64_t checkpoint) {
     struct buffer_page *page = buffer->free_pages;
-    if (!page)
-        return false;
+    assert(page);
     buffer->free_pages = page->next;
     if (*open) {
         (*open)->last->next = page;
@@ -199,23 +208,21 @@ static bool add_page(struct writeback *buffer, struct backlog *backlog, struct w
     (*open)->pages++;
     buffer->open_pages++;
     buffer->used_pages++;
-    return true;
 }
 
 bool writeback_put(struct writeback *buffer, struct backlog *backlog, const struct stored_row *row,
-                   uint64_t checkpoint, bool *sealed) {
+                   uint64_t checkpoint) {
+    bool sealed = false;
     struct write_batch **open = checkpoint ? &backlog->open_for_checkpoint : &backlog->open;
     uint32_t *link = link_to(buffer, backlog, row->table, row->key);
     if (*link == NOWHERE || batch_at(buffer, *link) != *open) {
         uint32_t bytes = entry_bytes(row->size);
         assert(bytes <= PAGE_BYTES);
         if (!*open || (*open)->last->used_bytes + bytes > PAGE_BYTES) {
-            if (buffer->open_pages >= most_open_pages(buffer->page_count)) {
+            sealed = buffer->open_pages >= most_open_pages(buffer->page_count);
+            if (sealed)
                 seal_largest(buffer);
-                *sealed = true;
-            }
-            if (!add_page(buffer, backlog, open, checkpoint))
-                return false;
+            add_page(buffer, backlog, open, checkpoint);
         }
         uint32_t place = place_in(buffer, (*open)->last, (*open)->last->used_bytes);
         uint32_t next = *link == NOWHERE ? NOWHERE : entry_at(buffer, *link)->next;
@@ -229,7 +236,7 @@ bool writeback_put(struct writeback *buffer, struct backlog *backlog, const stru
     assert(entry->size == row->size);
     entry->stamp = row->stamp;
     memcpy(entry->bytes, row->bytes, row->size);
-    return true;
+    return sealed;
 }
 
 bool writeback_get(const struct writeback *buffer, const struct backlog *backlog,

@@ -39,15 +39,20 @@ void writeback_destroy(struct writeback *);
 uint64_t writeback_memory_bound(uint64_t bytes);
 /* These two need no lock. */
 uint64_t writeback_used_bytes(const struct writeback *);
-uint64_t writeback_headroom_bytes(const struct writeback *);
+uint32_t writeback_page_rows(uint32_t row_size);
+
+/* Sets up to `pages` free pages aside, and returns how many. While there are none, some batch is
+ * sealed or some page is reserved. In the `background`, a quarter of the buffer stays free. */
+uint32_t writeback_reserve(struct writeback *, uint32_t pages, bool background);
+void writeback_unreserve(struct writeback *, uint32_t pages);
 
 void writeback_join(struct writeback *, struct backlog *);
 /* Forgets its rows. */
 void writeback_leave(struct writeback *, struct backlog *);
 
-/* False when it is full; some batch is then sealed. `sealed` is set if this sealed any. */
+/* It may take a free page, so there must be one. Returns whether it sealed any batch. */
 bool writeback_put(struct writeback *, struct backlog *, const struct stored_row *,
-                   uint64_t checkpoint, bool *sealed);
+                   uint64_t checkpoint);
 /* Fills the read, and says whether the row is here. */
 bool writeback_get(const struct writeback *, const struct backlog *, struct row_read *);
 

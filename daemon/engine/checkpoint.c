@@ -23,7 +23,7 @@ static embc_status save_rows(struct job *job) {
         fault_point("checkpoint_sweeping");
         return job_yield(job, save_rows);
     }
-    if (storage_health(engine->storage, &job->error) == EMBC_OK)
+    if (store_health(served->model.store, &job->error) == EMBC_OK)
         return job_wait(job, "its rows to go into the write-back buffer");
     tiering_abandon_checkpoint(engine->tiering, &served->model);
     return job_offload(job, abandon_in_store, job_conclude);
@@ -47,7 +47,7 @@ static embc_status begin(struct job *job) {
 
 embc_status checkpoint_take(struct job *job, job_phase *then) {
     /* The disk may have been mended since the last write failed, so that must not count yet. */
-    storage_retry(job->engine->storage);
+    store_retry(job->served->model.store);
     job->served->then = then;
     return job_next(job, begin);
 }

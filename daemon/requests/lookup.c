@@ -83,7 +83,7 @@ static embc_status launch(struct job *job) {
         return EMBC_OK;
     lookup->launched_ns = monotonic_ns();
     if (plan->attached) {
-        backend->ops->lookup(backend, &plan->batch, plan->placement.places, lookup->outputs);
+        backend->ops->lookup(backend, &plan->batch, plan->placement.places, lookup->outputs, NULL);
         lookup->fence = backend->ops->fence(backend);
     }
     claim_end(job->engine->tiering, &lookup->claim);

@@ -204,7 +204,7 @@ static void apply(struct step *step) {
         step->rules[i].step = plan->tables[i].table->record.info.step + 1;
     if (plan->attached) {
         backend->ops->update(backend, &plan->batch, plan->placement.places, step->gradients,
-                             step->rules);
+                             step->rules, NULL);
         step->fence = backend->ops->fence(backend);
     }
     claim_note_step(job->engine->tiering, &step->claim);
@@ -245,7 +245,7 @@ static embc_status inspect(struct job *job) {
         return EMBC_OK;
     step->launched_ns = monotonic_ns();
     if (step->plan->attached) {
-        backend->ops->inspect(backend, &step->plan->batch, step->gradients, step->largest);
+        backend->ops->inspect(backend, &step->plan->batch, step->gradients, step->largest, NULL);
         step->fence = backend->ops->fence(backend);
     }
     return job_next(job, update);
@@ -284,8 +284,9 @@ static embc_status start_measure(struct job *job) {
     if (!job->reply.norms.items || !step->squared_norms)
         return FAIL_NO_MEMORY(&job->error, "the list of tables");
     if (step->plan->attached) {
-        backend->ops->inspect(backend, batch, step->gradients, step->largest);
-        backend->ops->measure(backend, batch, step->gradients, step->rules, step->squared_norms);
+        backend->ops->inspect(backend, batch, step->gradients, step->largest, NULL);
+        backend->ops->measure(backend, batch, step->gradients, step->rules, step->squared_norms,
+                              NULL);
         step->fence = backend->ops->fence(backend);
     }
     return job_next(job, await_norms);

@@ -51,7 +51,12 @@ enum sweep_end tiering_save_checkpoint(struct tiering *tiering, struct model *mo
                                        struct sweep *position) {
     if (!checkpoint_has_rows(model))
         return SWEEP_DONE;
-    uint64_t headroom_bytes = storage_headroom_bytes(tiering->storage);
+    struct store_write probe = {
+        .count = 1 << 16, .largest_size = 1024, .for_checkpoint = true, .background = true};
+    store_reserve(model->store, &probe);
+    uint64_t headroom_bytes = (uint64_t)probe.count * probe.largest_size;
+    probe.count = 0;
+    store_put(model->store, &probe, NULL);
     struct checkpoint_sweep sweep = {
         tiering, model, headroom_bytes - min_u64(headroom_bytes, tiering->evictions.bytes)};
     struct sweep before = *position;

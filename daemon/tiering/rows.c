@@ -32,9 +32,13 @@ bool save_row(struct tiering *tiering, struct slot *row, const void *bytes) {
     const struct table *table = table_of(tiering, row);
     struct stored_row stored = {table->record.store_id, table->layout.row_bytes, row->key,
                                 row->stamp, bytes};
-    if (!table->dead &&
-        !store_put(table->model->store, &stored, is_for_checkpoint(table->model, row)))
-        return false;
+    struct store_write write = {1, stored.size,
+                                .for_checkpoint = is_for_checkpoint(table->model, row)};
+    if (!table->dead) {
+        if (!store_reserve(table->model->store, &write))
+            return false;
+        store_put(table->model->store, &write, &stored);
+    }
     discard_row(tiering, row);
     return true;
 }
@@ -102,8 +106,9 @@ enum room empty_pages_of(struct tiering *tiering, enum tier tier, uint32_t first
 
 void row_inits_flush(struct tiering *tiering, struct row_inits *inits) {
     if (inits->count)
-        tiering->backend->ops->initialize(tiering->backend, &inits->table->layout, inits->rows,
-                                          inits->count);
+        tiering->backend->ops->initialize(
+            tiering->backend, &(struct init_list){&inits->table->layout, inits->rows, inits->count},
+            1);
     inits->count = 0;
 }
 

@@ -1,7 +1,6 @@
 /* The CPU back end: rows in huge pages, and each operation shared out over the pool and finished
  * before its call returns. It needs no memory beyond the rows, so attach() has nothing to do. */
-#include "kernels/cpu/pieces.h"
-#include "kernels/cpu/routines.h"
+#include "kernels/cpu/state.h"
 #include "kernels/host_buffer.h"
 #include "protocol/base/memory.h"
 #include "protocol/base/util.h"
@@ -10,30 +9,10 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-/* For the costs of pieces: a row in memory costs a cache line at least, and making an initial
- * value costs as much as moving this many bytes. */
-enum { LINE_COST = 64, INITIAL_VALUE_COST = 64, MOVES_AHEAD = 8 };
-
-struct cpu {
-    struct backend backend;
-    const struct cpu_routines *routines;
-    struct pool *pool;
-    char *memory;
-    uint64_t bytes;
-    /* measure()'s sums of the pieces that start inside a table, by task. */
-    struct {
-        uint32_t table;
-        double sum;
-    } partials[MAX_TASKS];
-};
-
-static struct cpu *cpu_of(struct backend *backend) {
-    return CONTAINER_OF(backend, struct cpu, backend);
-}
-
 static void destroy(struct backend *backend) {
     struct cpu *cpu = cpu_of(backend);
     memory_unmap(cpu->memory, cpu->bytes);
+    memory_unmap(cpu->host_memory, cpu->host_bytes);
     free(cpu);
 }
 
@@ -45,6 +24,17 @@ static embc_status resize(struct backend *backend, uint64_t bytes, embc_error *e
                     size_text(bytes).text);
     cpu->memory = memory;
     cpu->bytes = bytes;
+    return EMBC_OK;
+}
+
+static embc_status resize_host(struct backend *backend, uint64_t bytes, embc_error *error) {
+    struct cpu *cpu = cpu_of(backend);
+    char *memory = memory_remap(cpu->host_memory, cpu->host_bytes, bytes);
+    if (!memory)
+        return FAIL(error, EMBC_NO_MEMORY, "out of memory for a cache.host_size of %s",
+                    size_text(bytes).text);
+    cpu->host_memory = memory;
+    cpu->host_bytes = bytes;
     return EMBC_OK;
 }
 
@@ -81,6 +71,14 @@ struct batch_call {
     double *squared_norms;
 };
 
+static bool run(const struct batch_call *call, const struct cpu_operation *operation,
+                uint32_t *progress) {
+    if (progress)
+        return run_slice(call->cpu->pool, operation, progress);
+    run_in_pieces(call->cpu->pool, operation);
+    return true;
+}
+
 static uint32_t feature_dim(const struct batch *batch, uint32_t feature) {
     return batch->tables[batch->features[feature].table].layout->weight.width;
 }
@@ -106,11 +104,12 @@ static void lookup_piece(void *context, struct task_piece piece) {
     });
 }
 
-static void lookup(struct backend *backend, const struct batch *batch, const uint64_t *places,
-                   const struct span *outputs) {
+static bool lookup(struct backend *backend, const struct batch *batch, const uint64_t *places,
+                   const struct span *outputs, uint32_t *progress) {
     struct batch_call call = {cpu_of(backend), batch, .places = places, .spans = outputs};
-    run_in_pieces(call.cpu->pool, &(struct cpu_operation){batch->feature_count, lookup_size,
-                                                          lookup_piece, &call, false});
+    struct cpu_operation operation = {batch->feature_count, lookup_size, lookup_piece, &call,
+                                      false};
+    return run(&call, &operation, progress);
 }
 
 static struct item_size inspect_size(const void *context, uint32_t item) {
@@ -132,13 +131,14 @@ static void inspect_piece(void *context, struct task_piece piece) {
     }
 }
 
-static void inspect(struct backend *backend, const struct batch *batch,
-                    const struct span *gradients, float *largest) {
+static bool inspect(struct backend *backend, const struct batch *batch,
+                    const struct span *gradients, float *largest, uint32_t *progress) {
     struct batch_call call = {cpu_of(backend), batch, .spans = gradients, .largest = largest};
-    for (uint32_t table = 0; table < batch->table_count; table++)
+    for (uint32_t table = 0; !(progress && *progress) && table < batch->table_count; table++)
         largest[table] = 0;
-    run_in_pieces(call.cpu->pool, &(struct cpu_operation){batch->feature_count, inspect_size,
-                                                          inspect_piece, &call, false});
+    struct cpu_operation operation = {batch->feature_count, inspect_size, inspect_piece, &call,
+                                      false};
+    return run(&call, &operation, progress);
 }
 
 static struct item_size step_size(const void *context, uint32_t item) {
@@ -180,20 +180,27 @@ static void measure_piece(void *context, struct task_piece piece) {
     }
 }
 
-static void measure(struct backend *backend, const struct batch *batch,
+/* The pieces' sums are added in the order of the tasks, wherever the slices end. */
+static bool measure(struct backend *backend, const struct batch *batch,
                     const struct span *gradients, const struct step_rule *rules,
-                    double *squared_norms) {
+                    double *squared_norms, uint32_t *progress) {
     struct cpu *cpu = cpu_of(backend);
     struct batch_call call = {cpu, batch, .spans = gradients, .rules = rules,
                               .squared_norms = squared_norms};
-    for (uint32_t table = 0; table < batch->table_count; table++)
+    struct cpu_operation operation = {batch->table_count, step_size, measure_piece, &call, true};
+    uint32_t own_progress = 0;
+    uint32_t *done = progress ? progress : &own_progress;
+    for (uint32_t table = 0; !*done && table < batch->table_count; table++)
         squared_norms[table] = 0;
-    memset(cpu->partials, 0, sizeof cpu->partials);
-    run_in_pieces(cpu->pool, &(struct cpu_operation){batch->table_count, step_size, measure_piece,
-                                                     &call, true});
-    for (uint32_t task = 0; task < MAX_TASKS; task++)
-        if (cpu->partials[task].sum != 0)
-            squared_norms[cpu->partials[task].table] += cpu->partials[task].sum;
+    bool finished;
+    do {
+        memset(cpu->partials, 0, sizeof cpu->partials);
+        finished = run_slice(cpu->pool, &operation, done);
+        for (uint32_t task = 0; task < MAX_SLICE_TASKS; task++)
+            if (cpu->partials[task].sum != 0)
+                squared_norms[cpu->partials[task].table] += cpu->partials[task].sum;
+    } while (!finished && !progress);
+    return finished;
 }
 
 static void update_piece(void *context, struct task_piece piece) {
@@ -202,83 +209,13 @@ static void update_piece(void *context, struct task_piece piece) {
     call->cpu->routines->update(&range);
 }
 
-static void update(struct backend *backend, const struct batch *batch, const uint64_t *places,
-                   const struct span *gradients, const struct step_rule *rules) {
+static bool update(struct backend *backend, const struct batch *batch, const uint64_t *places,
+                   const struct span *gradients, const struct step_rule *rules,
+                   uint32_t *progress) {
     struct batch_call call = {cpu_of(backend), batch, .places = places, .spans = gradients,
                               .rules = rules};
-    run_in_pieces(call.cpu->pool, &(struct cpu_operation){batch->table_count, step_size,
-                                                          update_piece, &call, true});
-}
-
-/* The arguments of an operation on a list of rows. */
-struct rows_call {
-    char *memory;
-    struct item_size size;
-    const struct cpu_routines *routines;
-    const struct row_layout *layout;
-    const struct row_init *inits;
-    const struct row_move *moves;
-    char *staging;
-    bool upload;
-};
-
-static struct item_size rows_size(const void *context, uint32_t item) {
-    (void)item;
-    return ((const struct rows_call *)context)->size;
-}
-
-static void prefetch_row(const char *row, uint32_t bytes) {
-    for (uint32_t at = 0; at < min_u64(bytes, KIB); at += LINE_COST)
-        __builtin_prefetch(row + at);
-}
-
-static void initialize_piece(void *context, struct task_piece piece) {
-    const struct rows_call *call = context;
-    for (uint32_t i = piece.begin; i < piece.end; i++) {
-        if (i + 2 < piece.end)
-            prefetch_row(call->memory + call->inits[i + 2].place, call->layout->row_bytes);
-        call->routines->initialize(call->layout, call->inits[i].key,
-                                   call->memory + call->inits[i].place);
-    }
-}
-
-static void initialize(struct backend *backend, const struct row_layout *layout,
-                       const struct row_init *inits, uint32_t count) {
-    struct cpu *cpu = cpu_of(backend);
-    uint64_t cost = (uint64_t)count * (layout->weight.width * INITIAL_VALUE_COST + LINE_COST);
-    struct rows_call call = {
-        cpu->memory, {count, cost}, cpu->routines, .layout = layout, .inits = inits};
-    run_in_pieces(cpu->pool, &(struct cpu_operation){1, rows_size, initialize_piece, &call, false});
-}
-
-static void move_piece(void *context, struct task_piece piece) {
-    const struct rows_call *call = context;
-    for (uint32_t i = piece.begin; i < piece.end; i++) {
-        const struct row_move *ahead = &call->moves[min_u64(i + MOVES_AHEAD, piece.end - 1)];
-        prefetch_row(call->memory + ahead->place, ahead->bytes);
-        char *row = call->memory + call->moves[i].place;
-        char *staged = call->staging + call->moves[i].offset;
-        memcpy(call->upload ? row : staged, call->upload ? staged : row, call->moves[i].bytes);
-    }
-}
-
-static void move_rows(struct cpu *cpu, const struct buffer *staging, const struct row_move *moves,
-                      uint32_t count, bool upload) {
-    struct rows_call call = {
-        cpu->memory, {count, 0}, .moves = moves, .staging = staging->host, .upload = upload};
-    for (uint32_t i = 0; i < count; i++)
-        call.size.cost += moves[i].bytes + LINE_COST;
-    run_in_pieces(cpu->pool, &(struct cpu_operation){1, rows_size, move_piece, &call, false});
-}
-
-static void upload(struct backend *backend, const struct buffer *staging,
-                   const struct row_move *moves, uint32_t count) {
-    move_rows(cpu_of(backend), staging, moves, count, true);
-}
-
-static void download(struct backend *backend, const struct buffer *staging,
-                     const struct row_move *moves, uint32_t count) {
-    move_rows(cpu_of(backend), staging, moves, count, false);
+    struct cpu_operation operation = {batch->table_count, step_size, update_piece, &call, true};
+    return run(&call, &operation, progress);
 }
 
 static uint64_t fence(struct backend *backend) {
@@ -298,6 +235,7 @@ static void wait_for(struct backend *backend, uint64_t which) {
 static const struct backend_ops cpu_ops = {
     .destroy = destroy,
     .resize = resize,
+    .resize_host = resize_host,
     .create_buffer = create_buffer,
     .destroy_buffer = destroy_buffer,
     .attach = attach,
@@ -306,9 +244,12 @@ static const struct backend_ops cpu_ops = {
     .inspect = inspect,
     .measure = measure,
     .update = update,
-    .initialize = initialize,
-    .upload = upload,
-    .download = download,
+    .initialize = cpu_initialize,
+    .upload = cpu_upload,
+    .download = cpu_download,
+    .download_host = cpu_download_host,
+    .demote = cpu_demote,
+    .promote = cpu_promote,
     .fence = fence,
     .reached = reached,
     .wait = wait_for,

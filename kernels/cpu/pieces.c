@@ -17,30 +17,34 @@ struct boundary {
 
 struct schedule {
     const struct cpu_operation *operation;
-    uint32_t task_count;
-    struct boundary boundaries[MAX_TASKS + 1]; /* task t runs from boundary t up to t + 1 */
+    struct boundary boundaries[MAX_SLICE_TASKS + 1]; /* task t runs from boundary t up to t + 1 */
 };
 
-static void find_boundaries(struct schedule *schedule) {
-    const struct cpu_operation *operation = schedule->operation;
+static uint64_t total_cost(const struct cpu_operation *operation) {
     uint64_t total = 0;
     for (uint32_t item = 0; item < operation->item_count; item++)
         total += operation->size(operation->context, item).cost;
-    uint32_t tasks = min_u64(max_u64(total / TASK_COST, 1), MAX_TASKS);
-    uint64_t share = divide_up(total, tasks);
+    return total;
+}
+
+/* Finds where tasks `first` to `first + count` begin, if each costs `share`. */
+static void find_boundaries(struct schedule *schedule, uint64_t share, uint64_t first,
+                            uint32_t count) {
+    const struct cpu_operation *operation = schedule->operation;
     uint64_t before = 0;
-    uint32_t made = 1;
-    schedule->boundaries[0] = (struct boundary){0, 0};
-    for (uint32_t item = 0; item < operation->item_count && made < tasks; item++) {
+    uint32_t made = 0;
+    if (first == 0)
+        schedule->boundaries[made++] = (struct boundary){0, 0};
+    for (uint32_t item = 0; item < operation->item_count && made <= count; item++) {
         struct item_size size = operation->size(operation->context, item);
-        for (; made < tasks && made * share < before + size.cost; made++) {
-            double fraction = (double)(made * share - before) / (double)size.cost;
+        for (; made <= count && (first + made) * share < before + size.cost; made++) {
+            double fraction = (double)((first + made) * share - before) / (double)size.cost;
             schedule->boundaries[made] = (struct boundary){item, (uint32_t)(fraction * size.units)};
         }
         before += size.cost;
     }
-    schedule->boundaries[made] = (struct boundary){operation->item_count, 0};
-    schedule->task_count = made;
+    while (made <= count)
+        schedule->boundaries[made++] = (struct boundary){operation->item_count, 0};
 }
 
 static void run_pieces(const struct schedule *schedule, uint32_t task) {
@@ -70,9 +74,19 @@ static void run_task(void *context, uint32_t task, uint32_t thread) {
     run_pieces(schedule, task);
 }
 
-void run_in_pieces(struct pool *pool, const struct cpu_operation *operation) {
+bool run_slice(struct pool *pool, const struct cpu_operation *operation, uint32_t *progress) {
+    uint64_t total = total_cost(operation);
+    uint64_t tasks = max_u64(total / TASK_COST, 1);
+    uint32_t count = min_u64(pool_slice(pool, tasks - *progress), MAX_SLICE_TASKS);
     struct schedule schedule;
     schedule.operation = operation;
-    find_boundaries(&schedule);
-    pool_run(pool, schedule.task_count, run_task, &schedule);
+    find_boundaries(&schedule, divide_up(total, tasks), *progress, count);
+    pool_run(pool, count, run_task, &schedule);
+    *progress += count;
+    return *progress == tasks;
+}
+
+void run_in_pieces(struct pool *pool, const struct cpu_operation *operation) {
+    for (uint32_t progress = 0; !run_slice(pool, operation, &progress);) {
+    }
 }

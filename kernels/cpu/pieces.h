@@ -8,7 +8,7 @@
 
 #include "kernels/pool.h"
 
-enum { MAX_TASKS = 1024 };
+enum { MAX_SLICE_TASKS = 1024 };
 
 struct item_size {
     uint32_t units;
@@ -19,7 +19,7 @@ struct task_piece {
     uint32_t item;
     uint32_t begin;
     uint32_t end;  /* above `begin` */
-    uint32_t task; /* only a task's first piece can have a `begin` above 0 */
+    uint32_t task; /* within the slice; only a task's first piece can have a `begin` above 0 */
 };
 
 struct cpu_operation {
@@ -32,6 +32,9 @@ struct cpu_operation {
     bool flush_subnormals;
 };
 
-void run_in_pieces(struct pool *pool, const struct cpu_operation *operation);
+/* Runs a slice of the tasks, from `*progress` on, and says whether they were the last. */
+bool run_slice(struct pool *, const struct cpu_operation *, uint32_t *progress);
+/* Runs them all. */
+void run_in_pieces(struct pool *, const struct cpu_operation *);
 
 #endif

@@ -64,7 +64,7 @@ static uint32_t index_slot(const struct pending_inits *b, uint64_t place) {
     return slot;
 }
 
-void cuda_initialize(struct backend *backend, const struct row_layout *layout,
+static void add_rows(struct backend *backend, const struct row_layout *layout,
                      const struct row_init *rows, uint32_t count) {
     struct cuda *cuda = cuda_of(backend);
     struct pending_inits *b = cuda->inits;
@@ -85,4 +85,9 @@ void cuda_initialize(struct backend *backend, const struct row_layout *layout,
         b->rows[b->count++] = rows[i];
         b->index[slot] = b->count;
     }
+}
+
+void cuda_initialize(struct backend *backend, const struct init_list *lists, uint32_t list_count) {
+    for (uint32_t i = 0; i < list_count; i++)
+        add_rows(backend, lists[i].layout, lists[i].rows, lists[i].count);
 }

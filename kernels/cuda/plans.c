@@ -200,8 +200,9 @@ static struct levels levels_of(const struct cuda_batch *a, enum grid_name first)
 }
 
 /* Outputs in a host buffer are written straight across the bus. */
-void cuda_lookup(struct backend *backend, const struct batch *batch, const uint64_t *places,
-                 const struct span *outputs) {
+bool cuda_lookup(struct backend *backend, const struct batch *batch, const uint64_t *places,
+                 const struct span *outputs, uint32_t *progress) {
+    (void)progress;
     struct cuda *cuda = cuda_begin(backend);
     struct cuda_batch *a = begin(cuda, batch, outputs);
     a->copied = false;
@@ -209,6 +210,7 @@ void cuda_lookup(struct backend *backend, const struct batch *batch, const uint6
     send_features(cuda, batch);
     launch_lookup(streams_use(cuda->streams, COMPUTE), &a->device, is_plain_batch(batch),
                   a->grids[GRID_BAGS], levels_of(a, GRID_LONG_BAGS).of);
+    return true;
 }
 
 static void carve_gradients(struct carver *carver, const struct batch *batch,
@@ -240,10 +242,11 @@ static bool place_copies(struct cuda *cuda, const struct batch *batch,
     return a->gradients != NULL;
 }
 
-void cuda_inspect(struct backend *backend, const struct batch *batch, const struct span *gradients,
-                  float *largest) {
+bool cuda_inspect(struct backend *backend, const struct batch *batch, const struct span *gradients,
+                  float *largest, uint32_t *progress) {
+    (void)progress;
     if (!batch->table_count)
-        return;
+        return true;
     struct cuda *cuda = cuda_begin(backend);
     struct cuda_batch *a = begin(cuda, batch, gradients);
     a->copied = place_copies(cuda, batch, gradients);
@@ -252,6 +255,7 @@ void cuda_inspect(struct backend *backend, const struct batch *batch, const stru
     MUST(cudaMemsetAsync(a->results, 0, batch->table_count * sizeof(uint32_t), stream));
     launch_inspect(stream, &a->device, a->grids[GRID_VALUES], a->results);
     streams_receive(cuda->streams, largest, a->results, batch->table_count * sizeof *largest);
+    return true;
 }
 
 /* Sends the step's rules, and points each feature at the device's copy of its gradient, if any. */
@@ -267,10 +271,11 @@ static void send_step(struct cuda *cuda, const struct batch *batch, const struct
     send(cuda, a->device.tables, a->tables, batch->table_count * sizeof *a->tables);
 }
 
-void cuda_measure(struct backend *backend, const struct batch *batch, const struct span *gradients,
-                  const struct step_rule *rules, double *squared_norms) {
+bool cuda_measure(struct backend *backend, const struct batch *batch, const struct span *gradients,
+                  const struct step_rule *rules, double *squared_norms, uint32_t *progress) {
+    (void)progress;
     if (!batch->table_count)
-        return;
+        return true;
     struct cuda *cuda = cuda_begin(backend);
     struct cuda_batch *a = begin(cuda, batch, gradients);
     send_step(cuda, batch, rules);
@@ -278,14 +283,17 @@ void cuda_measure(struct backend *backend, const struct batch *batch, const stru
                    levels_of(a, GRID_HOT_ROWS).of, a->row_squares, batch->table_count, a->results);
     streams_receive(cuda->streams, squared_norms, a->results,
                     batch->table_count * sizeof *squared_norms);
+    return true;
 }
 
-void cuda_update(struct backend *backend, const struct batch *batch, const uint64_t *places,
-                 const struct span *gradients, const struct step_rule *rules) {
+bool cuda_update(struct backend *backend, const struct batch *batch, const uint64_t *places,
+                 const struct span *gradients, const struct step_rule *rules, uint32_t *progress) {
+    (void)progress;
     struct cuda *cuda = cuda_begin(backend);
     struct cuda_batch *a = begin(cuda, batch, gradients);
     send_places(cuda, batch, places);
     send_step(cuda, batch, rules);
     launch_update(streams_use(cuda->streams, COMPUTE), &a->device, is_plain_batch(batch),
                   a->grids[GRID_ROWS], levels_of(a, GRID_HOT_ROWS).of);
+    return true;
 }

@@ -33,20 +33,19 @@ struct cuda *cuda_begin(struct backend *);
 /* plans.c */
 embc_status cuda_attach(struct backend *, struct batch *, embc_error *);
 void cuda_detach(struct backend *, struct batch *);
-void cuda_lookup(struct backend *, const struct batch *, const uint64_t *places,
-                 const struct span *outputs);
-void cuda_inspect(struct backend *, const struct batch *, const struct span *gradients,
-                  float *largest);
-void cuda_measure(struct backend *, const struct batch *, const struct span *gradients,
-                  const struct step_rule *, double *squared_norms);
-void cuda_update(struct backend *, const struct batch *, const uint64_t *places,
-                 const struct span *gradients, const struct step_rule *);
+bool cuda_lookup(struct backend *, const struct batch *, const uint64_t *places,
+                 const struct span *outputs, uint32_t *progress);
+bool cuda_inspect(struct backend *, const struct batch *, const struct span *gradients,
+                  float *largest, uint32_t *progress);
+bool cuda_measure(struct backend *, const struct batch *, const struct span *gradients,
+                  const struct step_rule *, double *squared_norms, uint32_t *progress);
+bool cuda_update(struct backend *, const struct batch *, const uint64_t *places,
+                 const struct span *gradients, const struct step_rule *, uint32_t *progress);
 
 /* initialize.c */
 struct pending_inits *pending_inits_create(void);
 void pending_inits_launch(struct cuda *);
-void cuda_initialize(struct backend *, const struct row_layout *, const struct row_init *,
-                     uint32_t count);
+void cuda_initialize(struct backend *, const struct init_list *, uint32_t list_count);
 
 /* transfers.c */
 struct device_move *moves_create(void);

@@ -58,7 +58,7 @@ EXPORTED struct kernel *kernel_open(size_t rows, size_t dim, const float *gradie
 EXPORTED void kernel_step(struct kernel *k) {
     k->rule.step++;
     k->backend->ops->update(k->backend, &k->batch, k->places, &(struct span){&k->gradients, 0},
-                            &k->rule);
+                            &k->rule, NULL);
 }
 
 EXPORTED void kernel_close(struct kernel *k) {

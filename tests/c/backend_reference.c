@@ -76,7 +76,7 @@ void check_lookup(struct trial *trial) {
     for (uint32_t f = 0; f < trial->feature_count; f++)
         memset(trial_floats(trial, trial->outputs[f]), 0xFF,
                trial_float_count(trial, f) * sizeof(float));
-    backend->ops->lookup(backend, &trial->batch, trial->places, trial->outputs);
+    backend->ops->lookup(backend, &trial->batch, trial->places, trial->outputs, NULL);
     rig_finish(trial->rig);
     for (uint32_t f = 0; f < trial->feature_count; f++) {
         for (uint32_t bag = 0; bag < trial->features[f].bags; bag++)
@@ -220,8 +220,9 @@ void check_step(struct trial *trial) {
     char *before = test_malloc(trial->staging.bytes);
     memcpy(before, trial->staging.host, trial->staging.bytes);
     double squared_norms[TRIAL_TABLES];
-    backend->ops->inspect(backend, &trial->batch, trial->gradients, trial->largest);
-    backend->ops->measure(backend, &trial->batch, trial->gradients, trial->rules, squared_norms);
+    backend->ops->inspect(backend, &trial->batch, trial->gradients, trial->largest, NULL);
+    backend->ops->measure(backend, &trial->batch, trial->gradients, trial->rules, squared_norms,
+                          NULL);
     trial_step(trial);
     for (uint32_t t = 0; t < trial->table_count; t++)
         check_table(trial, t, before, squared_norms[t]);

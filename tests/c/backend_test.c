@@ -211,7 +211,7 @@ static void inspection_finds_a_bad_value_anywhere(void **state) {
     for (size_t i = 0; i < trial_float_count(&trial, 1); i++) {
         float *gradient = trial_floats(&trial, trial.gradients[1]);
         gradient[i] = bad[i % COUNT_OF(bad)];
-        rig.backend->ops->inspect(rig.backend, &trial.batch, trial.gradients, trial.largest);
+        rig.backend->ops->inspect(rig.backend, &trial.batch, trial.gradients, trial.largest, NULL);
         rig_finish(&rig);
         assert_true(trial.largest[0] <= 1);
         assert_true(trial.largest[1] == (isfinite(gradient[i]) ? FP32_MAX : INFINITY));
@@ -382,7 +382,8 @@ static void initial_rows_have_the_same_bits_as_on_the_host(void **state) {
             struct row_init inits[4];
             for (uint32_t i = 0, row = table->first_row; i < table->row_count; i++, row++)
                 inits[i] = (struct row_init){trial.places[row], trial.batch.row_keys[row]};
-            rig.backend->ops->initialize(rig.backend, table->layout, inits, table->row_count);
+            rig.backend->ops->initialize(
+                rig.backend, &(struct init_list){table->layout, inits, table->row_count}, 1);
         }
         trial_download(&trial);
         for (uint32_t row = 0; row < trial.batch.row_count; row++) {
@@ -413,11 +414,11 @@ static uint64_t digest_of_a_large_run(uint32_t threads) {
         check_lookup(&trial);
         check_step(&trial);
     } else {
-        own.backend->ops->lookup(own.backend, &trial.batch, trial.places, trial.outputs);
+        own.backend->ops->lookup(own.backend, &trial.batch, trial.places, trial.outputs, NULL);
         trial_step(&trial);
     }
     double norms[TRIAL_TABLES] = {0};
-    own.backend->ops->measure(own.backend, &trial.batch, trial.gradients, trial.rules, norms);
+    own.backend->ops->measure(own.backend, &trial.batch, trial.gradients, trial.rules, norms, NULL);
     rig_finish(&own);
     uint64_t sum = digest(0, norms, sizeof norms);
     sum = digest(sum, trial.shared.host, trial.shared.bytes);

@@ -294,7 +294,8 @@ void trial_download(struct trial *trial) {
 
 void trial_step(struct trial *trial) {
     struct backend *backend = trial->rig->backend;
-    backend->ops->inspect(backend, &trial->batch, trial->gradients, trial->largest);
-    backend->ops->update(backend, &trial->batch, trial->places, trial->gradients, trial->rules);
+    backend->ops->inspect(backend, &trial->batch, trial->gradients, trial->largest, NULL);
+    backend->ops->update(backend, &trial->batch, trial->places, trial->gradients, trial->rules,
+                         NULL);
     trial_download(trial);
 }

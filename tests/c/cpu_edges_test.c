@@ -23,8 +23,8 @@ static void run_at_the_edge(struct backend_rig *rig, char *edge, uint32_t dim) {
     struct buffer buffer = {BUFFER_HOST, bytes, .host = edge - bytes};
     const struct span span = {&buffer, 0};
     const struct backend_ops *ops = rig->backend->ops;
-    ops->lookup(rig->backend, &trial.batch, trial.places, trial.outputs);
-    ops->lookup(rig->backend, &trial.batch, trial.places, &span);
+    ops->lookup(rig->backend, &trial.batch, trial.places, trial.outputs, NULL);
+    ops->lookup(rig->backend, &trial.batch, trial.places, &span, NULL);
     assert_memory_equal(buffer.host, trial_floats(&trial, trial.outputs[0]), bytes);
     trial.gradients[0] = span;
     trial_step(&trial);

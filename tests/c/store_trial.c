@@ -93,10 +93,13 @@ embc_status store_trial_put(struct store_trial *trial, uint32_t table, uint32_t 
     uint64_t stamp = ++trial->last_stamp;
     fill(bytes, table, index, stamp);
     struct stored_row row = {table + 1, row_bytes[table], key_of(index), stamp, bytes};
-    while (!store_put(trial->store, &row, for_checkpoint)) {
-        TRY(storage_health(trial->storage, &trial->error));
+    const struct store_write one = {1, row.size, .for_checkpoint = for_checkpoint};
+    struct store_write write;
+    for (write = one; !store_reserve(trial->store, &write); write = one) {
+        TRY(store_health(trial->store, &trial->error));
         sem_wait(&trial->room);
     }
+    store_put(trial->store, &write, &row);
     trial->now.of[table][index] = stamp;
     return EMBC_OK;
 }

@@ -164,7 +164,7 @@ static void the_last_row_born_in_a_slot_is_the_one_that_stays(void **state) {
         inits[i] = (struct row_init){(uint64_t)slot * layout.slot_bytes, i};
         moves[slot] = (struct row_move){inits[i].place, slot * layout.slot_bytes, 16};
     }
-    ops->initialize(backend, &layout, inits, NEW_ROWS);
+    ops->initialize(backend, &(struct init_list){&layout, inits, NEW_ROWS}, 1);
     struct buffer found = new_buffer(BUFFER_STAGING, SLOTS * layout.slot_bytes);
     ops->download(backend, &found, moves, SLOTS);
     rig_finish(&rig);
@@ -210,9 +210,9 @@ static void plain_kernels_match_the_reference_and_the_bits_of_the_general_ones(v
     describe_plain_batch(1);
     double norms[TRIAL_TABLES];
     check_lookup(&trial);
-    ops->inspect(backend, &trial.batch, trial.gradients, trial.largest);
-    ops->measure(backend, &trial.batch, trial.gradients, trial.rules, norms);
-    ops->update(backend, &trial.batch, trial.places, trial.gradients, trial.rules);
+    ops->inspect(backend, &trial.batch, trial.gradients, trial.largest, NULL);
+    ops->measure(backend, &trial.batch, trial.gradients, trial.rules, norms, NULL);
+    ops->update(backend, &trial.batch, trial.places, trial.gradients, trial.rules, NULL);
     trial_download(&trial);
     assert_memory_equal(trial.staging.host, plain.staging.host, plain.staging.bytes);
     for (uint32_t f = 0; f < trial.feature_count; f++)
@@ -248,9 +248,9 @@ static void device_buffers_start_zeroed_and_give_the_bits_of_host_buffers(void *
     }
     float largest[2];
     memcpy(rows, trial.staging.host, row_bytes);
-    ops->lookup(backend, &trial.batch, trial.places, outputs);
-    ops->inspect(backend, &trial.batch, gradients, largest);
-    ops->update(backend, &trial.batch, trial.places, gradients, trial.rules);
+    ops->lookup(backend, &trial.batch, trial.places, outputs, NULL);
+    ops->inspect(backend, &trial.batch, gradients, largest, NULL);
+    ops->update(backend, &trial.batch, trial.places, gradients, trial.rules, NULL);
     trial_download(&trial);
     copy_now(values, (void *)device.device, bytes);
     for (size_t i = 0; i < row_bytes; i++) {
@@ -284,7 +284,7 @@ static void a_fence_wakes_its_caller(void **state) {
         EMBC_OK);
     struct row_layout layout = row_layout_of("t", &(embc_table_spec){.dim = 4});
     assert_int_equal(ops->resize(own, MIB, NULL), EMBC_OK);
-    ops->initialize(own, &layout, &(struct row_init){0, 0}, 1);
+    ops->initialize(own, &(struct init_list){&layout, &(struct row_init){0, 0}, 1}, 1);
     uint64_t fence = ops->fence(own);
     for (uint64_t start = monotonic_ns(); !wakes && monotonic_ns() - start < 60e9;)
         nanosleep(&(struct timespec){.tv_nsec = 100000}, NULL);
@@ -300,9 +300,9 @@ static void run_whole_step(void) {
     ops->upload(backend, &trial.staging, trial.moves, 2 * trial.batch.row_count);
     for (uint32_t t = 0; t < trial.table_count; t++) {
         struct row_init init = {trial.places[trial.batch.tables[t].first_row], 1};
-        ops->initialize(backend, &trial.layouts[t], &init, 1);
+        ops->initialize(backend, &(struct init_list){&trial.layouts[t], &init, 1}, 1);
     }
-    ops->lookup(backend, &trial.batch, trial.places, trial.outputs);
+    ops->lookup(backend, &trial.batch, trial.places, trial.outputs, NULL);
     rig_finish(&rig);
     trial_step(&trial);
 }

@@ -98,8 +98,10 @@ static void place_rows(struct setup *s) {
     MUST(backend->ops->resize(backend, slots * layout->slot_bytes, &error));
     for (uint64_t row = 0; row < batch->row_count; row++) {
         s->plan->placement.places[row] = row * SCATTER % slots * layout->slot_bytes;
-        backend->ops->initialize(backend, layout,
-                                 &(struct row_init){s->plan->placement.places[row], row}, 1);
+        backend->ops->initialize(
+            backend,
+            &(struct init_list){layout, &(struct row_init){s->plan->placement.places[row], row}, 1},
+            1);
     }
     batch->places_version = 1;
     size_t bytes = (size_t)batch->features[0].bag_count * layout->weight.width * sizeof(float);
@@ -128,11 +130,12 @@ static double time_operation(struct setup *s, enum operation operation) {
     uint64_t start = monotonic_ns();
     for (uint32_t i = 0; i < repeats; i++) {
         if (operation == LOOKUP)
-            backend->ops->lookup(backend, batch, s->plan->placement.places, s->spans);
+            backend->ops->lookup(backend, batch, s->plan->placement.places, s->spans, NULL);
         else if (operation == INSPECT)
-            backend->ops->inspect(backend, batch, s->spans, s->largest);
+            backend->ops->inspect(backend, batch, s->spans, s->largest, NULL);
         else
-            backend->ops->update(backend, batch, s->plan->placement.places, s->spans, s->rules);
+            backend->ops->update(backend, batch, s->plan->placement.places, s->spans, s->rules,
+                                 NULL);
     }
     finish(s->bench);
     return seconds_since(start) / repeats;

@@ -137,7 +137,8 @@ static void prefetch(const struct training_job *job, uint32_t step) {
 /* The smallest kernel there is, from this process. */
 static void take_a_turn(const struct bench *bench) {
     struct row_layout layout = row_layout_of("t", &(embc_table_spec){.dim = 4});
-    bench->backend->ops->initialize(bench->backend, &layout, &(struct row_init){0, 0}, 1);
+    bench->backend->ops->initialize(bench->backend,
+                                    &(struct init_list){&layout, &(struct row_init){0, 0}, 1}, 1);
     finish(bench);
 }
 
