@@ -1,6 +1,7 @@
 /* The CUDA back end: its life, its memory and its table of operations. */
 #include "kernels/cuda/state.h"
 
+#include "kernels/cuda/moves.h"
 #include "protocol/base/memory.h"
 #include "protocol/base/util.h"
 
@@ -14,18 +15,12 @@ struct cuda *cuda_of(struct backend *backend) {
     return cuda;
 }
 
-struct cuda *cuda_begin(struct backend *backend) {
-    struct cuda *cuda = cuda_of(backend);
-    pending_inits_launch(cuda);
-    return cuda;
-}
-
 static struct streams *streams_of(struct backend *backend) {
     return CONTAINER_OF(backend, struct cuda, backend)->streams;
 }
 
 static uint64_t cuda_fence(struct backend *backend) {
-    return streams_fence(cuda_begin(backend)->streams);
+    return streams_fence(cuda_of(backend)->streams);
 }
 
 static bool cuda_reached(struct backend *backend, uint64_t fence) {
@@ -40,8 +35,9 @@ static void free_cuda(struct cuda *cuda) {
     blocks_free_idle(&cuda->blocks);
     streams_destroy(cuda->streams);
     row_memory_destroy(&cuda->gpu, &cuda->rows);
-    free(cuda->inits);
-    free(cuda->moves);
+    host_rows_resize(&cuda->host_rows, 0, NULL);
+    scratch_destroy(&cuda->scratch);
+    free(cuda->groups);
     free(cuda);
 }
 
@@ -50,10 +46,16 @@ static void cuda_destroy(struct backend *backend) {
 }
 
 static embc_status cuda_resize(struct backend *backend, uint64_t bytes, embc_error *error) {
-    struct cuda *cuda = cuda_begin(backend);
+    struct cuda *cuda = cuda_of(backend);
     streams_wait(cuda->streams, streams_fence(cuda->streams));
     blocks_free_idle(&cuda->blocks);
     return row_memory_resize(&cuda->gpu, &cuda->rows, bytes, error);
+}
+
+static embc_status cuda_resize_host(struct backend *backend, uint64_t bytes, embc_error *error) {
+    struct cuda *cuda = cuda_of(backend);
+    streams_wait(cuda->streams, streams_fence(cuda->streams));
+    return host_rows_resize(&cuda->host_rows, bytes, error);
 }
 
 static embc_status create_device_buffer(struct cuda *cuda, size_t bytes, struct buffer *buffer,
@@ -93,6 +95,7 @@ static void cuda_destroy_buffer(struct backend *backend, struct buffer *buffer) 
 static const struct backend_ops cuda_ops = {
     .destroy = cuda_destroy,
     .resize = cuda_resize,
+    .resize_host = cuda_resize_host,
     .create_buffer = cuda_create_buffer,
     .destroy_buffer = cuda_destroy_buffer,
     .attach = cuda_attach,
@@ -104,6 +107,9 @@ static const struct backend_ops cuda_ops = {
     .initialize = cuda_initialize,
     .upload = cuda_upload,
     .download = cuda_download,
+    .download_host = cuda_download_host,
+    .demote = cuda_demote,
+    .promote = cuda_promote,
     .fence = cuda_fence,
     .reached = cuda_reached,
     .wait = cuda_wait,
@@ -114,9 +120,10 @@ static embc_status start(struct cuda *cuda, int ordinal, const struct backend_op
     TRY(gpu_open(&cuda->gpu, ordinal, error));
     TRY(streams_create(&cuda->gpu, options, &cuda->streams, error));
     cuda->blocks = (struct blocks){cuda->streams, .limit = &cuda->backend.request_limit};
-    cuda->inits = pending_inits_create();
-    cuda->moves = moves_create();
-    if (!cuda->inits || !cuda->moves)
+    TRY(scratch_create(&cuda->gpu, &cuda->scratch, error));
+    cuda->pool = options->pool;
+    cuda->groups = memory_new(WINDOW_GROUPS, sizeof *cuda->groups);
+    if (!cuda->groups)
         return FAIL_NO_MEMORY(error, "the CUDA back end");
 
     const struct cudaDeviceProp *properties = &cuda->gpu.properties;
@@ -124,7 +131,7 @@ static embc_status start(struct cuda *cuda, int ordinal, const struct backend_op
     snprintf(cuda->backend.name, sizeof cuda->backend.name, "cuda:%d (%.100s)", ordinal,
              properties->name);
     cuda->backend.device_bytes = properties->totalGlobalMem;
-    cuda->backend.transfer_bytes = SCRATCH_BYTES;
+    cuda->backend.transfer_bytes = cuda->scratch.bytes;
     cuda->backend.request_limit = UINT64_MAX;
     cuda->backend.device_buffers = cuda->gpu.shares_memory;
     memcpy(cuda->backend.gpu_uuid, cuda->gpu.uuid.bytes, sizeof cuda->backend.gpu_uuid);

@@ -81,9 +81,13 @@ void launch_initialize(cudaStream_t stream, char *rows, grid work, const row_lay
            work.job_count, layouts, inits);
 }
 
-void launch_move(cudaStream_t stream, move_leg leg, char *outer, char *packed,
-                 const device_move *moves, uint32_t count, uint32_t mean_bytes) {
+void launch_move(cudaStream_t stream, move_end to, move_end from, const device_move *moves,
+                 uint32_t count, uint32_t mean_bytes, bool crosses_bus) {
+    /* These have up to 512 KiB in flight, which is 10 microseconds of PCIe 5. */
+    constexpr uint32_t BUS_BLOCKS = 64, MOST_BLOCKS = 4096;
     uint32_t quads = mean_bytes / sizeof(uint4);
     uint32_t blocks = (count + groups_per_block(quads) - 1) / groups_per_block(quads);
-    launch(stream, move_rows, blocks, BLOCK_THREADS, leg, outer, packed, moves, count, quads);
+    uint32_t most = crosses_bus ? BUS_BLOCKS : MOST_BLOCKS;
+    launch(stream, move_rows, blocks < most ? blocks : most, BLOCK_THREADS, to.memory, to.offset,
+           from.memory, from.offset, moves, count, quads);
 }

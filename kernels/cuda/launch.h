@@ -117,13 +117,21 @@ struct device_batch {
     float4 *partials;
 };
 
-/* A row's three addresses on its way between a staging buffer and its slot. */
+/* A row's three offsets on its way between its slot and host memory. */
 struct device_move {
-    struct row_move row;
+    uint64_t place;
+    uint64_t host;   /* in a staging buffer, or in the RAM tier */
     uint32_t packed; /* in the device's scratch memory */
+    uint32_t bytes;
 };
 
-enum move_leg { STAGING_TO_PACKED, PACKED_TO_SLOT, SLOT_TO_PACKED, PACKED_TO_STAGING };
+enum move_offset { BY_PLACE, BY_HOST, BY_PACKED };
+
+/* Where one leg of that way starts or ends: the memory, and which offset applies to it. */
+struct move_end {
+    char *memory;
+    enum move_offset offset;
+};
 
 /* Loads every kernel now, so that no step has to. Fails where there is no code for this GPU. */
 cudaError_t load_kernels(void);
@@ -147,9 +155,9 @@ void launch_update(cudaStream_t, const struct device_batch *, bool plain, struct
 void launch_initialize(cudaStream_t, char *rows, struct grid, const struct row_layout *,
                        const struct row_init *);
 
-/* `outer` is the staging buffer or the rows, whichever the leg names. */
-void launch_move(cudaStream_t, enum move_leg, char *outer, char *packed, const struct device_move *,
-                 uint32_t count, uint32_t mean_bytes);
+/* A leg that crosses the bus gets few blocks, which leaves the GPU to the other kernels. */
+void launch_move(cudaStream_t, struct move_end to, struct move_end from, const struct device_move *,
+                 uint32_t count, uint32_t mean_bytes, bool crosses_bus);
 
 #ifdef __cplusplus
 }

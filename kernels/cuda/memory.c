@@ -103,6 +103,47 @@ void row_memory_destroy(const struct gpu *gpu, struct row_memory *rows) {
     free(rows->extent_bytes);
 }
 
+static cudaError_t pin(struct buffer *buffer) {
+    cudaError_t result = cudaHostRegister(buffer->host, buffer->bytes, cudaHostRegisterMapped);
+    void *address = NULL;
+    if (result == cudaSuccess)
+        MUST(cudaHostGetDevicePointer(&address, buffer->host, 0));
+    buffer->device = (uintptr_t)address;
+    return result;
+}
+
+/* Its memory is not pinned. With a size of 0 it has none. */
+static bool remap_host_rows(struct buffer *rows, uint64_t bytes) {
+    char *memory = bytes ? memory_remap(rows->host, rows->bytes, bytes) : NULL;
+    if (bytes && !memory)
+        return false;
+    if (!bytes)
+        memory_unmap(rows->host, rows->bytes);
+    *rows = (struct buffer){.bytes = bytes, .host = memory, .descriptor = -1};
+    return true;
+}
+
+embc_status host_rows_resize(struct buffer *rows, uint64_t bytes, embc_error *error) {
+    uint64_t before = rows->bytes;
+    if (bytes == before)
+        return EMBC_OK;
+    if (before)
+        MUST(cudaHostUnregister(rows->host));
+    cudaError_t result = remap_host_rows(rows, bytes) ? cudaSuccess : cudaErrorMemoryAllocation;
+    if (result == cudaSuccess && bytes)
+        result = pin(rows);
+    if (result == cudaSuccess)
+        return EMBC_OK;
+    /* What was pinned a moment ago can be pinned again, unless the GPU has failed. */
+    if (bytes < before)
+        MUST(result);
+    remap_host_rows(rows, before);
+    if (before)
+        MUST(pin(rows));
+    return FAIL(error, EMBC_NO_MEMORY, "cannot pin a cache.host_size of %s for the GPU: %s",
+                size_text(bytes).text, cudaGetErrorString(result));
+}
+
 uint64_t gpu_buffer_bytes(const struct gpu *gpu, size_t bytes) {
     bool possible = gpu->shares_memory && bytes <= gpu->properties.totalGlobalMem;
     return possible ? granular(gpu, true, max_u64(bytes, 1)) : bytes;
@@ -141,15 +182,12 @@ embc_status gpu_buffer_create(const struct gpu *gpu, cudaStream_t stream, enum b
     if (kind == BUFFER_DEVICE)
         return create_on_device(gpu, stream, bytes, buffer, error);
     TRY(host_buffer_create(kind, bytes, buffer, error));
-    cudaError_t result = cudaHostRegister(buffer->host, buffer->bytes, cudaHostRegisterMapped);
+    cudaError_t result = pin(buffer);
     if (result != cudaSuccess) {
         host_buffer_destroy(buffer);
         return FAIL(error, EMBC_NO_MEMORY, "cannot pin a buffer of %s for the GPU: %s",
                     size_text(bytes).text, cudaGetErrorString(result));
     }
-    void *address;
-    MUST(cudaHostGetDevicePointer(&address, buffer->host, 0));
-    buffer->device = (uintptr_t)address;
     return EMBC_OK;
 }
 

@@ -20,6 +20,10 @@ embc_status row_memory_resize(const struct gpu *, struct row_memory *, uint64_t 
                               embc_error *);
 void row_memory_destroy(const struct gpu *, struct row_memory *);
 
+/* The RAM tier, which is pinned and mapped for the GPU. Zeroed, it is empty. No work may be using
+ * it, since it may move. On failure the old size stays. */
+embc_status host_rows_resize(struct buffer *, uint64_t bytes, embc_error *);
+
 /* What a device buffer of that size takes. */
 uint64_t gpu_buffer_bytes(const struct gpu *, size_t bytes);
 

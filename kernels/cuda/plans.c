@@ -203,7 +203,7 @@ static struct levels levels_of(const struct cuda_batch *a, enum grid_name first)
 bool cuda_lookup(struct backend *backend, const struct batch *batch, const uint64_t *places,
                  const struct span *outputs, uint32_t *progress) {
     (void)progress;
-    struct cuda *cuda = cuda_begin(backend);
+    struct cuda *cuda = cuda_of(backend);
     struct cuda_batch *a = begin(cuda, batch, outputs);
     a->copied = false;
     send_places(cuda, batch, places);
@@ -247,7 +247,7 @@ bool cuda_inspect(struct backend *backend, const struct batch *batch, const stru
     (void)progress;
     if (!batch->table_count)
         return true;
-    struct cuda *cuda = cuda_begin(backend);
+    struct cuda *cuda = cuda_of(backend);
     struct cuda_batch *a = begin(cuda, batch, gradients);
     a->copied = place_copies(cuda, batch, gradients);
     send_features(cuda, batch);
@@ -276,7 +276,7 @@ bool cuda_measure(struct backend *backend, const struct batch *batch, const stru
     (void)progress;
     if (!batch->table_count)
         return true;
-    struct cuda *cuda = cuda_begin(backend);
+    struct cuda *cuda = cuda_of(backend);
     struct cuda_batch *a = begin(cuda, batch, gradients);
     send_step(cuda, batch, rules);
     launch_measure(streams_use(cuda->streams, COMPUTE), &a->device, a->grids[GRID_ROWS],
@@ -289,7 +289,7 @@ bool cuda_measure(struct backend *backend, const struct batch *batch, const stru
 bool cuda_update(struct backend *backend, const struct batch *batch, const uint64_t *places,
                  const struct span *gradients, const struct step_rule *rules, uint32_t *progress) {
     (void)progress;
-    struct cuda *cuda = cuda_begin(backend);
+    struct cuda *cuda = cuda_of(backend);
     struct cuda_batch *a = begin(cuda, batch, gradients);
     send_places(cuda, batch, places);
     send_step(cuda, batch, rules);

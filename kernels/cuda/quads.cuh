@@ -14,6 +14,8 @@ constexpr bool bounds_sabotaged = false;
 static bool bounds_sabotaged;
 #endif
 
+constexpr uint32_t IN_FLIGHT = 4; /* loads that a lane starts before it waits for the first */
+
 static DEVICE grid_job job_of_block(const grid_job *jobs, uint32_t count) {
     uint32_t low = 0;
     while (count > 1) {

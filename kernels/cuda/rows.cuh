@@ -43,22 +43,32 @@ static __global__ void __launch_bounds__(BLOCK_THREADS)
         clear_gaps(layout, slot);
 }
 
+static DEVICE uint64_t offset_of(const device_move &move, move_offset which) {
+    return which == BY_PLACE ? move.place : which == BY_HOST ? move.host : move.packed;
+}
+
 static __global__ void __launch_bounds__(BLOCK_THREADS)
-    move_rows(move_leg leg, char *outer, char *packed, const device_move *moves, uint32_t count,
-              uint32_t mean_quads) {
-    grid_job work = {0, 0, 0, count};
+    move_rows(char *target, move_offset target_offset, char *source, move_offset source_offset,
+              const device_move *moves, uint32_t count, uint32_t mean_quads) {
     Group group(mean_quads);
-    if (!has_item(work, group.item(work)))
-        return;
-    device_move move = moves[group.item(work)];
-    bool slot = leg == PACKED_TO_SLOT || leg == SLOT_TO_PACKED;
-    bool packing = leg == STAGING_TO_PACKED || leg == SLOT_TO_PACKED;
-    outer += slot ? move.row.place : move.row.offset;
-    packed += move.packed;
-    uint4 *__restrict__ to = (uint4 *)(packing ? packed : outer);
-    const uint4 *__restrict__ from = (const uint4 *)(packing ? outer : packed);
-    for (uint32_t quad = group.lane(); quad < move.row.bytes / sizeof(uint4); quad += group.lanes())
-        to[quad] = from[quad];
+    uint32_t groups = gridDim.x * groups_per_block(mean_quads);
+    for (uint32_t row = group.item({0, 0, 0, count}); row < count; row += groups) {
+        device_move move = moves[row];
+        uint4 *to = (uint4 *)(target + offset_of(move, target_offset));
+        const uint4 *from = (const uint4 *)(source + offset_of(move, source_offset));
+        uint32_t quads = move.bytes / sizeof(uint4), lanes = group.lanes();
+        for (uint32_t quad = group.lane(); quad < quads; quad += IN_FLIGHT * lanes) {
+            uint4 bits[IN_FLIGHT] = {};
+            UNROLL
+            for (uint32_t i = 0; i < IN_FLIGHT; i++)
+                if (quad + i * lanes < quads)
+                    bits[i] = from[quad + i * lanes];
+            UNROLL
+            for (uint32_t i = 0; i < IN_FLIGHT; i++)
+                if (quad + i * lanes < quads)
+                    to[quad + i * lanes] = bits[i];
+        }
+    }
 }
 
 #endif

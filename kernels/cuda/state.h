@@ -4,31 +4,30 @@
 
 #include "kernels/cuda/blocks.h"
 #include "kernels/cuda/memory.h"
+#include "kernels/cuda/scratch.h"
 
-struct pending_inits;
-struct device_move;
+struct move_group;
 
 struct cuda {
     struct backend backend;
     struct gpu gpu;
+    struct pool *pool;
     struct streams *streams;
+    struct scratch scratch;
     struct row_memory rows;
+    struct buffer host_rows; /* the RAM tier */
     struct blocks blocks;
     uint32_t client_buffers;
-    struct pending_inits *inits;
-    struct device_move *moves; /* host memory for the moves of one part of a transfer */
+    struct move_group *groups; /* host memory for the transfer that is being queued */
     struct {
-        const char *low;
-        const char *high;
+        uintptr_t low;
+        uintptr_t high;
         uint64_t fence;
     } downloading; /* downloads may write the staging memory from `low` to `high` until `fence` */
 };
 
 /* Makes this back end's GPU the calling thread's current device. */
 struct cuda *cuda_of(struct backend *);
-
-/* As cuda_of(), and first launches any pending row initialisations, which an operation must see. */
-struct cuda *cuda_begin(struct backend *);
 
 /* plans.c */
 embc_status cuda_attach(struct backend *, struct batch *, embc_error *);
@@ -43,14 +42,16 @@ bool cuda_update(struct backend *, const struct batch *, const uint64_t *places,
                  const struct span *gradients, const struct step_rule *, uint32_t *progress);
 
 /* initialize.c */
-struct pending_inits *pending_inits_create(void);
-void pending_inits_launch(struct cuda *);
 void cuda_initialize(struct backend *, const struct init_list *, uint32_t list_count);
 
 /* transfers.c */
-struct device_move *moves_create(void);
 void cuda_upload(struct backend *, const struct buffer *, const struct row_move *, uint32_t count);
 void cuda_download(struct backend *, const struct buffer *, const struct row_move *,
                    uint32_t count);
+void cuda_download_host(struct backend *, const struct buffer *, const struct row_move *,
+                        uint32_t count);
+void cuda_demote(struct backend *, const struct move_list *, uint32_t list_count);
+void cuda_promote(struct backend *, const struct move_list *, uint32_t list_count,
+                  uint64_t demoted);
 
 #endif

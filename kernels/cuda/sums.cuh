@@ -6,8 +6,6 @@
 
 #include "kernels/cuda/quads.cuh"
 
-constexpr uint32_t IN_FLIGHT = 4; /* loads that a lane starts before it waits for the first */
-
 struct Term {
     char *start;
     float scale;

@@ -1,82 +1,73 @@
-/* Rows on their way in and out. They cross the bus packed, on UP or DOWN, while kernels run. Only
- * the copy between the packed rows and their slots is queued on COMPUTE. */
-#include "kernels/cuda/launch.h"
+/* Rows on their way in and out, from and to a staging buffer or the RAM tier. They cross the bus
+ * packed, on UP or DOWN, while kernels run. Only the copy between the packed rows and their slots
+ * is queued on COMPUTE.
+ *
+ *     inward:   host --UP--> packed --COMPUTE--> slot
+ *     outward:  slot --COMPUTE--> packed --DOWN--> host
+ *
+ * COMPUTE waits for each inward part and DOWN for COMPUTE, so nothing that goes outward overwrites
+ * host memory that an earlier inward transfer has yet to read. The reverse needs a wait of UP's. */
+#include "kernels/cuda/moves.h"
 #include "kernels/cuda/state.h"
-#include "protocol/base/memory.h"
 #include "protocol/base/util.h"
 
-enum {
-    PART_MOVES = 1 << 16,
-    PART_BYTES = 8 << 20,
-    MAX_RUNS = 16, /* with more, the calls would cost more than a kernel that crosses the bus */
-};
+/* With more runs, the calls would cost more than a kernel that crosses the bus. */
+enum { MAX_RUNS = 16 };
 
-_Static_assert(PART_BYTES + PART_MOVES * sizeof(struct device_move) < MAX_SCRATCH_BYTES,
-               "a part fits in the scratch");
-
-/* As much of a transfer as goes at once. Its moves are in cuda->moves. */
-struct transfer_part {
-    uint32_t count;
-    uint32_t bytes;
-    uint32_t runs; /* of rows that follow each other in the staging buffer */
-    const char *low;
-    const char *high;
-    struct device_move *moves; /* on the device, as is `packed` */
-    char *packed;
-};
-
-struct device_move *moves_create(void) {
-    return memory_new(PART_MOVES, sizeof(struct device_move));
-}
-
-static bool starts_run(const struct device_move *moves, uint32_t i) {
-    return i == 0 || moves[i].row.offset != moves[i - 1].row.offset + moves[i - 1].row.bytes;
-}
-
-/* Sends the part's list on `stream`. */
-static struct transfer_part next_part(struct cuda *cuda, enum cuda_stream stream,
-                                      const struct buffer *staging, const struct row_move *rows,
+static struct move_source staged_rows(struct cuda *cuda, const struct row_move *rows,
                                       uint32_t count) {
-    struct transfer_part part = {0};
-    uint64_t low = UINT64_MAX, high = 0;
-    count = min_u64(count, PART_MOVES);
-    do {
-        const struct row_move *row = &rows[part.count];
-        cuda->moves[part.count] = (struct device_move){*row, part.bytes};
-        part.runs += starts_run(cuda->moves, part.count++);
-        part.bytes += row->bytes;
-        low = min_u64(low, row->offset);
-        high = max_u64(high, (uint64_t)row->offset + row->bytes);
-    } while (part.count < count && part.bytes + rows[part.count].bytes <= PART_BYTES);
-    part.low = staging->host + low;
-    part.high = staging->host + high;
-    part.packed = streams_scratch(cuda->streams, part.bytes);
-    part.moves = streams_scratch(cuda->streams, part.count * sizeof *part.moves);
-    streams_send(cuda->streams, stream, part.moves, cuda->moves, part.count * sizeof *part.moves);
-    return part;
+    return (struct move_source){cuda->groups, cuda->pool, rows, .staged_count = count};
 }
 
-static void launch_leg(struct cuda *cuda, enum cuda_stream stream, enum move_leg leg,
-                       uint64_t outer, const struct transfer_part *part) {
-    launch_move(streams_use(cuda->streams, stream), leg, (char *)outer, part->packed, part->moves,
-                part->count, part->bytes / part->count);
+static struct move_source tiered_rows(struct cuda *cuda, const struct move_list *lists,
+                                      uint32_t count) {
+    return (struct move_source){cuda->groups, cuda->pool, .lists = lists, .list_count = count};
 }
 
-static void cross_bus(struct cuda *cuda, enum cuda_stream way, const struct buffer *staging,
+static void launch_leg(struct cuda *cuda, enum cuda_stream stream, struct move_end to,
+                       struct move_end from, const struct transfer_part *part) {
+    launch_move(streams_use(cuda->streams, stream), to, from, part->moves, part->count,
+                part->bytes / part->count, stream != COMPUTE);
+}
+
+static struct move_end slots_of(const struct cuda *cuda) {
+    return (struct move_end){(char *)cuda->rows.start, BY_PLACE};
+}
+
+static struct move_end packed_of(const struct transfer_part *part) {
+    return (struct move_end){part->packed, BY_PACKED};
+}
+
+static bool starts_run(const struct transfer_part *part, uint32_t g) {
+    return g == 0 || part->groups[g].low != part->groups[g - 1].high;
+}
+
+static bool has_few_runs(const struct transfer_part *part) {
+    uint32_t runs = 0;
+    for (uint32_t g = 0; g < part->group_count; g++) {
+        runs += starts_run(part, g);
+        if (!part->groups[g].contiguous || runs > MAX_RUNS)
+            return false;
+    }
+    return true;
+}
+
+static void cross_bus(struct cuda *cuda, enum cuda_stream way, const struct buffer *memory,
                       const struct transfer_part *part) {
-    if (part->runs > MAX_RUNS) {
-        launch_leg(cuda, way, way == UP ? STAGING_TO_PACKED : PACKED_TO_STAGING, staging->device,
-                   part);
+    if (!has_few_runs(part)) {
+        struct move_end host = {(char *)memory->device, BY_HOST};
+        launch_leg(cuda, way, way == UP ? packed_of(part) : host,
+                   way == UP ? host : packed_of(part), part);
         return;
     }
     cudaStream_t stream = streams_use(cuda->streams, way);
-    for (uint32_t i = 0; i < part->count;) {
-        char *host = staging->host + cuda->moves[i].row.offset;
-        char *device = part->packed + cuda->moves[i].packed;
+    for (uint32_t g = 0; g < part->group_count;) {
+        char *host = memory->host + part->groups[g].low;
+        char *device = part->packed + part->groups[g].packed;
         size_t bytes = 0;
         do
-            bytes += cuda->moves[i++].row.bytes;
-        while (i < part->count && !starts_run(cuda->moves, i));
+            bytes += part->groups[g++].bytes;
+        while (g < part->group_count && !starts_run(part, g));
         if (way == UP)
             MUST(cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, stream));
         else
@@ -84,43 +75,96 @@ static void cross_bus(struct cuda *cuda, enum cuda_stream way, const struct buff
     }
 }
 
+/* ---- What downloads are still writing ---- */
+
 static bool is_downloading(struct cuda *cuda) {
     return !streams_reached(cuda->streams, cuda->downloading.fence);
 }
 
-void cuda_upload(struct backend *backend, const struct buffer *staging, const struct row_move *rows,
-                 uint32_t count) {
-    struct cuda *cuda = cuda_begin(backend);
-    for (uint32_t done = 0; done < count;) {
-        struct transfer_part part = next_part(cuda, UP, staging, rows + done, count - done);
-        if (is_downloading(cuda) && part.low < cuda->downloading.high &&
-            cuda->downloading.low < part.high)
+static void note_download(struct cuda *cuda, const struct buffer *staging,
+                          const struct transfer_part *part) {
+    if (!is_downloading(cuda)) {
+        cuda->downloading.low = UINTPTR_MAX;
+        cuda->downloading.high = 0;
+    }
+    uintptr_t start = (uintptr_t)staging->host;
+    for (uint32_t g = 0; g < part->group_count; g++) {
+        cuda->downloading.low = min_u64(cuda->downloading.low, start + part->groups[g].low);
+        cuda->downloading.high = max_u64(cuda->downloading.high, start + part->groups[g].high);
+    }
+    cuda->downloading.fence = streams_covering_fence(cuda->streams);
+}
+
+static bool meets_download(struct cuda *cuda, const struct buffer *staging,
+                           const struct transfer_part *part) {
+    uintptr_t start = (uintptr_t)staging->host;
+    for (uint32_t g = 0; is_downloading(cuda) && g < part->group_count; g++)
+        if (start + part->groups[g].low < cuda->downloading.high &&
+            cuda->downloading.low < start + part->groups[g].high)
+            return true;
+    return false;
+}
+
+/* ---- The operations ---- */
+
+static void move_inward(struct cuda *cuda, const struct buffer *memory, struct move_source rows) {
+    struct scratch_ring *ring = &cuda->scratch.inward;
+    for (struct transfer_part part; moves_next_part(&rows, cuda->streams, ring, &part);) {
+        if (part.groups->staged && meets_download(cuda, memory, &part))
             streams_order(cuda->streams, DOWN, UP, "cuda_wait_for_download");
-        cross_bus(cuda, UP, staging, &part);
+        cross_bus(cuda, UP, memory, &part);
         streams_order(cuda->streams, UP, COMPUTE, "cuda_wait_for_upload");
-        launch_leg(cuda, COMPUTE, PACKED_TO_SLOT, cuda->rows.start, &part);
-        streams_end_scratch(cuda->streams);
-        done += part.count;
+        launch_leg(cuda, COMPUTE, slots_of(cuda), packed_of(&part), &part);
+        scratch_release(ring, cuda->streams);
     }
 }
 
-/* It cannot overwrite what an earlier upload has yet to read: COMPUTE has waited for that. */
+/* Rows that are `direct` come from the RAM tier. On DOWN they keep their order with demotions. */
+static void move_outward(struct cuda *cuda, const struct buffer *memory, struct move_source rows) {
+    struct scratch_ring *ring = &cuda->scratch.outward;
+    for (struct transfer_part part; moves_next_part(&rows, cuda->streams, ring, &part);) {
+        if (!rows.direct)
+            launch_leg(cuda, COMPUTE, packed_of(&part), slots_of(cuda), &part);
+        streams_order(cuda->streams, COMPUTE, DOWN, "cuda_wait_for_kernels");
+        if (rows.direct)
+            launch_leg(cuda, DOWN, (struct move_end){(char *)memory->device, BY_HOST},
+                       (struct move_end){(char *)cuda->host_rows.device, BY_PLACE}, &part);
+        else
+            cross_bus(cuda, DOWN, memory, &part);
+        scratch_release(ring, cuda->streams);
+        if (part.groups->staged)
+            note_download(cuda, memory, &part);
+    }
+}
+
+void cuda_upload(struct backend *backend, const struct buffer *staging, const struct row_move *rows,
+                 uint32_t count) {
+    struct cuda *cuda = cuda_of(backend);
+    move_inward(cuda, staging, staged_rows(cuda, rows, count));
+}
+
 void cuda_download(struct backend *backend, const struct buffer *staging,
                    const struct row_move *rows, uint32_t count) {
-    struct cuda *cuda = cuda_begin(backend);
-    for (uint32_t done = 0; done < count;) {
-        struct transfer_part part = next_part(cuda, COMPUTE, staging, rows + done, count - done);
-        launch_leg(cuda, COMPUTE, SLOT_TO_PACKED, cuda->rows.start, &part);
-        streams_order(cuda->streams, COMPUTE, DOWN, "cuda_wait_for_kernels");
-        cross_bus(cuda, DOWN, staging, &part);
-        streams_end_scratch(cuda->streams);
-        done += part.count;
+    struct cuda *cuda = cuda_of(backend);
+    move_outward(cuda, staging, staged_rows(cuda, rows, count));
+}
 
-        bool others = is_downloading(cuda);
-        if (!others || part.low < cuda->downloading.low)
-            cuda->downloading.low = part.low;
-        if (!others || part.high > cuda->downloading.high)
-            cuda->downloading.high = part.high;
-        cuda->downloading.fence = streams_covering_fence(cuda->streams);
-    }
+void cuda_download_host(struct backend *backend, const struct buffer *staging,
+                        const struct row_move *rows, uint32_t count) {
+    struct cuda *cuda = cuda_of(backend);
+    struct move_source source = staged_rows(cuda, rows, count);
+    source.direct = true;
+    move_outward(cuda, staging, source);
+}
+
+void cuda_demote(struct backend *backend, const struct move_list *lists, uint32_t list_count) {
+    struct cuda *cuda = cuda_of(backend);
+    move_outward(cuda, &cuda->host_rows, tiered_rows(cuda, lists, list_count));
+}
+
+void cuda_promote(struct backend *backend, const struct move_list *lists, uint32_t list_count,
+                  uint64_t demoted) {
+    struct cuda *cuda = cuda_of(backend);
+    streams_order_after_fence(cuda->streams, demoted, UP, "cuda_wait_for_demotion");
+    move_inward(cuda, &cuda->host_rows, tiered_rows(cuda, lists, list_count));
 }

@@ -1,5 +1,5 @@
 /* Holds every back end to the same answers. Arguments, if any, name the ones to run: avx512, avx2,
- * portable, cuda. */
+ * portable, cuda. EMBCACHE_TEST_FILTER is a pattern for the names of the tests to run. */
 #include "tests/c/backend_trial.h"
 
 #include "kernels/optimizers.h"
@@ -441,6 +441,13 @@ static void bits_do_not_depend_on_the_thread_count(void **state) {
     assert_int_equal(alone, digest_of_a_large_run(4));
 }
 
+static void rows_keep_their_bytes_through_any_order_of_moves(void **state) {
+    (void)state;
+    new_trial();
+    check_random_moves(&rig, 300, 120);
+    check_random_moves(&rig, 5000, 24);
+}
+
 static void a_shared_buffer_is_zeroed_and_cannot_be_resized(void **state) {
     (void)state;
     new_trial();
@@ -475,8 +482,11 @@ int main(int argc, char **argv) {
         cmocka_unit_test(rounding_follows_the_key_step_array_and_element),
         cmocka_unit_test(initial_rows_have_the_same_bits_as_on_the_host),
         cmocka_unit_test(bits_do_not_depend_on_the_thread_count),
+        cmocka_unit_test(rows_keep_their_bytes_through_any_order_of_moves),
         cmocka_unit_test(a_shared_buffer_is_zeroed_and_cannot_be_resized),
     };
+    if (getenv("EMBCACHE_TEST_FILTER"))
+        cmocka_set_test_filter(getenv("EMBCACHE_TEST_FILTER"));
     static const char *const all[] = {"avx512", "avx2", "portable", "cuda"};
     int failures = 0;
     for (int i = 0; i < (argc > 1 ? argc - 1 : (int)COUNT_OF(all)); i++) {

@@ -80,4 +80,8 @@ void trial_step(struct trial *trial);
 void check_lookup(struct trial *trial);
 void check_step(struct trial *trial);
 
+/* Makes that many random calls of every operation on whole rows, with few fences between them, on
+ * tiers of `slots` rows each. It compares the outcome with that of plain copies in order. */
+void check_random_moves(struct backend_rig *rig, uint32_t slots, uint32_t calls);
+
 #endif

@@ -10,10 +10,13 @@
  *   EMBCACHE_EMULATE_GPU_DRIVER      the driver's CUDA version (the toolkit's)
  *   EMBCACHE_EMULATE_GPU_CAPABILITY  the compute capability (90)
  *   EMBCACHE_EMULATE_GPU_FAULT       the kernel, counted from 1, at which the GPU fails for good
+ *   EMBCACHE_EMULATE_GPU_REGISTERS   the largest host memory that cudaHostRegister() takes
+ *   EMBCACHE_EMULATE_GPU_PINS        the largest that cudaHostAlloc() gives
  *   CUDA_VISIBLE_DEVICES             a list of numbers, as for the real driver */
 #ifndef EMBC_EMULATOR_H
 #define EMBC_EMULATOR_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #ifdef __cplusplus
@@ -31,6 +34,9 @@ struct emulator_counters {
 };
 
 struct emulator_counters emulator_count(void);
+
+/* A held GPU starts no work, so whoever waits for it, or frees memory, waits until it is let go. */
+void emulator_hold(bool held);
 
 #ifdef __cplusplus
 }

@@ -90,6 +90,7 @@ void wait_for_event(cudaStream_t stream, cudaEvent_t event);
 cudaError_t synchronize_stream(Lock &lock, cudaStream_t stream);
 cudaError_t synchronize_event(Lock &lock, cudaEvent_t event);
 cudaError_t synchronize_device(Lock &lock);
+void wait_while_held(Lock &lock);
 
 /* fibers.cc; on the GPU's thread, with the machine unlocked */
 

@@ -118,6 +118,8 @@ Handle &handle_of(uint64_t handle) {
 cudaError_t allocate(Memory kind, size_t bytes, void **address) {
     if (kind == Memory::device && !fits(bytes))
         return cudaErrorMemoryAllocation;
+    if (kind == Memory::pinned && bytes > setting("EMBCACHE_EMULATE_GPU_PINS", UINT64_MAX))
+        return cudaErrorMemoryAllocation;
     size_t rounded = round_up(bytes, PAGE);
     char *start = (char *)map_nothing(0, rounded + PAGE); /* the last page stays closed */
     if (start == MAP_FAILED)
@@ -137,6 +139,8 @@ cudaError_t allocate(Memory kind, size_t bytes, void **address) {
 cudaError_t register_host(void *address, size_t bytes) {
     if (overlaps_region((uintptr_t)address, bytes))
         return cudaErrorHostMemoryAlreadyRegistered;
+    if (bytes > setting("EMBCACHE_EMULATE_GPU_REGISTERS", UINT64_MAX))
+        return cudaErrorMemoryAllocation;
     regions[(uintptr_t)address] = {Memory::registered, bytes, true, nullptr};
     counters.allocations++;
     return recounted();

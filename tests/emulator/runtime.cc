@@ -44,6 +44,14 @@ bool on_device(const void *address) {
     return memory_at(address) == Memory::device || memory_at(address) == Memory::mapped;
 }
 
+/* Freeing may wait for the GPU, and so does while that is held. It may not be relied on to. */
+cudaError_t free_memory(Memory kind, void *address) {
+    return call(true, [&](Lock &lock) {
+        wait_while_held(lock);
+        return address ? release(kind, address) : cudaSuccess;
+    });
+}
+
 int capability() {
     return (int)setting("EMBCACHE_EMULATE_GPU_CAPABILITY", 90);
 }
@@ -158,7 +166,7 @@ cudaError_t cudaMalloc(void **address, size_t bytes) {
 }
 
 cudaError_t cudaFree(void *address) {
-    return call(true, [&] { return address ? release(Memory::device, address) : cudaSuccess; });
+    return free_memory(Memory::device, address);
 }
 
 cudaError_t cudaHostAlloc(void **address, size_t bytes, unsigned flags) {
@@ -168,7 +176,7 @@ cudaError_t cudaHostAlloc(void **address, size_t bytes, unsigned flags) {
 }
 
 cudaError_t cudaFreeHost(void *address) {
-    return call(true, [&] { return address ? release(Memory::pinned, address) : cudaSuccess; });
+    return free_memory(Memory::pinned, address);
 }
 
 cudaError_t cudaHostRegister(void *address, size_t bytes, unsigned flags) {
@@ -177,7 +185,7 @@ cudaError_t cudaHostRegister(void *address, size_t bytes, unsigned flags) {
 }
 
 cudaError_t cudaHostUnregister(void *address) {
-    return call(true, [&] { return release(Memory::registered, address); });
+    return address ? free_memory(Memory::registered, address) : cudaErrorInvalidValue;
 }
 
 cudaError_t cudaHostGetDevicePointer(void **device, void *host, unsigned flags) {
@@ -209,6 +217,11 @@ cudaError_t cudaMemsetAsync(void *address, int value, size_t bytes, cudaStream_t
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags) {
     return call(only(flags, cudaStreamNonBlocking), [&] { *stream = create_stream(); });
+}
+
+/* A priority is a hint, and one out of range is clamped. */
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, int) {
+    return cudaStreamCreateWithFlags(stream, flags);
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {

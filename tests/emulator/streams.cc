@@ -54,6 +54,7 @@ uint64_t last_serial;
 uint64_t kernels_run;
 bool gpu_started;
 bool gpu_busy;
+bool gpu_held;
 
 int current_device() {
     return context_stack().empty() ? 0 : context_stack().back();
@@ -142,7 +143,7 @@ Moment next_goal() {
 void gpu_thread() {
     Lock lock = lock_machine();
     for (;;) {
-        changed.wait(lock, [] { return !wanted.empty(); });
+        changed.wait(lock, [] { return !wanted.empty() && !gpu_held; });
         gpu_busy = true;
         for (Moment goal = next_goal(); goal.stream; goal = next_goal())
             run_until(lock, goal);
@@ -272,4 +273,14 @@ cudaError_t synchronize_device(Lock &lock) {
     return sticky_error;
 }
 
+void wait_while_held(Lock &lock) {
+    changed.wait(lock, [] { return !gpu_held; });
+}
+
 } // namespace emulator
+
+void emulator_hold(bool held) {
+    emulator::Lock lock = emulator::lock_machine();
+    emulator::gpu_held = held;
+    emulator::changed.notify_all();
+}

@@ -11,6 +11,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { ROW_BYTES = 512 };
 
@@ -31,6 +32,8 @@ static int open_backend(void **state) {
 static int close_backend(void **state) {
     (void)state;
     unsetenv("EMBCACHE_EMULATE_GPU_BYTES");
+    unsetenv("EMBCACHE_EMULATE_GPU_REGISTERS");
+    unsetenv("EMBCACHE_EMULATE_GPU_PINS");
     rig_close(&rig);
 #ifdef EMBC_EMULATOR
     struct emulator_counters left = emulator_count();
@@ -136,40 +139,96 @@ static void a_victim_leaves_its_slot_before_the_next_row_comes(void **state) {
     ops->destroy_buffer(backend, &out);
 }
 
-static void a_transfer_may_be_larger_than_the_scratch_memory(void **state) {
+/* Moves `count` rows between slots from `slot` on and the RAM tier, where they lie backwards. */
+static void change_tier(bool promote, uint32_t slot, uint32_t host_slot, uint32_t count,
+                        uint64_t demoted) {
+    struct tier_move *rows = test_malloc(count * sizeof *rows);
+    for (uint32_t i = 0; i < count; i++)
+        rows[i] = (struct tier_move){(uint64_t)(slot + i) * ROW_BYTES,
+                                     (uint64_t)(host_slot + count - 1 - i) * ROW_BYTES};
+    struct move_list list = {rows, count, ROW_BYTES};
+    if (promote)
+        ops->promote(backend, &list, 1, demoted);
+    else
+        ops->demote(backend, &list, 1);
+    test_free(rows);
+}
+
+static void resize_tiers(uint64_t rows, uint64_t host_rows) {
+    assert_int_equal(ops->resize(backend, rows * ROW_BYTES, NULL), EMBC_OK);
+    assert_int_equal(ops->resize_host(backend, host_rows * ROW_BYTES, NULL), EMBC_OK);
+}
+
+/* Under the emulator, no work starts between hold(true) and hold(false), and a wait never ends. */
+static void hold(bool held) {
+#ifdef EMBC_EMULATOR
+    alarm(held ? 120 : 0);
+    emulator_hold(held);
+#endif
+    (void)held;
+}
+
+static void rows_swap_tiers_again_and_again_without_a_wait(void **state) {
     (void)state;
-    enum { ROWS = 56 * MIB / ROW_BYTES, SAMPLES = 56, GAP = ROWS / SAMPLES };
-    assert_int_equal(ops->resize(backend, (uint64_t)ROWS * ROW_BYTES, NULL), EMBC_OK);
-    struct buffer in = numbered_rows(ROWS), out = new_buffer(BUFFER_STAGING, SAMPLES * ROW_BYTES);
+    enum { ROWS = 70, SWAPS = 99 }; /* more fences than there are events for */
+    resize_tiers(ROWS, (SWAPS + 1) * ROWS);
+    struct buffer in = numbered_rows(2 * ROWS), out = new_buffer(BUFFER_STAGING, in.bytes);
+    hold(true);
+    move(ops->upload, &in, 0, ROWS, ROWS, 1);
+    change_tier(false, 0, 0, ROWS, 0);
     move(ops->upload, &in, 0, 0, ROWS, 1);
-    for (uint32_t i = 0; i < SAMPLES; i++)
-        move(ops->download, &out, i * GAP + i, i, 1, 1);
+    for (uint32_t swap = 0; swap < SWAPS; swap++) {
+        uint64_t demoted = ops->fence(backend);
+        change_tier(false, 0, (swap + 1) * ROWS, ROWS, 0);
+        change_tier(true, 0, swap * ROWS, ROWS, demoted);
+    }
+    move(ops->download, &out, 0, ROWS, ROWS, 1);
+    move(ops->download_host, &out, SWAPS * ROWS, 0, ROWS, 1);
+    hold(false);
     rig_finish(&rig);
-    for (uint32_t i = 0; i < SAMPLES; i++)
-        expect_row(&out, i, i * GAP + i);
+    for (uint32_t row = 0; row < 2 * ROWS; row++)
+        expect_row(&out, row, row < ROWS ? ROWS - 1 - row : row);
     ops->destroy_buffer(backend, &in);
     ops->destroy_buffer(backend, &out);
 }
 
-static void the_last_row_born_in_a_slot_is_the_one_that_stays(void **state) {
+static void a_transfer_may_be_larger_than_the_scratch_memory(void **state) {
     (void)state;
-    enum { NEW_ROWS = 150000, SLOTS = 70000 }; /* more than one launch takes */
+    uint32_t rows = (backend->transfer_bytes / 2 + 4 * MIB) / ROW_BYTES;
+    resize_tiers(rows, 0);
+    struct buffer in = numbered_rows(rows), out = new_buffer(BUFFER_STAGING, in.bytes);
+    hold(true);
+    move(ops->upload, &in, 0, 0, rows, 1);
+    move(ops->download, &out, 0, 0, rows, 1);
+    hold(false);
+    rig_finish(&rig);
+    for (uint32_t row = 0; row < rows; row += 61)
+        expect_row(&out, row, row);
+    ops->destroy_buffer(backend, &in);
+    ops->destroy_buffer(backend, &out);
+}
+
+static void more_rows_and_lists_than_one_launch_takes_are_initialised(void **state) {
+    (void)state;
+    enum { ROWS = 300000, LISTS = 1500 };
     embc_table_spec spec = {4, .init = EMBC_UNIFORM, .init_scale = 1};
     struct row_layout layout = row_layout_of("t", &spec);
-    assert_int_equal(ops->resize(backend, SLOTS * layout.slot_bytes, NULL), EMBC_OK);
-    static struct row_init inits[NEW_ROWS];
-    static struct row_move moves[SLOTS];
-    for (uint32_t i = 0; i < NEW_ROWS; i++) {
-        uint32_t slot = i < NEW_ROWS - 10 ? i % SLOTS : 0;
-        inits[i] = (struct row_init){(uint64_t)slot * layout.slot_bytes, i};
-        moves[slot] = (struct row_move){inits[i].place, slot * layout.slot_bytes, 16};
+    assert_int_equal(ops->resize(backend, ROWS * layout.slot_bytes, NULL), EMBC_OK);
+    static struct row_init inits[ROWS];
+    static struct row_move moves[ROWS];
+    static struct init_list lists[LISTS];
+    for (uint32_t i = 0; i < ROWS; i++) {
+        inits[i] = (struct row_init){(uint64_t)i * layout.slot_bytes, i};
+        moves[i] = (struct row_move){inits[i].place, i * layout.slot_bytes, 16};
     }
-    ops->initialize(backend, &(struct init_list){&layout, inits, NEW_ROWS}, 1);
-    struct buffer found = new_buffer(BUFFER_STAGING, SLOTS * layout.slot_bytes);
-    ops->download(backend, &found, moves, SLOTS);
+    for (uint32_t i = 0; i < LISTS; i++)
+        lists[i] = (struct init_list){&layout, inits + i, i < LISTS - 1 ? 1 : ROWS - i};
+    ops->initialize(backend, lists, LISTS);
+    struct buffer found = new_buffer(BUFFER_STAGING, ROWS * layout.slot_bytes);
+    ops->download(backend, &found, moves, ROWS);
     rig_finish(&rig);
-    static char expected[SLOTS * 16];
-    for (uint32_t i = 0; i < NEW_ROWS; i++)
+    static char expected[ROWS * 16];
+    for (uint32_t i = 0; i < ROWS; i++)
         row_initialize(&layout, inits[i].key, expected + inits[i].place);
     assert_memory_equal(found.host, expected, sizeof expected);
     ops->destroy_buffer(backend, &found);
@@ -298,10 +357,13 @@ static void run_whole_step(void) {
     ops->detach(backend, &trial.batch);
     assert_int_equal(ops->attach(backend, &trial.batch, NULL), EMBC_OK);
     ops->upload(backend, &trial.staging, trial.moves, 2 * trial.batch.row_count);
+    struct row_init inits[TRIAL_TABLES];
+    struct init_list lists[TRIAL_TABLES];
     for (uint32_t t = 0; t < trial.table_count; t++) {
-        struct row_init init = {trial.places[trial.batch.tables[t].first_row], 1};
-        ops->initialize(backend, &(struct init_list){&trial.layouts[t], &init, 1}, 1);
+        inits[t] = (struct row_init){trial.places[trial.batch.tables[t].first_row], 1};
+        lists[t] = (struct init_list){&trial.layouts[t], &inits[t], 1};
     }
+    ops->initialize(backend, lists, trial.table_count);
     ops->lookup(backend, &trial.batch, trial.places, trial.outputs, NULL);
     rig_finish(&rig);
     trial_step(&trial);
@@ -357,6 +419,22 @@ static void a_full_gpu_refuses_new_memory_and_still_steps(void **state) {
     check_step(&trial);
     trial_end(&trial);
 }
+
+static void a_ram_tier_that_cannot_be_pinned_keeps_its_size_and_its_rows(void **state) {
+    (void)state;
+    resize_tiers(1, 1);
+    struct buffer staging = numbered_rows(2);
+    move(ops->upload, &staging, 0, 1, 1, 1);
+    change_tier(false, 0, 0, 1, 0);
+    setenv("EMBCACHE_EMULATE_GPU_REGISTERS", "1000000", 1);
+    embc_error error;
+    assert_int_equal(ops->resize_host(backend, 8 * MIB, &error), EMBC_NO_MEMORY);
+    assert_non_null(strstr(error.message, "cannot pin a cache.host_size of 8 MiB"));
+    move(ops->download_host, &staging, 0, 0, 1, 1);
+    rig_finish(&rig);
+    expect_row(&staging, 0, 1);
+    ops->destroy_buffer(backend, &staging);
+}
 #endif
 
 #define TEST(name) cmocka_unit_test_setup_teardown(name, open_backend, close_backend)
@@ -367,7 +445,8 @@ int main(int argc, char **argv) {
         TEST(rows_go_up_down_and_up_again_without_a_fence),
         TEST(a_victim_leaves_its_slot_before_the_next_row_comes),
         TEST(a_transfer_may_be_larger_than_the_scratch_memory),
-        TEST(the_last_row_born_in_a_slot_is_the_one_that_stays),
+        TEST(rows_swap_tiers_again_and_again_without_a_wait),
+        TEST(more_rows_and_lists_than_one_launch_takes_are_initialised),
         TEST(a_row_used_100000_times_and_very_long_bags_match_the_reference),
         TEST(plain_kernels_match_the_reference_and_the_bits_of_the_general_ones),
         TEST(device_buffers_start_zeroed_and_give_the_bits_of_host_buffers),
@@ -375,6 +454,7 @@ int main(int argc, char **argv) {
 #ifdef EMBC_EMULATOR
         TEST(a_step_has_a_fixed_number_of_launches_and_no_allocation_or_sync),
         TEST(a_full_gpu_refuses_new_memory_and_still_steps),
+        TEST(a_ram_tier_that_cannot_be_pinned_keeps_its_size_and_its_rows),
 #endif
     };
     if (argc > 1)

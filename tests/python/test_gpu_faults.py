@@ -209,7 +209,10 @@ def test_a_trainer_that_dies_leaks_no_device_memory(make_daemon):
         ("cuda_wait_for_upload", "rows_go_up_down*", ""),
         ("cuda_wait_for_kernels", "rows_go_up_down*", ""),
         ("cuda_wait_for_download", "rows_go_up_down*", "is not what row"),
-        ("cuda_wait_for_ring", "a_transfer_may_be_larger*", ""),
+        ("cuda_wait_for_demotion", "rows_swap_tiers*", "is not what row"),
+        ("cuda_wait_for_inward_ring", "a_transfer_may_be_larger*", ""),
+        ("cuda_wait_for_outward_ring", "a_transfer_may_be_larger*", ""),
+        ("cuda_wait_for_pinned", "more_rows_and_lists*", ""),
         ("cuda_bounds", "kernels_wait_for_their_plan*", "AddressSanitizer"),
     ],
 )
