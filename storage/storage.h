@@ -179,6 +179,8 @@ embc_status store_verify(struct store *, uint64_t *bytes_checked, embc_error *);
 
 embc_status store_view_snapshot(struct store *, const char *name, struct catalog *,
                                 struct store_view **, embc_error *);
+/* Quick. The most RAM that it takes, besides what storage_memory_bound() counts. */
+uint64_t view_memory_bound(const struct store_view *);
 /* Goes to the start of a table. */
 embc_status view_seek(struct store_view *, uint32_t table, embc_error *);
 /* The next row by unsigned key, valid until the next call; `bytes` is NULL at the table's end. */

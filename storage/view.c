@@ -9,6 +9,7 @@
 struct store_view {
     struct database *database;
     struct database_cursor *cursor;
+    uint64_t memory_bytes;
 };
 
 static embc_status view_manifest(struct store *store, const struct commit_manifest *manifest,
@@ -20,10 +21,12 @@ static embc_status view_manifest(struct store *store, const struct commit_manife
         database_open(store->registry, &manifest->files, NULL, &view->database, error);
     if (status == EMBC_OK)
         status = database_cursor_open(view->database, store_progress(store), &view->cursor, error);
-    if (status == EMBC_OK)
+    if (status == EMBC_OK) {
+        view->memory_bytes = database_memory_bound(view->database);
         *out = view;
-    else
+    } else {
         view_close(view);
+    }
     return status;
 }
 
@@ -47,6 +50,10 @@ embc_status store_view_snapshot(struct store *store, const char *name, struct ca
     }
     commit_manifest_free(&manifest);
     return status;
+}
+
+uint64_t view_memory_bound(const struct store_view *view) {
+    return view->memory_bytes;
 }
 
 embc_status view_seek(struct store_view *view, uint32_t table, embc_error *error) {

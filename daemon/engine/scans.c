@@ -12,6 +12,7 @@ static embc_status close_view(struct job *job) {
 
 static embc_status start_closing(struct job *job) {
     job->served->store_users--;
+    budget_give(&job->served->account, ((struct scan *)job)->charged_bytes);
     return job_offload(job, close_view, job_conclude);
 }
 

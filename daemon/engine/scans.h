@@ -14,6 +14,8 @@ struct scan {
     const struct table_record *table; /* the one that the view is in */
     bool finished;                    /* that table has no more rows */
     bool failed;
+    uint64_t rows_seen;     /* of that table so far, that have not expired */
+    uint64_t charged_bytes; /* to its model's account */
 };
 
 /* It has one reference and no view yet, and keeps the model's store open. NULL when out of memory.

@@ -13,6 +13,12 @@
 /* A request comes back after skipping this many rows, even with none to give. */
 enum { MOST_SKIPPED = 1 << 18 };
 
+static embc_status charge(struct job *job, struct scan *scan, uint64_t bytes) {
+    TRY(budget_take(&job->served->account, bytes, false, "this scan", &job->error));
+    scan->charged_bytes += bytes;
+    return EMBC_OK;
+}
+
 struct scanning {
     struct job job;
     struct scan *scan;
@@ -36,6 +42,11 @@ static embc_status open_view(struct job *job) {
     const struct catalog *tables = snapshot[0] ? &catalog : &served->checkpoint.catalog;
     embc_status status = catalog_decode(tables->bytes, tables->size, &scan->record, &job->error);
     free(catalog.bytes);
+    /* These are most of a catalog with expiry, and a scan has no use for them. */
+    for (uint32_t i = 0; i < scan->record.table_count; i++) {
+        free(scan->record.tables[i].rows_by_stamp);
+        scan->record.tables[i].rows_by_stamp = NULL;
+    }
     return status;
 }
 
@@ -50,6 +61,8 @@ static embc_status opened(struct job *job) {
     const struct model_record *record = &scan->record;
     TRY(job->status);
     TRY(job_wanted(job));
+    TRY(charge(job, scan,
+               view_memory_bound(scan->view) + record->table_count * sizeof *record->tables));
     embc_table_info *items = job->reply.tables.items =
         memory_new(record->table_count, sizeof *items);
     if (!items)
@@ -94,6 +107,17 @@ const struct job_kind open_scan_request = {"open scan", start_opening, JOB_AFTER
 
 /* ---- SCAN ---- */
 
+/* The count is kept apart from the rows, so it shows any that the store has lost. With a long
+ * ttl_steps it still has some that have expired; see row_count.h. */
+static embc_status check_count(const embc_table_info *table, uint64_t rows, embc_error *error) {
+    if (rows == table->rows || (rows < table->rows && table->spec.ttl_steps > STAMP_GROUPS))
+        return EMBC_OK;
+    return FAIL(error, EMBC_CORRUPT,
+                "table \"%s\" has %" PRIu64 " rows, but its files hold %" PRIu64
+                "; embctl verify names any that is damaged",
+                table->name, table->rows, rows);
+}
+
 static embc_status copy_rows(struct job *job) {
     struct scanning *scanning = (struct scanning *)job;
     struct scan *scan = scanning->scan;
@@ -104,6 +128,7 @@ static embc_status copy_rows(struct job *job) {
         TRY(view_seek(scan->view, scanning->table->store_id, &job->error));
         scan->table = scanning->table;
         scan->finished = false;
+        scan->rows_seen = 0;
     }
     uint32_t count = 0;
     for (uint32_t skipped = 0;
@@ -111,8 +136,11 @@ static embc_status copy_rows(struct job *job) {
         struct stored_row row;
         TRY(view_next(scan->view, &row, &job->error));
         scan->finished = !row.bytes;
-        if (!row.bytes || row.stamp < job->request.rows.since_step ||
-            has_expired(table, row.stamp)) {
+        if (scan->finished)
+            TRY(check_count(table, scan->rows_seen, &job->error));
+        bool live = row.bytes && !has_expired(table, row.stamp);
+        scan->rows_seen += live;
+        if (!live || row.stamp < job->request.rows.since_step) {
             skipped++;
             continue;
         }

@@ -1,5 +1,5 @@
 /* LIST_SNAPSHOTS, DELETE_SNAPSHOT and VERIFY, which go straight to the store. */
-#include "daemon/engine/served_model.h"
+#include "daemon/engine/state.h"
 #include "daemon/requests/requests.h"
 
 #include <stdlib.h>
@@ -14,7 +14,26 @@ static embc_status call_store(struct job *job) {
     return store_verify(store, &job->reply.handle, &job->error);
 }
 
+/* Each call holds one of the threads that all models share. So a model makes one call of each kind
+ * at a time, and only a few models are verified at once. */
+static bool must_wait(const struct job *job) {
+    enum { MOST_VERIFIES = 4 };
+    unsigned running = 0;
+    const struct job *other;
+    TAILQ_FOREACH(other, &job->engine->jobs, link) {
+        if (other->kind != job->kind || !other->asleep)
+            continue;
+        if (other->served == job->served)
+            return true;
+        running++;
+    }
+    return job->request.type == MESSAGE_VERIFY && running >= MOST_VERIFIES;
+}
+
 static embc_status start_call(struct job *job) {
+    TRY(job_wanted(job));
+    if (must_wait(job))
+        return job_wait(job, "other calls of its kind");
     return job_offload(job, call_store, job_conclude);
 }
 

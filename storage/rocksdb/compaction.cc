@@ -20,7 +20,6 @@
 namespace embc {
 namespace {
 
-using Levels = std::vector<rocksdb::LevelMetaData>;
 using rocksdb::Slice;
 
 constexpr uint64_t KEY_RANGES = 12;
@@ -134,7 +133,7 @@ class KeyRanges final : public rocksdb::SstPartitionerFactory {
     /* Chooses boundaries that split the bottommost level evenly, from the first keys of its files.
      * They then stay until that level has grown or shrunk by a factor of 1.5, because after a move
      * the existing files cross them, and one compaction has to take all keys. */
-    void update_boundaries(const rocksdb::LevelMetaData &bottommost) {
+    void update_boundaries(const Level &bottommost) {
         std::lock_guard<std::mutex> guard(lock_);
         if (bottommost.size <= level_bytes_ / 2 * 3 && level_bytes_ <= bottommost.size / 2 * 3)
             return;
@@ -229,12 +228,11 @@ embc_status database_compact(database *self, const compaction *job, const waterm
                              progress_hook progress, embc_error *error) {
     assert(job->first >= 1 && job->output >= 1 && job->output + 1 == job->end);
     assert(job->level0_files || job->output == BOTTOMMOST_LEVEL);
-    rocksdb::ColumnFamilyMetaData all;
-    self->db->GetColumnFamilyMetaData(&all);
-    self->key_ranges->update_boundaries(all.levels[BOTTOMMOST_LEVEL]);
+    embc::Levels levels = embc::levels_of(self);
+    self->key_ranges->update_boundaries(levels[BOTTOMMOST_LEVEL]);
     unsigned sorted_runs = job->level0_files;
     for (unsigned level = job->first; level < job->end; level++)
-        sorted_runs += !all.levels[level].files.empty();
+        sorted_runs += !levels[level].files.empty();
     struct readahead *ahead =
         readahead_create(sst_registry_io(self->registry), sorted_runs, progress);
     if (!ahead)
@@ -244,7 +242,7 @@ embc_status database_compact(database *self, const compaction *job, const waterm
     embc::active_watermarks = limits;
     embc::writes_bottommost = job->output == BOTTOMMOST_LEVEL;
     readahead_use(ahead);
-    embc_status status = embc::compact(self, all.levels, job, error);
+    embc_status status = embc::compact(self, levels, job, error);
     readahead_use(nullptr);
     embc::active_watermarks = nullptr;
     readahead_destroy(ahead);

@@ -69,33 +69,63 @@ embc_status failure(database *self, const Status &status, embc_error *error) {
     return FAIL(error, EMBC_CORRUPT, "%s is damaged (%s)", path.c_str(), message.c_str());
 }
 
-Status read_first_and_last_rows(database *self) {
+Status read_first_and_last_rows(database *self, rocksdb::WriteBatch *first) {
     rocksdb::SstFileReader reader(self->options);
     Status status = reader.Open(INCOMING);
     if (!status.ok())
         return status;
-    std::unique_ptr<rocksdb::Iterator> rows(reader.NewIterator(rocksdb::ReadOptions()));
+    std::unique_ptr<rocksdb::Iterator> rows(reader.NewIterator(embc::read_options()));
     rows->SeekToFirst();
-    if (rows->status().ok())
+    if (rows->Valid()) {
+        status = first->Put(rows->key(), rows->value());
         rows->SeekToLast();
-    return rows->status();
+    }
+    return status.ok() ? rows->status() : status;
 }
 
+/* The compaction picker needs each new file in level 0, but RocksDB puts it in the lowest level
+ * above which it overlaps nothing. RocksDB 7 does not while a snapshot of its own exists. Later
+ * releases have no such switch, so the file's first row goes into the memtable beforehand. The
+ * ingestion flushes that to level 0, and then overlaps it. This table of one row is an anchor. It
+ * stays in memory, and the file hides it from every reader. */
 Status ingest(database *self) {
     /* RocksDB 7.8 aborts if it cannot read the last row of a file that it ingests, and takes the
      * file for empty if it cannot read the first. So we read both first, where an error is safe,
      * and its own reads are then served from a copy of those bytes. */
     embc::ReadReplay replay(self->files->sst_at(INCOMING).get());
-    Status status = read_first_and_last_rows(self);
+    rocksdb::WriteBatch anchor;
+    Status status = read_first_and_last_rows(self, &anchor);
+    if (status.ok() && ROCKSDB_MAJOR > 7) {
+        rocksdb::WriteOptions unlogged;
+        unlogged.disableWAL = true;
+        status = self->db->Write(unlogged, &anchor);
+    }
     if (!status.ok())
         return status;
     rocksdb::IngestExternalFileOptions options;
     options.move_files = true;
     options.write_global_seqno = false; /* it would change a file that commits share */
-    /* The compaction picker needs each new file in level 0. RocksDB would put one that overlaps
-     * nothing in a lower level, but does not while a snapshot of its own exists. */
     rocksdb::ManagedSnapshot snapshot(self->db.get());
     return self->db->IngestExternalFile({INCOMING}, options);
+}
+
+Status open_rocksdb(database *self) {
+#if ROCKSDB_MAJOR >= 11
+    return rocksdb::DB::Open(self->options, "/rows", &self->db);
+#else
+    rocksdb::DB *db = nullptr;
+    Status status = rocksdb::DB::Open(self->options, "/rows", &db);
+    self->db.reset(db);
+    return status;
+#endif
+}
+
+void enable_file_deletions(database *self) {
+#if ROCKSDB_MAJOR >= 9
+    self->db->EnableFileDeletions().PermitUncheckedError();
+#else
+    self->db->EnableFileDeletions(false).PermitUncheckedError();
+#endif
 }
 
 Status load(database *self, const live_files *from) {
@@ -108,9 +138,7 @@ Status load(database *self, const live_files *from) {
     for (size_t i = 0; i < from->count; i++)
         if (from->items[i].number != NOT_IN_MANIFEST)
             self->files->add_sst(numbered("", from->items[i].number, ".sst"), from->items[i].sst);
-    rocksdb::DB *db = nullptr;
-    Status status = rocksdb::DB::Open(self->options, "/rows", &db);
-    self->db.reset(db);
+    Status status = open_rocksdb(self);
     for (size_t i = 0; i < from->count && status.ok(); i++) {
         if (from->items[i].number != NOT_IN_MANIFEST)
             continue;
@@ -139,13 +167,12 @@ bool capture_file(database *self, const std::string &name, uint64_t manifest_byt
  * Returns false if a compaction has deleted one of them meanwhile; the caller then tries again. */
 bool list_files(database *self, std::vector<listed_sst> &files,
                 std::vector<std::shared_ptr<sst_file>> &references) {
-    rocksdb::ColumnFamilyMetaData all;
-    self->db->GetColumnFamilyMetaData(&all);
     files.clear();
     uint32_t runs = 0;
-    for (const auto &level : all.levels) {
+    embc::Levels levels = embc::levels_of(self);
+    for (const auto &level : levels) {
         for (const auto &file : level.files) {
-            bool starts_run = level.level == 0 || &file == level.files.data();
+            bool starts_run = &level == levels.data() || &file == level.files.data();
             runs += starts_run;
             listed_sst listed = {
                 references.emplace_back(self->files->sst_at(file.name)).get(), runs - 1, {}, {}};
@@ -166,6 +193,19 @@ embc_status after_reading(database *self, const Status &status, embc_error *erro
 }
 
 } // namespace
+
+embc::Levels embc::levels_of(database *self) {
+    rocksdb::ColumnFamilyMetaData all;
+    self->db->GetColumnFamilyMetaData(&all);
+    Levels levels(all.levels.size());
+    for (const auto &level : all.levels)
+        for (const auto &file : level.files)
+            if (level.level || !self->files->in_memory(file.name)) {
+                levels[level.level].files.push_back(file);
+                levels[level.level].size += file.size;
+            }
+    return levels;
+}
 
 embc_status embc::checked(database *self, const Status &status, embc_error *error) {
     return status.ok() ? EMBC_OK : failure(self, status, error);
@@ -215,10 +255,13 @@ embc_status database_capture(database *self, live_files *into, embc_error *error
     uint64_t manifest_bytes = 0;
     embc_status status =
         checked(self, self->db->GetLiveFiles(names, &manifest_bytes, false), error);
-    for (const auto &name : names)
+    for (const auto &name : names) {
+        if (status == EMBC_OK && Slice(name).ends_with(".sst"))
+            status = checked(self, self->files->write_out(name), error);
         if (status == EMBC_OK && !capture_file(self, name, manifest_bytes, into))
             status = FAIL_NO_MEMORY(error, "a commit");
-    self->db->EnableFileDeletions(false).PermitUncheckedError();
+    }
+    enable_file_deletions(self);
     return status;
 }
 
@@ -257,11 +300,20 @@ embc_status database_add_file(database *self, size_t count, uint64_t bytes,
 }
 
 void database_level_sizes(database *self, level_sizes *out) {
-    rocksdb::ColumnFamilyMetaData all;
-    self->db->GetColumnFamilyMetaData(&all);
-    out->level0_files = all.levels[0].files.size();
+    embc::Levels levels = embc::levels_of(self);
+    out->level0_files = levels[0].files.size();
     for (unsigned level = 0; level < LEVEL_COUNT; level++)
-        out->bytes[level] = all.levels[level].size;
+        out->bytes[level] = levels[level].size;
+}
+
+/* A cursor holds a block and a piece of the block index for each sorted run. */
+uint64_t database_memory_bound(database *self) {
+    constexpr uint64_t EMPTY_BYTES = 512 << 10, RUN_BYTES = 128 << 10, FILE_BYTES = 2 << 10;
+    embc::Levels levels = embc::levels_of(self);
+    uint64_t bytes = EMPTY_BYTES + levels[0].files.size() * RUN_BYTES;
+    for (const auto &level : levels)
+        bytes += (level.size ? RUN_BYTES : 0) + level.files.size() * FILE_BYTES;
+    return bytes;
 }
 
 uint64_t database_table_bytes(database *self, uint32_t table) {
@@ -284,7 +336,7 @@ embc_status database_cursor_open(database *self, progress_hook progress, databas
     if (!ahead)
         return FAIL_NO_MEMORY(error, "a scan");
     *out = new database_cursor{self, ahead, {}, 0, false};
-    (*out)->rows.reset(self->db->NewIterator(rocksdb::ReadOptions()));
+    (*out)->rows.reset(self->db->NewIterator(embc::read_options()));
     return EMBC_OK;
 }
 

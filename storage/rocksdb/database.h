@@ -40,6 +40,8 @@ embc_status database_add_file(struct database *, size_t count, uint64_t bytes,
                               struct sst_file **, embc_error *);
 
 void database_level_sizes(struct database *, struct level_sizes *);
+/* The most RAM that it takes as it is, with one cursor but without readahead. */
+uint64_t database_memory_bound(struct database *);
 /* RocksDB's estimate of the disk space that a table's rows take. */
 uint64_t database_table_bytes(struct database *, uint32_t table);
 

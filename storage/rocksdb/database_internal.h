@@ -28,6 +28,15 @@ struct database {
 
 namespace embc {
 
+struct Level {
+    std::vector<rocksdb::SstFileMetaData> files; /* in level 0 the newest first, else by key */
+    uint64_t size = 0;
+};
+using Levels = std::vector<Level>;
+
+/* The database's present files, without its anchors. */
+Levels levels_of(database *);
+
 inline stored_row row_of(const rocksdb::Slice &key, const rocksdb::Slice &value) {
     return entry_row(key.data(), value.data(), value.size());
 }

@@ -95,6 +95,12 @@ class Unsynced : public rocksdb::FSWritableFile {
     IOStatus Sync(const IOOptions &, IODebugContext *) override {
         return IOStatus::OK();
     }
+    uint64_t GetFileSize(const IOOptions &, IODebugContext *) override {
+        return size_;
+    }
+
+  protected:
+    uint64_t size_ = 0;
 };
 
 class SstWriter final : public Unsynced {
@@ -109,6 +115,7 @@ class SstWriter final : public Unsynced {
 
     using Unsynced::Append;
     IOStatus Append(const Slice &data, const IOOptions &, IODebugContext *) override {
+        size_ += data.size();
         int number = sst_writer_append(writer_, data.data(), data.size());
         return outcome(number, "write", path_.c_str());
     }
@@ -165,6 +172,7 @@ class MemoryWriter final : public Unsynced {
     using Unsynced::Append;
     IOStatus Append(const Slice &data, const IOOptions &, IODebugContext *) override {
         std::lock_guard<std::mutex> guard(memory_->lock);
+        size_ += data.size();
         memory_->bytes.append(data.data(), data.size());
         return IOStatus::OK();
     }
@@ -226,6 +234,29 @@ std::string FileSystem::contents_of(Path path) {
     return memory->bytes;
 }
 
+bool FileSystem::in_memory(Path path) {
+    return find(path).memory != nullptr;
+}
+
+IOStatus FileSystem::write_out(Path path) {
+    FileNode node = find(path);
+    if (node.sst)
+        return IOStatus::OK();
+    std::string bytes = contents_of(path);
+    std::unique_ptr<rocksdb::FSWritableFile> file;
+    const std::string draft = "anchor.sst";
+    thread_io().likely_bytes = bytes.size();
+    IOStatus status = NewWritableFile(draft, {}, &file, nullptr);
+    if (status.ok())
+        status = file->Append(bytes, {}, nullptr);
+    if (status.ok())
+        status = file->Close({}, nullptr);
+    if (status.ok())
+        set(path, {sst_at(draft), node.memory});
+    set(draft, {});
+    return status;
+}
+
 IOStatus FileSystem::NewSequentialFile(Path path, FileOptions,
                                        std::unique_ptr<rocksdb::FSSequentialFile> *result, Debug) {
     if (!find(path).memory)
@@ -262,7 +293,7 @@ IOStatus FileSystem::NewRandomAccessFile(Path path, FileOptions,
 
 IOStatus FileSystem::NewWritableFile(Path path, FileOptions,
                                      std::unique_ptr<rocksdb::FSWritableFile> *result, Debug) {
-    if (!Slice(path).ends_with(".sst")) {
+    if (!Slice(path).ends_with(".sst") || !thread_io().ours) {
         add_memory_file(path, "");
         *result = std::make_unique<MemoryWriter>(find(path).memory);
         return IOStatus::OK();

@@ -1,7 +1,8 @@
 /* The file system that one RocksDB database sees (C++ only). Its ".sst" names map to the model's
  * SST files, which are read and written through storage/io. All its other files, such as the
- * MANIFEST, are in memory. Nothing needs those after a crash, because each commit has a copy of the
- * MANIFEST, and so no disk fault can leave RocksDB unsure of its own state. */
+ * MANIFEST and anchors (see database.cc), are in memory. Nothing needs those after a crash, because
+ * each commit has a copy of the MANIFEST, and so no disk fault can leave RocksDB unsure of its own
+ * state. */
 #ifndef EMBC_STORAGE_ROCKSDB_FILE_SYSTEM_H
 #define EMBC_STORAGE_ROCKSDB_FILE_SYSTEM_H
 
@@ -9,9 +10,16 @@
 #include "storage/sst/sst_file.h"
 
 #include <rocksdb/file_system.h>
+#include <rocksdb/version.h>
 
 #include <map>
 #include <mutex>
+
+#if ROCKSDB_MAJOR * 100 + ROCKSDB_MINOR < 708
+#error                                                                                             \
+    "embcache needs RocksDB 7.8 or later: it relies on how RocksDB ingests and compacts files, \
+which is tested from that release on"
+#endif
 
 struct index_builder;
 
@@ -27,7 +35,9 @@ struct ThreadIo {
     std::string last_path; /* of the SST file that was read last */
     index_builder *index;  /* of the SST file that was created last */
     uint64_t likely_bytes; /* the caller's estimate of the size of the next new SST file */
+    bool ours;             /* false on RocksDB's own threads, which only flush anchors */
     void clear_error() {
+        ours = true;
         error.status = EMBC_OK;
     }
 };
@@ -64,6 +74,9 @@ class FileSystem final : public rocksdb::FileSystem {
     /* These two give null, or an empty string, if there is no such SST file or memory file. */
     std::shared_ptr<sst_file> sst_at(Path);
     std::string contents_of(Path);
+    bool in_memory(Path);
+    /* Gives an anchor an SST file, so that a commit can hold it. Its hash index is empty. */
+    Status write_out(Path);
 
     const char *Name() const override {
         return "embcache";
@@ -115,7 +128,8 @@ class FileSystem final : public rocksdb::FileSystem {
     };
 
   private:
-    /* What a name refers to. One member is set, or neither if there is no such file. */
+    /* What a name refers to. Both members are set for an anchor that was written out, and neither
+     * if there is no such file. */
     struct FileNode {
         std::shared_ptr<sst_file> sst;
         std::shared_ptr<MemoryFile> memory;

@@ -28,6 +28,8 @@ class IndexCollector final : public rocksdb::TablePropertiesCollector {
 
     Status AddUserKey(const Slice &key, const Slice &value, rocksdb::EntryType type,
                       rocksdb::SequenceNumber, uint64_t block_offset) override {
+        if (!builder_) /* an anchor */
+            return Status::OK();
         used_ += 3; /* a byte for each varint, and then the further bytes of the value's length */
         for (size_t rest = value.size() >> 7; rest; rest >>= 7)
             used_++;
@@ -46,7 +48,7 @@ class IndexCollector final : public rocksdb::TablePropertiesCollector {
 
     void BlockAdd(uint64_t bytes, uint64_t, uint64_t) override {
         constexpr uint64_t RESTART_BYTES = 8; /* one restart offset, and their count */
-        if (bytes != used_ + RESTART_BYTES)
+        if (builder_ && bytes != used_ + RESTART_BYTES)
             builder_->error = EPROTO;
         used_ = 0;
     }
@@ -116,6 +118,14 @@ void set_table_options(rocksdb::Options *options) {
 
 } // namespace
 
+/* Before 8.7, an iterator that looks for range deletions leaves out the rest of a level, with no
+ * error, when the first block of a file is damaged. We write no range deletions. */
+rocksdb::ReadOptions read_options() {
+    rocksdb::ReadOptions options;
+    options.ignore_range_deletions = true;
+    return options;
+}
+
 rocksdb::Options options_for(rocksdb::Env *env) {
     rocksdb::Options options;
     options.env = env;
@@ -129,7 +139,8 @@ rocksdb::Options options_for(rocksdb::Env *env) {
     options.skip_stats_update_on_db_open = true;
     options.table_cache_numshardbits = 0;
     options.max_manifest_file_size = 128 << 10; /* small, since each commit has a copy */
-    options.write_buffer_size = 64 << 10;       /* the memtable stays empty */
+    options.write_buffer_size = 64 << 10;       /* the memtable holds one anchor at most */
+    options.avoid_flush_during_shutdown = true;
     options.compaction_style = rocksdb::kCompactionStyleUniversal;
     options.disable_auto_compactions = true;
     options.num_levels = LEVEL_COUNT;

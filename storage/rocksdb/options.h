@@ -8,6 +8,7 @@ namespace embc {
 
 /* `env` must use our FileSystem. */
 rocksdb::Options options_for(rocksdb::Env *env);
+rocksdb::ReadOptions read_options();
 
 } // namespace embc
 

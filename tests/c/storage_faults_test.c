@@ -153,13 +153,25 @@ static void a_flipped_bit_never_gives_a_wrong_row(void **state) {
     assert_ok(trial, store_trial_check_reads(trial));
 }
 
+static struct path newest_file(struct store_trial *trial, uint64_t least_bytes) {
+    struct listing files;
+    struct path newest = {0};
+    assert_ok(trial, disk_list(store_trial_path(trial, "").text, &files, &trial->error));
+    for (int i = 0; i < files.count; i++) {
+        struct path path = store_trial_path(trial, files.entries[i]->d_name);
+        if (strstr(path.text, ".sst") && disk_usage(path.text) >= least_bytes)
+            newest = path;
+    }
+    listing_free(&files);
+    return newest;
+}
+
 /* As if the second run had been written over the first, and the drive had lost its rows. */
 static void what_a_recycled_file_held_is_never_taken_for_a_row(void **state) {
     struct store_trial *trial = *state;
     enum { ENTRY_BYTES = 808 };
     struct bytes files[2];
-    struct path paths[] = {store_trial_path(trial, "000001.sst"),
-                           store_trial_path(trial, "000002.sst")};
+    struct path paths[2];
     trial->keys = 8;
     assert_ok(trial, store_trial_open(trial));
     for (int i = 0; i < 2; i++) {
@@ -167,6 +179,7 @@ static void what_a_recycled_file_held_is_never_taken_for_a_row(void **state) {
             assert_ok(trial, store_trial_put(trial, 1, index, false));
         assert_ok(trial, store_trial_cut(trial, 0));
         assert_ok(trial, store_trial_commit(trial, NULL));
+        paths[i] = newest_file(trial, trial->keys * ENTRY_BYTES + 4096);
         assert_ok(trial, disk_read(paths[i].text, &files[i], &trial->error));
     }
     memcpy(files[1].data, files[0].data, trial->keys * ENTRY_BYTES);

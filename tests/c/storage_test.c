@@ -182,6 +182,18 @@ static void reads_take_turns_with_a_few_descriptors(void **state) {
     assert_ok(trial, store_trial_check_reads(trial));
 }
 
+/* Each file overlaps nothing, so RocksDB would put it in the bottommost level for good. */
+static void files_of_rising_keys_are_merged(void **state) {
+    struct store_trial *trial = *state;
+    assert_ok(trial, store_trial_open(trial));
+    for (uint32_t index = 0; index < 80; index++) {
+        assert_ok(trial, store_trial_put(trial, 0, index, false));
+        commit_now(trial, NULL);
+    }
+    await_usage_below(trial, 80 * 4096); /* each file takes more than that */
+    reopen_at(trial, &trial->checkpoint);
+}
+
 static void a_model_opens_only_for_its_owner(void **state) {
     struct store_trial *trial = *state;
     assert_ok(trial, store_trial_open(trial));
@@ -221,6 +233,7 @@ int main(void) {
         STORE_TEST(dropping_gives_the_space_back),
         STORE_TEST(a_view_outlives_its_snapshot),
         STORE_TEST(reads_take_turns_with_a_few_descriptors),
+        STORE_TEST(files_of_rising_keys_are_merged),
         STORE_TEST(a_model_opens_only_for_its_owner),
         STORE_TEST(a_second_daemon_is_refused),
     };

@@ -123,7 +123,7 @@ SYNCS = {
     "sync-owner": after_a_commit,
     "sync-new-model": when_a_model_outruns_its_files,
     "sync-models": after_a_commit,
-    "sync-run": after_a_commit,
+    "sync-sst": after_a_commit,
     "sync-run-names": when_a_rename_outruns_new_files,
     "sync-commit": after_a_commit,
     "sync-rename": after_a_commit,
