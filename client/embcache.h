@@ -405,6 +405,11 @@ embc_status embc_delete_snapshot(embc_client *client, const char *name, embc_err
 embc_status embc_models(embc_client *client, embc_model_info **models, size_t *count,
                         embc_error *error);
 
+/* Creates a model for a user, on a connection without a model. Only root and the daemon's user may
+ * name another than themselves. A model that exists with this owner is left as it is. */
+embc_status embc_create_model(embc_client *client, const char *name, uint32_t owner_uid,
+                              embc_error *error);
+
 /* Removes the connection's model, with its snapshots. */
 embc_status embc_drop_model(embc_client *client, embc_error *error);
 
@@ -417,6 +422,13 @@ embc_status embc_stats(embc_client *client, embc_stat **stats, size_t *count, em
 /* The hit rate that recent traffic would get at other cache sizes, by rising size. */
 embc_status embc_advise(embc_client *client, embc_advice **points, size_t *count,
                         embc_error *error);
+
+/* This user's connections, oldest first. Root and the daemon's user get everyone's. */
+embc_status embc_clients(embc_client *client, embc_client_info **clients, size_t *count,
+                         embc_error *error);
+
+/* Closes one of those, other than `client` itself, as if its process had died. */
+embc_status embc_end_client(embc_client *client, uint64_t id, embc_error *error);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -1,6 +1,6 @@
 CORE_OBJECTS += $(filter-out $(OBJ)/daemon/main.o, \
 	$(call objects,daemon/*.c daemon/*.cc daemon/*/*.c daemon/*/*.cc))
-CORE_LIBS += -luv -lsystemd -lmicrohttpd -lxxhash
+CORE_LIBS += -luv -lmicrohttpd -lxxhash
 
 $(OBJ)/daemon/plan/planner.o $(OBJ)/daemon/plan/dedup.o: FILE_FLAGS += -ftree-vectorize
 

@@ -47,6 +47,10 @@ static embc_status check_config(const struct config *config, embc_error *error) 
     print_memory("buffers, plans and tickets", footprint.request_bytes);
     print_memory("frames", server_memory_bound());
     print_memory("total RAM", footprint.ram_bytes + server_memory_bound());
+    printf("# In practice, expect about %s of RAM, of the %s that the daemon may have. That is\n"
+           "# with full tiers, rows of 256 bytes and one trainer. Add 24 bytes for each row on "
+           "disk.\n",
+           size_text(footprint.usual_ram_bytes).text, size_text(footprint.allowed_ram_bytes).text);
     if (footprint.on_gpu) {
         puts("# On the GPU, at most, beside CUDA's context and its rounding:");
         print_memory("cache", footprint.cache_bytes);

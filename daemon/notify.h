@@ -14,6 +14,7 @@ struct notifier {
     uint64_t stuck_ms; /* for which the engine has been busy and made none */
     uint64_t period_ms;
     uint64_t patience_ms; /* how long it may be stuck before the log says what it waits for */
+    bool stuck;           /* for longer than that */
     bool watchdog;
     bool stopping;
 };

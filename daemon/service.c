@@ -183,8 +183,9 @@ static void start(struct service *service) {
         return;
     }
     notifier_start(&service->notifier, &service->loop, service->engine);
-    if ((config->metrics.host[0] && endpoint_start(&service->loop, service->engine,
-                                                   &config->metrics, &service->endpoint, &error)) ||
+    if ((config->metrics.host[0] &&
+         endpoint_start(&service->loop, service->engine, &service->notifier.stuck, &config->metrics,
+                        &service->endpoint, &error)) ||
         server_start(&service->loop, service->engine, config, &service->server, &error)) {
         fail_to_start(service, &error);
         stop(service);

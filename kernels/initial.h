@@ -6,10 +6,8 @@
 #define EMBC_INITIAL_H
 
 #include "kernels/layout.h"
+#include "kernels/philox.h"
 #include "kernels/rounding.h"
-
-#define R123_USE_SSE 0
-#include <Random123/philox.h>
 
 enum { INITIAL_BLOCK = 4 };
 
@@ -70,18 +68,16 @@ SHARED void initial_weights(const struct row_layout *layout, uint64_t key, uint3
         weights[0] = weights[1] = weights[2] = weights[3] = 0;
         return;
     }
-    philox4x32_ctr_t counter = {{(uint32_t)key, (uint32_t)(key >> 32), block, 0}};
-    philox4x32_key_t secret = {
-        {(uint32_t)layout->random_key, (uint32_t)(layout->random_key >> 32)}};
-    philox4x32_ctr_t words = philox4x32_R(10, counter, secret);
+    struct philox_block counter = {{(uint32_t)key, (uint32_t)(key >> 32), block, 0}};
+    struct philox_block drawn = philox(counter, layout->random_key);
     if (layout->init == EMBC_NORMAL) {
-        unit_normals(words.v[0], words.v[1], &weights[0], &weights[1]);
-        unit_normals(words.v[2], words.v[3], &weights[2], &weights[3]);
+        unit_normals(drawn.words[0], drawn.words[1], &weights[0], &weights[1]);
+        unit_normals(drawn.words[2], drawn.words[3], &weights[2], &weights[3]);
     } else {
-        weights[0] = unit_uniform(words.v[0]);
-        weights[1] = unit_uniform(words.v[1]);
-        weights[2] = unit_uniform(words.v[2]);
-        weights[3] = unit_uniform(words.v[3]);
+        weights[0] = unit_uniform(drawn.words[0]);
+        weights[1] = unit_uniform(drawn.words[1]);
+        weights[2] = unit_uniform(drawn.words[2]);
+        weights[3] = unit_uniform(drawn.words[3]);
     }
     weights[0] = finite_product(weights[0], layout->init_scale);
     weights[1] = finite_product(weights[1], layout->init_scale);

@@ -1,5 +1,6 @@
 #include "kernels/pool.h"
 
+#include "kernels/machine.h"
 #include "protocol/base/fault.h"
 #include "protocol/base/memory.h"
 #include "protocol/base/util.h"
@@ -9,7 +10,6 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
@@ -97,29 +97,9 @@ static void *work(void *argument) {
     }
 }
 
-/* The CPUs' worth of time that a cgroup v2 quota allows, or UINT32_MAX. */
-static uint32_t quota_cpus(void) {
-    FILE *file = fopen("/sys/fs/cgroup/cpu.max", "re");
-    if (!file)
-        return UINT32_MAX;
-    char line[64] = "";
-    char *rest = fgets(line, sizeof line, file);
-    fclose(file);
-    uint64_t quota = strtoull(line, &rest, 10);
-    uint64_t period = strtoull(rest, NULL, 10);
-    return quota && period ? (uint32_t)divide_up(quota, period) : UINT32_MAX;
-}
-
-uint32_t pool_default_threads(void) {
-    cpu_set_t cpus;
-    long count = sched_getaffinity(0, sizeof cpus, &cpus) == 0 ? CPU_COUNT(&cpus)
-                                                               : sysconf(_SC_NPROCESSORS_ONLN);
-    return (uint32_t)min_u64(count > 0 ? (uint64_t)count : 1, quota_cpus());
-}
-
 embc_status pool_create(uint32_t threads, struct pool **created, embc_error *error) {
     if (threads == 0)
-        threads = pool_default_threads();
+        threads = machine_cpus();
     struct pool *pool = memory_new(1, sizeof *pool + threads * sizeof pool->workers[0]);
     if (!pool)
         return FAIL_NO_MEMORY(error, "the thread pool");

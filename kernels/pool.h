@@ -18,7 +18,6 @@ typedef void pool_task(void *context, uint32_t task, uint32_t thread);
 embc_status pool_create(uint32_t threads, struct pool **pool, embc_error *error);
 void pool_destroy(struct pool *pool);
 uint32_t pool_threads(const struct pool *pool);
-uint32_t pool_default_threads(void);
 
 /* Runs tasks 0 to count - 1 and returns when all have ended. A single task runs on the caller's
  * thread. */

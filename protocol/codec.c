@@ -117,6 +117,10 @@ static void request_fields(struct cursor *c, struct request *r) {
         cursor_bool(c, &r->hello.create);
         cursor_text(c, "the model's name", r->hello.model, sizeof r->hello.model);
         return;
+    case MESSAGE_CREATE_MODEL:
+        cursor_text(c, "the model's name", r->hello.model, sizeof r->hello.model);
+        cursor_u32(c, &r->hello.owner_uid);
+        return;
     case MESSAGE_CREATE_BUFFER:
         cursor_u64(c, &r->create_buffer.bytes);
         cursor_bool(c, &r->create_buffer.device);
@@ -124,6 +128,7 @@ static void request_fields(struct cursor *c, struct request *r) {
     case MESSAGE_DESTROY_BUFFER:
     case MESSAGE_RELEASE:
     case MESSAGE_CLOSE_SCAN:
+    case MESSAGE_END_CLIENT:
         cursor_u64(c, &r->handle);
         return;
     case MESSAGE_DECLARE_TABLE:
@@ -168,6 +173,7 @@ static void request_fields(struct cursor *c, struct request *r) {
     case MESSAGE_DROP_MODEL:
     case MESSAGE_VERIFY:
     case MESSAGE_ADVISE:
+    case MESSAGE_LIST_CLIENTS:
         return;
     }
     CURSOR_FAIL(c, EMBC_PROTOCOL, "unknown message type %u", r->type);
@@ -222,6 +228,21 @@ static void advice_fields(struct cursor *c, void *item) {
     embc_advice *advice = item;
     cursor_u64(c, &advice->cache_bytes);
     cursor_f64(c, &advice->hit_rate);
+}
+
+static void client_info_fields(struct cursor *c, void *item) {
+    embc_client_info *client = item;
+    cursor_u64(c, &client->id);
+    cursor_u32(c, &client->pid);
+    cursor_u32(c, &client->uid);
+    cursor_text(c, "a model's name", client->model, sizeof client->model);
+    cursor_bool(c, &client->self);
+    cursor_f64(c, &client->age_seconds);
+    cursor_f64(c, &client->idle_seconds);
+    cursor_u64(c, &client->requests);
+    cursor_u64(c, &client->buffer_bytes);
+    cursor_u32(c, &client->tickets);
+    cursor_u32(c, &client->scans);
 }
 
 static void greeting_fields(struct cursor *c, struct reply *r) {
@@ -280,6 +301,10 @@ static void answer_fields(struct cursor *c, struct reply *r) {
         cursor_array(c, &r->advice.count, &r->advice.items, sizeof *r->advice.items, 16,
                      advice_fields);
         return;
+    case MESSAGE_LIST_CLIENTS:
+        cursor_array(c, &r->clients.count, &r->clients.items, sizeof *r->clients.items, 59,
+                     client_info_fields);
+        return;
     case MESSAGE_DESTROY_BUFFER:
     case MESSAGE_DROP_TABLE:
     case MESSAGE_PREFETCH:
@@ -290,6 +315,8 @@ static void answer_fields(struct cursor *c, struct reply *r) {
     case MESSAGE_DELETE_SNAPSHOT:
     case MESSAGE_DROP_MODEL:
     case MESSAGE_ADVANCE:
+    case MESSAGE_END_CLIENT:
+    case MESSAGE_CREATE_MODEL:
         return;
     }
     CURSOR_FAIL(c, EMBC_PROTOCOL, "unknown message type %u", r->type);
@@ -438,6 +465,8 @@ static void *items_of(const struct reply *reply) {
         return reply->models.items;
     case MESSAGE_ADVISE:
         return reply->advice.items;
+    case MESSAGE_LIST_CLIENTS:
+        return reply->clients.items;
     default:
         return NULL;
     }

@@ -39,6 +39,9 @@ enum message_type {
     MESSAGE_VERIFY = 25,  /* -> handle (bytes checked) */
     MESSAGE_ADVISE = 26,  /* -> advice, by rising size */
     MESSAGE_ADVANCE = 27, /* table: raises its step count, or with id 0 the model's, to .step */
+    MESSAGE_LIST_CLIENTS = 28, /* -> clients that the user may end, oldest first */
+    MESSAGE_END_CLIENT = 29,   /* handle */
+    MESSAGE_CREATE_MODEL = 30, /* hello.model and hello.owner_uid */
 };
 
 #define NO_TABLES UINT32_MAX
@@ -113,6 +116,7 @@ struct request {
             uint32_t version;
             bool create;                   /* the model, if it does not exist */
             char model[EMBC_MAX_NAME + 1]; /* "": none, for stats, advice and the model list */
+            uint32_t owner_uid;
         } hello;
         struct {
             uint64_t bytes;
@@ -186,6 +190,10 @@ struct reply {
             uint32_t count;
             embc_advice *items;
         } advice;
+        struct {
+            uint32_t count;
+            embc_client_info *items;
+        } clients;
         uint64_t handle;
     };
 };

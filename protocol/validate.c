@@ -358,6 +358,8 @@ embc_status validate_request(const struct request *request, embc_error *error) {
     case MESSAGE_HELLO:
         return request->hello.model[0] ? validate_name("model", request->hello.model, error)
                                        : EMBC_OK;
+    case MESSAGE_CREATE_MODEL:
+        return validate_name("model", request->hello.model, error);
     case MESSAGE_CREATE_BUFFER:
         if (request->create_buffer.bytes == 0)
             return FAIL(error, EMBC_INVALID, "a buffer needs one byte or more");

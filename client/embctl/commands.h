@@ -15,6 +15,10 @@ embc_status command_models(struct run *, embc_error *);
 embc_status command_tables(struct run *, embc_error *);
 embc_status command_snapshots(struct run *, embc_error *);
 
+/* clients.c */
+embc_status command_clients(struct run *, embc_error *);
+embc_status command_disconnect(struct run *, embc_error *);
+
 /* get.c */
 embc_status command_get(struct run *, embc_error *);
 

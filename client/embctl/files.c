@@ -5,6 +5,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 static void report(struct run *run, const embc_transfer *moved, const char *verb,
                    const char *preposition, const char *path) {
@@ -144,6 +145,36 @@ static embc_status check_backup(const char *folder, const embc_import_options *o
     return EMBC_OK;
 }
 
+static embc_status find_owner(struct run *run, uint32_t *owner_uid, embc_error *error) {
+    embc_model_info *models;
+    size_t count;
+    TRY(run_connect(run, REACH_DAEMON, error));
+    TRY(embc_models(run->client, &models, &count, error));
+    for (size_t i = 0; i < count; i++)
+        if (strcmp(models[i].name, run->model) == 0)
+            *owner_uid = models[i].owner_uid;
+    free(models);
+    return EMBC_OK;
+}
+
+static embc_status create_for(struct run *run, uint32_t owner_uid, embc_error *error) {
+    if (owner_uid == geteuid()) /* connecting will create it */
+        return EMBC_OK;
+    TRY(run_connect(run, REACH_DAEMON, error));
+    return embc_create_model(run->client, run->model, owner_uid, error);
+}
+
+/* Leaves an empty model with the same owner. The first create_for() changes nothing: it fails
+ * before the drop where the daemon is too old to keep the owner. */
+static embc_status empty_model(struct run *run, embc_error *error) {
+    uint32_t owner_uid = geteuid();
+    TRY(find_owner(run, &owner_uid, error));
+    TRY(create_for(run, owner_uid, error));
+    TRY(run_connect(run, REACH_MODEL, error));
+    TRY(embc_drop_model(run->client, error));
+    return create_for(run, owner_uid, error);
+}
+
 /* The model is dropped only once the whole backup is known to be sound. */
 static embc_status make_way(struct run *run, const char *folder, const embc_import_options *options,
                             embc_error *error) {
@@ -163,7 +194,7 @@ static embc_status make_way(struct run *run, const char *folder, const embc_impo
         TRY(run_confirm(run, error, "replace model \"%s\", and remove its snapshots", run->model));
     TRY(check_backup(folder, options, error));
     if (run->client)
-        TRY(embc_drop_model(run->client, error));
+        TRY(empty_model(run, error));
     return run_connect(run, REACH_NEW_MODEL, error);
 }
 

@@ -1,14 +1,8 @@
 /* models, tables and snapshots. */
 #include "client/embctl/commands.h"
 
-#include <pwd.h>
 #include <stdlib.h>
 #include <time.h>
-
-static json_t *owner_name(uint32_t uid) {
-    const struct passwd *user = getpwuid(uid);
-    return user ? printable_string(user->pw_name) : json_sprintf("%u", uid);
-}
 
 embc_status command_models(struct run *run, embc_error *error) {
     static const struct field fields[] = {{"name", "MODEL", AS_TEXT},
@@ -23,7 +17,7 @@ embc_status command_models(struct run *run, embc_error *error) {
     json_t *list = json_array();
     for (const embc_model_info *model = models; model < models + count; model++)
         json_array_append_new(list, json_pack("{ss so sI sI sI}", "name", model->name, "owner",
-                                              owner_name(model->owner_uid), "owner_uid",
+                                              user_name(model->owner_uid), "owner_uid",
                                               integer(model->owner_uid), "connections",
                                               integer(model->connections), "disk_bytes",
                                               integer(model->disk_bytes)));

@@ -15,6 +15,12 @@ static const struct command commands[] = {
      "Draws the hit rate that recent lookups would get at other values of cache.size."},
     {"models", "", 0, 0, 0, command_models, "list the models",
      "Lists the models that you may open."},
+    {"clients", "", 0, 0, 0, command_clients, "list the connections",
+     "Lists your other connections, or with --model those to one model. Root and the daemon's\n"
+     "user see everyone's."},
+    {"disconnect", "CLIENT", 1, 1, TAKES(OPTION_YES), command_disconnect, "end a connection",
+     "Ends a connection that embctl clients lists, and frees what it holds. Its process gets an\n"
+     "error from its next call. The steps that it has made stay."},
     {"tables", "", 0, 0, 0, command_tables, "list a model's tables",
      "Lists the model's tables. With --json, it gives all that each was declared with."},
     {"get", "TABLE KEY...", 2, SIZE_MAX, TAKES(OPTION_STATE), command_get, "print rows",

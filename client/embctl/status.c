@@ -66,18 +66,20 @@ static void print_model(const json_t *now) {
            count_figure(count_of(now, "dirty_rows")).text);
 }
 
-static void print_levels(const json_t *now) {
+static void print_daemon(const json_t *now) {
     printf("Daemon       embcached %s at %s, up %s\n", text_of(now, "release"),
            text_of(now, "socket"), seconds_figure(number_of(now, "uptime_seconds")).text);
     printf("Back end     %s\n", text_of(now, "device"));
     printf("Storage      %s, %s%s\n", count_of(now, "io_uring") ? "io_uring" : "no io_uring",
            count_of(now, "direct_io") ? "direct I/O" : "no direct I/O",
            count_of(now, "storage_failing") ? "; FAILING: see the daemon's log" : "");
-    if (*text_of(now, "model"))
-        print_model(now);
-    else
-        printf("Models       %" PRIu64 " open\n", count_of(now, "models"));
+}
+
+static void print_connections(const json_t *now) {
     printf("Connections  %" PRIu64 ", with this one\n", count_of(now, "connections"));
+}
+
+static void print_gauges(const json_t *now) {
     print_gauge(now, "Cache", "cache_used_bytes", "cache_bytes", "cache_rows");
     print_gauge(now, "RAM tier", "host_used_bytes", "host_bytes", "host_rows");
     print_gauge(now, "Write buffer", "write_buffer_bytes", "write_buffer_limit_bytes", NULL);
@@ -86,12 +88,15 @@ static void print_levels(const json_t *now) {
 
 enum unit { EVENTS, BYTES, SECONDS, HIT_RATE };
 
-static const struct flow {
+struct flow {
     const char *label;
     const char *name;
     enum unit unit;
     const char *misses;
-} flows[] = {
+};
+
+/* These are the model's if one is named. */
+static const struct flow own_flows[] = {
     {"hit rate", "hits", HIT_RATE, "misses"},
     {"RAM tier hit rate", "host_hits", HIT_RATE, "host_misses"},
     {"steps", "steps", EVENTS, NULL},
@@ -104,10 +109,16 @@ static const struct flow {
     {"evictions", "evictions", EVENTS, NULL},
     {"rows read", "rows_read", EVENTS, NULL},
     {"rows written", "rows_written", EVENTS, NULL},
+    {"waiting for reads", "fill_seconds", SECONDS, NULL},
+    {0},
+};
+
+/* These are always the whole daemon's. */
+static const struct flow shared_flows[] = {
+    {"waiting for writes", "back_pressure_seconds", SECONDS, NULL},
     {"disk read", "disk_read_bytes", BYTES, NULL},
     {"disk written", "disk_written_bytes", BYTES, NULL},
-    {"waiting for reads", "fill_seconds", SECONDS, NULL},
-    {"waiting for writes", "back_pressure_seconds", SECONDS, NULL},
+    {0},
 };
 
 /* Since `before`, as a rate; with NULL, the total since the daemon started. */
@@ -129,9 +140,12 @@ static struct figure flow_figure(const struct flow *flow, const json_t *now, con
     return figure;
 }
 
-static void print_flows(const json_t *now, const json_t *before) {
+static void print_heading(const json_t *before) {
     printf("\n%36s%s\n", "SINCE START", before ? "             NOW" : "");
-    for (const struct flow *flow = flows; flow < flows + COUNT_OF(flows); flow++) {
+}
+
+static void print_flows(const struct flow *flows, const json_t *now, const json_t *before) {
+    for (const struct flow *flow = flows; flow->name; flow++) {
         if (!json_object_get(now, flow->name) ||
             (strcmp(flow->name, "host_hits") == 0 && !count_of(now, "host_bytes")))
             continue;
@@ -140,6 +154,28 @@ static void print_flows(const json_t *now, const json_t *before) {
             printf("%16s", flow_figure(flow, now, before).text);
         putchar('\n');
     }
+}
+
+static void show_daemon(const json_t *now, const json_t *before) {
+    print_daemon(now);
+    printf("Models       %" PRIu64 " open\n", count_of(now, "models"));
+    print_connections(now);
+    print_gauges(now);
+    print_heading(before);
+    print_flows(own_flows, now, before);
+    print_flows(shared_flows, now, before);
+}
+
+static void show_model(const json_t *now, const json_t *before) {
+    print_model(now);
+    print_connections(now);
+    print_heading(before);
+    print_flows(own_flows, now, before);
+    puts("\nThe whole daemon, over all models:");
+    print_daemon(now);
+    print_gauges(now);
+    print_heading(before);
+    print_flows(shared_flows, now, before);
 }
 
 static void show(const struct run *run, json_t *now, const json_t *before, bool watching) {
@@ -151,8 +187,10 @@ static void show(const struct run *run, json_t *now, const json_t *before, bool 
         fputs("\033[H\033[J", stdout);
     else if (before)
         putchar('\n');
-    print_levels(now);
-    print_flows(now, before);
+    if (*text_of(now, "model"))
+        show_model(now, before);
+    else
+        show_daemon(now, before);
 }
 
 /* Gives whether to go on. */

@@ -5,6 +5,7 @@
 #include <inttypes.h>
 #include <langinfo.h>
 #include <locale.h>
+#include <pwd.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
@@ -59,6 +60,11 @@ json_t *printable_string(const char *text) {
     json_t *string = json_string(bytes);
     free(bytes);
     return string;
+}
+
+json_t *user_name(uint32_t uid) {
+    const struct passwd *user = getpwuid(uid);
+    return user ? printable_string(user->pw_name) : json_sprintf("%u", uid);
 }
 
 void put_bar(FILE *out, double share, int columns) {
@@ -118,10 +124,17 @@ struct figure percent_figure(double share) {
 /* A NULL row is the headings. */
 static const char *cell(const json_t *row, const struct field *field, struct figure *figure) {
     const json_t *value = json_object_get(row, field->key);
-    if (!json_is_integer(value))
+    if (!json_is_number(value))
         return !row ? field->heading : json_is_string(value) ? json_string_value(value) : "-";
     uint64_t number = (uint64_t)json_integer_value(value);
-    *figure = field->style == AS_BYTES ? bytes_figure(number) : count_figure(number);
+    if (field->style == AS_NUMBER)
+        snprintf(figure->text, sizeof figure->text, "%ju", (uintmax_t)number);
+    else if (field->style == AS_SECONDS)
+        *figure = seconds_figure(json_number_value(value));
+    else if (field->style == AS_PERCENT)
+        *figure = percent_figure(json_number_value(value));
+    else
+        *figure = field->style == AS_BYTES ? bytes_figure(number) : count_figure(number);
     return figure->text;
 }
 

@@ -16,6 +16,9 @@ int put_text(FILE *out, const char *text);
 /* A JSON string of `text`, with the escapes that put_text() would write. */
 json_t *printable_string(const char *text);
 
+/* A JSON string of the user's name, or else of the number. */
+json_t *user_name(uint32_t uid);
+
 /* A bar of `columns`, of which `share` is filled. */
 void put_bar(FILE *out, double share, int columns);
 
@@ -31,7 +34,14 @@ struct figure bytes_figure(uint64_t bytes);   /* 1.5 GiB */
 struct figure seconds_figure(double seconds); /* 2.5 s, 3m07s, 2d04h */
 struct figure percent_figure(double share);   /* 97.5% */
 
-enum style { AS_TEXT, AS_COUNT, AS_BYTES };
+enum style {
+    AS_TEXT,
+    AS_COUNT,
+    AS_NUMBER /* without separators */,
+    AS_BYTES,
+    AS_SECONDS,
+    AS_PERCENT
+};
 
 struct field {
     const char *key; /* NULL ends a list of them */

@@ -41,6 +41,8 @@ static struct list list_in(const struct reply *reply) {
         return LIST_OF(reply->models);
     case MESSAGE_ADVISE:
         return LIST_OF(reply->advice);
+    case MESSAGE_LIST_CLIENTS:
+        return LIST_OF(reply->clients);
     default:
         return LIST_OF(reply->tables);
     }
@@ -122,4 +124,32 @@ embc_status embc_advise(embc_client *client, embc_advice **points, size_t *count
                         embc_error *error) {
     struct request request = {.type = MESSAGE_ADVISE};
     return request_list(client, &request, (void **)points, count, error);
+}
+
+/* A running daemon can be older than the library, and then takes a newer request for a bad frame.
+ */
+static embc_status explain_unknown(embc_client *client, embc_status status, embc_error *error) {
+    if (status != EMBC_PROTOCOL || !embc_alive(client))
+        return status;
+    return FAIL(error, EMBC_VERSION,
+                "the running daemon is too old for this request; upgrade it, and restart it");
+}
+
+embc_status embc_create_model(embc_client *client, const char *name, uint32_t owner_uid,
+                              embc_error *error) {
+    struct request request = {.type = MESSAGE_CREATE_MODEL, .hello.owner_uid = owner_uid};
+    TRY(name_copy("model", name, request.hello.model, error));
+    return explain_unknown(client, request_handle(client, &request, NULL, error), error);
+}
+
+embc_status embc_clients(embc_client *client, embc_client_info **clients, size_t *count,
+                         embc_error *error) {
+    struct request request = {.type = MESSAGE_LIST_CLIENTS};
+    embc_status status = request_list(client, &request, (void **)clients, count, error);
+    return explain_unknown(client, status, error);
+}
+
+embc_status embc_end_client(embc_client *client, uint64_t id, embc_error *error) {
+    struct request request = {.type = MESSAGE_END_CLIENT, .handle = id};
+    return explain_unknown(client, request_handle(client, &request, NULL, error), error);
 }

@@ -22,9 +22,7 @@ NEEDS = {
         "liburing.h",
         "uv.h",
         "toml++/toml.h",
-        "systemd/sd-daemon.h",
         "microhttpd.h",
-        "Random123/philox.h",
     ],
 }
 

@@ -85,6 +85,13 @@ void buffers_destroy_all(struct connection *connection) {
         free_buffer(connection, shared);
 }
 
+uint64_t buffers_charged_bytes(const struct connection *connection) {
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; i < connection->buffers.count; i++)
+        bytes += ((const struct shared_buffer *)connection->buffers.items[i].object)->charged_bytes;
+    return bytes;
+}
+
 embc_status buffers_span(const struct connection *connection, struct extent extent, uint64_t bytes,
                          const char *name, struct span *span, embc_error *error) {
     *span = (struct span){0};

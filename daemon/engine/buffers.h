@@ -11,6 +11,9 @@ embc_status buffers_create(struct connection *, enum buffer_kind, uint64_t bytes
 embc_status buffers_destroy(struct connection *, uint64_t id, embc_error *);
 void buffers_destroy_all(struct connection *);
 
+/* What they take of server.request_memory. */
+uint64_t buffers_charged_bytes(const struct connection *);
+
 /* Checks that `bytes` from `extent` on lie in one of the connection's buffers. An array that is
  * absent or empty gives no buffer, or NULL. `name` is for the message. */
 embc_status buffers_span(const struct connection *, struct extent, uint64_t bytes, const char *name,

@@ -13,13 +13,16 @@
 
 /* ---- Its life ---- */
 
-struct connection *connection_open(struct engine *engine, uint32_t uid, connection_reply *reply,
-                                   void *context) {
+struct connection *connection_open(struct engine *engine, struct caller caller,
+                                   connection_reply *reply, void *context) {
     struct connection *connection = memory_new(1, sizeof *connection);
     if (!connection)
         return NULL;
     *connection =
-        (struct connection){.engine = engine, .uid = uid, .reply = reply, .context = context};
+        (struct connection){.engine = engine, .caller = caller, .reply = reply, .context = context};
+    connection->id = ++engine->last_connection_id;
+    connection->opened_ns = connection->last_request_ns = monotonic_ns();
+    TAILQ_INSERT_TAIL(&engine->connections, connection, engine_link);
     TAILQ_INIT(&connection->queue);
     TAILQ_INIT(&connection->prefetches);
     engine->connection_count++;
@@ -82,6 +85,7 @@ static void free_connection(struct connection *connection) {
 void connection_close(struct connection *connection) {
     struct engine *engine = connection->engine;
     connection->closed = true;
+    TAILQ_REMOVE(&engine->connections, connection, engine_link);
     for (struct job *job = TAILQ_FIRST(&connection->queue), *next; job; job = next) {
         next = TAILQ_NEXT(job, link);
         request_clear(&job->request);
@@ -181,6 +185,8 @@ void connection_submit(struct connection *connection, const struct job_kind *kin
     static const struct job_hooks hooks = {check_wanted, took_effect, made_progress, answer, ended};
     struct engine *engine = connection->engine;
     engine->statistics.requests++;
+    connection->requests++;
+    connection->last_request_ns = monotonic_ns();
     struct job *job = job_create(engine, kind);
     if (!job) {
         struct reply reply = {.id = request->id,

@@ -12,7 +12,12 @@
 
 struct connection {
     struct engine *engine;
-    uint32_t uid;
+    TAILQ_ENTRY(connection) engine_link;
+    uint64_t id;
+    struct caller caller;
+    uint64_t opened_ns;
+    uint64_t last_request_ns;
+    uint64_t requests;
     connection_reply *reply;
     void *context;
     bool greeted;

@@ -221,6 +221,7 @@ embc_status engine_create(uv_loop_t *loop, const struct engine_options *options,
     engine->budget = (struct budget){.shed = prefetch_shed, .shed_context = engine};
     TAILQ_INIT(&engine->jobs);
     TAILQ_INIT(&engine->models);
+    TAILQ_INIT(&engine->connections);
     TAILQ_INIT(&engine->prefetches.wanting);
     TAILQ_INIT(&engine->prefetches.all);
     embc_status status = start(engine, options, error);

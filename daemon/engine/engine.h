@@ -46,6 +46,11 @@ struct engine_footprint {
     uint64_t gpu_transfer_bytes;
     uint64_t gpu_bytes; /* those, the cache and request_bytes; 0 without a GPU */
     uint64_t ram_bytes; /* all of the above that is in RAM, and the program itself */
+
+    /* These are no bounds. The first two have full tiers and a full write-back buffer. */
+    uint64_t least_ram_bytes;
+    uint64_t usual_ram_bytes;   /* also the slots of 256-byte rows, and one trainer's requests */
+    uint64_t allowed_ram_bytes; /* by the machine and the cgroup */
 };
 
 /* Chooses the device as a start would, but touches no store. */
@@ -78,8 +83,16 @@ void engine_log_waiting(const struct engine *);
  * with the reply and closed. It must not call the engine. */
 typedef void connection_reply(void *context, const struct reply *, int descriptor);
 
+/* The process at a connection's other end. */
+struct caller {
+    uint32_t uid;
+    uint32_t pid;
+    /* Has connection_close() called soon. It must not call the engine itself. */
+    void (*hang_up)(void *context);
+};
+
 /* NULL when out of memory. */
-struct connection *connection_open(struct engine *, uint32_t uid, connection_reply *,
+struct connection *connection_open(struct engine *, struct caller, connection_reply *,
                                    void *context);
 
 /* No reply comes after this. Requests that have not begun are dropped. */

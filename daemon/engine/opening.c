@@ -95,9 +95,8 @@ static embc_status opened(struct job *job) {
     return has_store ? job_offload(job, close_store, job_conclude) : job->status;
 }
 
-embc_status served_open(struct job *job, bool create, job_phase *then) {
+embc_status served_open(struct job *job, uint32_t uid, bool create, job_phase *then) {
     struct served_model *served = job->served;
-    uint32_t uid = job->connection->uid;
     served->changing = true;
     served->then = then;
     served->opening = (struct opening){.asked = {.name = served->model.name,

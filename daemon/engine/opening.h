@@ -17,9 +17,9 @@ struct opening {
 /* Whether this user may open any model. */
 bool is_privileged(uint32_t uid);
 
-/* Opens it at its newest commit, for the job's connection. On failure it is closed, but
+/* Opens it at its newest commit, on behalf of `uid`. On failure it is closed, but
  * a damaged commit is no failure: see served->damage. */
-embc_status served_open(struct job *, bool create, job_phase *then);
+embc_status served_open(struct job *, uint32_t uid, bool create, job_phase *then);
 
 /* Forgets all that is not committed. Its connections must hold no scan. It cannot fail. */
 embc_status served_close(struct job *, job_phase *then);

@@ -24,6 +24,7 @@ static void apply_limits(struct engine *engine, const struct engine_options *opt
     engine->backend->request_limit = options->request_bytes;
     engine->commit_interval_ms = options->commit_interval_ms;
     budget_free_idle(&engine->budget);
+    warn_of_tight_memory(options, engine->backend);
 }
 
 embc_status engine_configure(struct engine *engine, const struct engine_options *options,

@@ -32,7 +32,9 @@ struct engine {
     uint32_t open_models;
     uint32_t opening_models;
     struct table_registry tables;
+    TAILQ_HEAD(, connection) connections; /* oldest first */
     uint32_t connection_count;
+    uint64_t last_connection_id;
     uint64_t last_handle; /* the number of the newest ticket or scan */
     struct prefetches prefetches;
 

@@ -13,6 +13,7 @@ enum { MAX_SCRAPERS = 32, IDLE_TIMEOUT_S = 10 };
 
 struct endpoint {
     struct engine *engine;
+    const bool *stuck;
     struct MHD_Daemon *http;
     uv_poll_t poll; /* on libmicrohttpd's epoll descriptor */
     uv_timer_t timer;
@@ -33,16 +34,34 @@ static enum MHD_Result respond(struct MHD_Connection *connection, unsigned code,
     return result;
 }
 
+static enum MHD_Result say(struct MHD_Connection *connection, unsigned code, const char *text) {
+    return respond(connection, code, text, strlen(text));
+}
+
+/* A failing disk makes the daemon unready, but leaves it alive: a restart would lose steps. */
+static enum MHD_Result answer_probe(const struct endpoint *endpoint,
+                                    struct MHD_Connection *connection, bool readiness) {
+    if (*endpoint->stuck)
+        return say(connection, MHD_HTTP_SERVICE_UNAVAILABLE, "work is waiting, and none gets on\n");
+    if (engine_report(endpoint->engine).storage_failing)
+        return say(connection, readiness ? MHD_HTTP_SERVICE_UNAVAILABLE : MHD_HTTP_OK,
+                   "the disk is full or failing\n");
+    return say(connection, MHD_HTTP_OK, "ok\n");
+}
+
 static enum MHD_Result on_request(void *context, struct MHD_Connection *connection, const char *url,
                                   const char *method, const char *version, const char *upload,
                                   size_t *upload_size, void **request_context) {
     (void)version, (void)upload, (void)upload_size, (void)request_context;
-    static const char usage[] = "GET /metrics\n";
+    static const char usage[] = "GET /metrics, /healthz or /readyz\n";
     const struct endpoint *endpoint = context;
-    if (strcmp(url, "/metrics") != 0)
-        return respond(connection, MHD_HTTP_NOT_FOUND, usage, strlen(usage));
+    bool metrics = strcmp(url, "/metrics") == 0, readiness = strcmp(url, "/readyz") == 0;
+    if (!metrics && !readiness && strcmp(url, "/healthz") != 0)
+        return say(connection, MHD_HTTP_NOT_FOUND, usage);
     if (strcmp(method, "GET") != 0 && strcmp(method, "HEAD") != 0)
-        return respond(connection, MHD_HTTP_METHOD_NOT_ALLOWED, usage, strlen(usage));
+        return say(connection, MHD_HTTP_METHOD_NOT_ALLOWED, usage);
+    if (!metrics)
+        return answer_probe(endpoint, connection, readiness);
     size_t size;
     char *text = exposition_render(endpoint->engine, &size);
     enum MHD_Result result = text ? respond(connection, MHD_HTTP_OK, text, size) : MHD_NO;
@@ -122,7 +141,7 @@ static embc_status start_http(struct endpoint *endpoint, uv_loop_t *loop,
     return FAIL_NO_MEMORY(error, "polling the metrics endpoint");
 }
 
-embc_status endpoint_start(uv_loop_t *loop, struct engine *engine,
+embc_status endpoint_start(uv_loop_t *loop, struct engine *engine, const bool *stuck,
                            const struct listen_address *address, struct endpoint **out,
                            embc_error *error) {
     struct endpoint *endpoint = memory_new(1, sizeof *endpoint);
@@ -134,6 +153,7 @@ embc_status endpoint_start(uv_loop_t *loop, struct engine *engine,
         return status;
     }
     endpoint->engine = engine;
+    endpoint->stuck = stuck;
     uv_timer_init(loop, &endpoint->timer);
     endpoint->poll.data = endpoint->timer.data = endpoint;
     endpoint->open_handles = 2;

@@ -34,6 +34,9 @@ static const struct job_kind *const request_kinds[] = {
     [MESSAGE_VERIFY] = &verify_request,
     [MESSAGE_ADVISE] = &advise_request,
     [MESSAGE_ADVANCE] = &advance_request,
+    [MESSAGE_LIST_CLIENTS] = &list_clients_request,
+    [MESSAGE_END_CLIENT] = &end_client_request,
+    [MESSAGE_CREATE_MODEL] = &create_model_request,
 };
 
 void request_dispatch(struct connection *connection, struct request *request) {

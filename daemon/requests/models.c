@@ -46,12 +46,15 @@ static struct served_model *retire_idle_model(struct engine *engine) {
     return served;
 }
 
-/* ---- HELLO ---- */
+/* ---- HELLO and CREATE_MODEL ---- */
 
 struct hello {
     struct job job;
     struct served_model *leaving; /* the idle model that it waits for; it holds a reference */
     uint32_t attempts;
+    uint32_t uid; /* for whom the model is opened */
+    bool create;
+    job_phase *reached; /* where it goes on once the model is open */
 };
 
 static embc_status greet(struct job *job) {
@@ -68,7 +71,7 @@ static embc_status greet(struct job *job) {
 }
 
 static embc_status join(struct job *job) {
-    uint32_t uid = job->connection->uid;
+    uint32_t uid = job->connection->caller.uid;
     if (uid != job->served->owner_uid && !is_privileged(uid))
         return FAIL(&job->error, EMBC_DENIED, "model \"%s\" belongs to uid %u, and you are uid %u",
                     job->served->model.name, job->served->owner_uid, uid);
@@ -84,7 +87,8 @@ static void end_hello(struct job *job) {
 }
 
 static embc_status open_model(struct job *job) {
-    return served_open(job, job->request.hello.create, join);
+    const struct hello *hello = (struct hello *)job;
+    return served_open(job, hello->uid, hello->create, hello->reached);
 }
 
 static embc_status reach_model(struct job *job) {
@@ -96,7 +100,7 @@ static embc_status reach_model(struct job *job) {
     if (job->served->damage.status != EMBC_OK && is_idle(job->served) && served_take_turn(job))
         return served_close(job, open_model);
     if (job->served->model.store && !job->served->changing)
-        return join(job);
+        return hello->reached(job);
     if (job->served->turn)
         return served_await_turn(job);
     if (hello->leaving && hello->leaving->has_own_job)
@@ -111,15 +115,44 @@ static embc_status reach_model(struct job *job) {
     return job_next(job, reach_model);
 }
 
-static embc_status start_hello(struct job *job) {
-    if (!job->request.hello.model[0])
-        return greet(job);
+static embc_status seek_model(struct job *job, uint32_t uid, bool create, job_phase *reached) {
+    struct hello *hello = (struct hello *)job;
+    hello->uid = uid;
+    hello->create = create;
+    hello->reached = reached;
     job->served = served_acquire(job->engine, job->request.hello.model);
     return job->served ? job_next(job, reach_model) : FAIL_NO_MEMORY(&job->error, "a model");
 }
 
+static embc_status start_hello(struct job *job) {
+    if (!job->request.hello.model[0])
+        return greet(job);
+    return seek_model(job, job->connection->caller.uid, job->request.hello.create, join);
+}
+
 const struct job_kind hello_request = {"hello", start_hello, JOB_NO_MODEL | JOB_LONG,
                                        sizeof(struct hello), end_hello};
+
+static embc_status check_owner(struct job *job) {
+    if (job->served->owner_uid != job->request.hello.owner_uid)
+        return FAIL(&job->error, EMBC_CONFLICT, "model \"%s\" exists, and belongs to uid %u",
+                    job->served->model.name, job->served->owner_uid);
+    return job_finish(job);
+}
+
+static embc_status start_creating(struct job *job) {
+    uint32_t uid = job->connection->caller.uid, owner_uid = job->request.hello.owner_uid;
+    if (job->served)
+        return FAIL(&job->error, EMBC_INVALID, "creating a model needs a connection without one");
+    if (uid != owner_uid && !is_privileged(uid))
+        return FAIL(&job->error, EMBC_DENIED,
+                    "only root and the daemon's user may create a model for another user");
+    return seek_model(job, owner_uid, true, check_owner);
+}
+
+const struct job_kind create_model_request = {"create model", start_creating,
+                                              JOB_NO_MODEL | JOB_AFTER_ALL | JOB_LONG,
+                                              sizeof(struct hello), end_hello};
 
 /* ---- LIST_MODELS ---- */
 
@@ -130,7 +163,7 @@ static embc_status list_in_storage(struct job *job) {
 
 static embc_status show_own_models(struct job *job) {
     TRY(job->status);
-    uint32_t uid = job->connection->uid;
+    uint32_t uid = job->connection->caller.uid;
     embc_model_info *items = job->reply.models.items;
     uint32_t count = 0;
     for (uint32_t i = 0; i < job->reply.models.count; i++) {
@@ -178,7 +211,7 @@ static embc_status restored(struct job *job) {
 
 static embc_status reopen(struct job *job) {
     fault_point("restore_closed");
-    return served_open(job, false, restored);
+    return served_open(job, job->connection->caller.uid, false, restored);
 }
 
 static embc_status promote(struct job *job) {

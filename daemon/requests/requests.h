@@ -5,8 +5,11 @@
 #include "daemon/engine/state.h"
 
 /* models.c */
-extern const struct job_kind hello_request, list_models_request, restore_request,
-    drop_model_request;
+extern const struct job_kind hello_request, create_model_request, list_models_request,
+    restore_request, drop_model_request;
+
+/* clients.c */
+extern const struct job_kind list_clients_request, end_client_request;
 
 /* tables.c */
 extern const struct job_kind declare_table_request, describe_request, drop_table_request,

@@ -357,6 +357,12 @@ uint32_t peers_of_same_process(const struct peers *peers, int socket) {
     return count;
 }
 
+static void hang_up(void *context) {
+    struct peer *peer = context;
+    peer->state = PEER_BROKEN;
+    wait_for_turn(peer);
+}
+
 void peer_open(struct peers *peers, int socket, const char *refusal) {
     struct peer *peer = memory_new(1, sizeof *peer);
     if (!peer || !get_credentials(socket, &peer->credentials) ||
@@ -366,8 +372,9 @@ void peer_open(struct peers *peers, int socket, const char *refusal) {
         close(socket);
         return;
     }
+    struct caller caller = {peer->credentials.uid, (uint32_t)peer->credentials.pid, hang_up};
     if (!refusal)
-        peer->connection = connection_open(peers->engine, peer->credentials.uid, on_reply, peer);
+        peer->connection = connection_open(peers->engine, caller, on_reply, peer);
     if (!peer->connection)
         peer->refusal = refusal ? refusal : "the daemon is out of memory for a connection";
     peer->peers = peers;

@@ -59,19 +59,43 @@ static void run_pieces(const struct schedule *schedule, uint32_t task) {
     }
 }
 
+#ifdef __SSE2__
+enum { FLUSH_SUBNORMALS = _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON };
+
+static uint64_t float_mode(void) {
+    return _mm_getcsr();
+}
+
+static void set_float_mode(uint64_t mode) {
+    _mm_setcsr((unsigned)mode);
+}
+#elif defined(__aarch64__)
+enum { FLUSH_SUBNORMALS = 1 << 24 }; /* FPCR.FZ, which covers both inputs and results */
+
+static uint64_t float_mode(void) {
+    uint64_t mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+}
+
+static void set_float_mode(uint64_t mode) {
+    __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory");
+}
+#else
+#error "the CPU back end knows how to flush subnormals on x86-64 and aarch64 alone"
+#endif
+
 static void run_task(void *context, uint32_t task, uint32_t thread) {
     (void)thread;
     const struct schedule *schedule = context;
-#ifdef __SSE2__
-    if (schedule->operation->flush_subnormals) {
-        unsigned mode = _mm_getcsr();
-        _mm_setcsr(mode | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON);
+    if (!schedule->operation->flush_subnormals) {
         run_pieces(schedule, task);
-        _mm_setcsr(mode);
         return;
     }
-#endif
+    uint64_t mode = float_mode();
+    set_float_mode(mode | FLUSH_SUBNORMALS);
     run_pieces(schedule, task);
+    set_float_mode(mode);
 }
 
 bool run_slice(struct pool *pool, const struct cpu_operation *operation, uint32_t *progress) {

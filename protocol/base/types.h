@@ -96,6 +96,21 @@ typedef struct embc_model_info {
     uint64_t disk_bytes;
 } embc_model_info;
 
+/* One connection to the daemon. */
+typedef struct embc_client_info {
+    uint64_t id;  /* never given to another while the daemon runs */
+    uint32_t pid; /* as the daemon sees it; 0 for a process outside its PID namespace */
+    uint32_t uid;
+    char model[EMBC_MAX_NAME + 1]; /* "" if it has none */
+    bool self;                     /* it is the connection that asked */
+    double age_seconds;
+    double idle_seconds; /* since its last request came */
+    uint64_t requests;
+    uint64_t buffer_bytes; /* its shared buffers' part of server.request_memory */
+    uint32_t tickets;
+    uint32_t scans;
+} embc_client_info;
+
 typedef struct embc_snapshot_info {
     char name[EMBC_MAX_NAME + 1];
     uint64_t step_count;

@@ -51,7 +51,7 @@ static const struct request_case {
     const char *body;
     size_t size;
 } requests[] = {
-    {{.type = 1, .hello = {1, true, "m"}}, BODY(U32("\1") "\1\1\0m")},
+    {{.type = 1, .hello = {1, true, "m", 0}}, BODY(U32("\1") "\1\1\0m")},
     {{.type = 2, .create_buffer = {9, true}}, BODY(U64("\11") "\1")},
     {{.type = 3, .handle = 5}, BODY(U64("\5"))},
     {{.type = 4, .declare = {"t", SPEC}}, BODY("\1\0t" SPEC_BYTES)},
@@ -78,6 +78,9 @@ static const struct request_case {
     {{.type = 25}, BODY("")},
     {{.type = 26}, BODY("")},
     {{.type = 27, .table = {3, 4}}, BODY(U32("\3") U64("\4"))},
+    {{.type = 28}, BODY("")},
+    {{.type = 29, .handle = 5}, BODY(U64("\5"))},
+    {{.type = 30, .hello = {.model = "m", .owner_uid = 5}}, BODY("\1\0m" U32("\5"))},
 };
 
 static embc_table_info table = {3, "", SPEC, 4, 5};
@@ -124,6 +127,11 @@ static const struct reply_case {
     {{.type = 25, .handle = 5}, BODY(U64("\5"))},
     {{.type = 26, .advice = {1, &(embc_advice){2, 0.5}}}, BODY(U32("\1") U64("\2") HALF)},
     {{.type = 27}, BODY("")},
+    {{.type = 28, .clients = {1, &(embc_client_info){1, 2, 3, "", true, 2, 0.5, 4, 5, 6, 7}}},
+     BODY(U32("\1") U64("\1") U32("\2") U32("\3") "\0\0\1" TWO HALF U64("\4") U64("\5") U32("\6")
+              U32("\7"))},
+    {{.type = 29}, BODY("")},
+    {{.type = 30}, BODY("")},
     {{.type = 9, .status = EMBC_NOT_FINITE, .message = "no"}, BODY("\2\0no")},
     {{.type = 18, .progress = true}, BODY("")},
 };
@@ -172,7 +180,7 @@ static void assert_reply_refused(struct byte_buffer frame, const char *why) {
 
 static void every_request_has_the_documented_bytes(void **state) {
     (void)state;
-    assert_int_equal(COUNT_OF(requests), MESSAGE_ADVANCE);
+    assert_int_equal(COUNT_OF(requests), MESSAGE_CREATE_MODEL);
     for (const struct request_case *c = requests; c < requests + COUNT_OF(requests); c++) {
         struct byte_buffer frame = frame_of(c->message.type, REQUEST, 0, c->body, c->size);
         struct byte_buffer out = {0};

@@ -15,6 +15,7 @@ from urllib.parse import urlencode
 import numpy as np
 import pytest
 
+import embcache
 from harness.builds import ROOT
 from harness.daemon import PATIENCE_S, StartFailed, wait_until
 from harness.training import counting_table, push_out, train
@@ -192,6 +193,41 @@ def test_an_alert_fires_on_its_fault_and_not_without_it(tmp_path, alert, bad, go
     cases = [case(bad, [{"labels": "{}", "value": 1}]), case(bad | {list(bad)[-1]: good}, [])]
     (tmp_path / "test.yml").write_text(json.dumps({"rule_files": [str(RULES)], "tests": cases}))
     promtool("test", "rules", tmp_path / "test.yml")
+
+
+def probes(port):
+    return [fetch(port, path)[0] for path in ("/healthz", "/readyz")]
+
+
+def test_the_probes_fail_while_work_is_stuck(make_daemon, tmp_path):
+    stall = tmp_path / "stall"
+    env = {"EMBC_FAULT_STALL": f"sync:{stall}", "WATCHDOG_USEC": 200_000}  # less patience
+    daemon = make_daemon(SETTINGS, variant="check", env=env)
+    port, client = port_of(daemon), daemon.connect()
+    train(client, counting_table(client), [1])
+    wait_until(lambda: fetch(port, "/healthz") == (200, "ok\n"), "health")
+    stall.touch()
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            pool.submit(client.commit)
+            wait_until(lambda: probes(port) == [503, 503], "the probes to fail")
+        finally:
+            stall.unlink()
+    wait_until(lambda: probes(port) == [200, 200], "the probes to pass")
+
+
+def test_a_full_disk_fails_readiness_alone_as_a_restart_would_lose_steps(make_daemon, tmp_path):
+    full = tmp_path / "full"
+    daemon = make_daemon(SETTINGS, variant="check", env={"EMBC_FAULT_WHILE": f"write:{full}"})
+    port, client = port_of(daemon), daemon.connect()
+    full.touch()
+    try:
+        with pytest.raises(embcache.StorageError):
+            push_out(client, 8)
+        assert probes(port) == [200, 503]
+    finally:
+        full.unlink()
+    wait_until(lambda: probes(port) == [200, 200], "the disk to recover")
 
 
 def test_the_endpoint_is_off_by_default(make_daemon):
