@@ -91,8 +91,12 @@ struct backend_ops {
     embc_status (*resize)(struct backend *, uint64_t bytes, embc_error *);
     embc_status (*resize_host)(struct backend *, uint64_t bytes, embc_error *);
 
+    /* A device buffer is zeroed by the next fence, and no client may have it before. */
     embc_status (*create_buffer)(struct backend *, enum buffer_kind, size_t bytes, struct buffer *,
                                  embc_error *);
+    /* Lets the kernels reach a client's buffer, before a span names it. NULL where they always can.
+     * It is apart from create_buffer() so that buffers of keys are never pinned. */
+    embc_status (*pin_buffer)(struct backend *, struct buffer *, embc_error *);
     void (*destroy_buffer)(struct backend *, struct buffer *);
 
     /* Readies a batch for the four operations below: sends it to the device, and sets aside all

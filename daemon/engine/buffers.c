@@ -92,12 +92,13 @@ uint64_t buffers_charged_bytes(const struct connection *connection) {
     return bytes;
 }
 
-embc_status buffers_span(const struct connection *connection, struct extent extent, uint64_t bytes,
-                         const char *name, struct span *span, embc_error *error) {
-    *span = (struct span){0};
+static embc_status find_array(const struct connection *connection, struct extent extent,
+                              uint64_t bytes, const char *name, struct buffer **buffer,
+                              embc_error *error) {
+    *buffer = NULL;
     if (!extent.buffer || !bytes)
         return EMBC_OK;
-    const struct shared_buffer *shared = handles_find(&connection->buffers, extent.buffer);
+    struct shared_buffer *shared = handles_find(&connection->buffers, extent.buffer);
     if (!shared)
         return FAIL(error, EMBC_NOT_FOUND, "%s: this connection has no buffer %u", name,
                     extent.buffer);
@@ -106,18 +107,28 @@ embc_status buffers_span(const struct connection *connection, struct extent exte
                     "%s: %" PRIu64 " bytes at offset %" PRIu64
                     " reach beyond buffer %u, which has %zu",
                     name, bytes, extent.offset, extent.buffer, shared->buffer.bytes);
-    *span = (struct span){&shared->buffer, extent.offset};
+    *buffer = &shared->buffer;
     return EMBC_OK;
+}
+
+embc_status buffers_span(const struct connection *connection, struct extent extent, uint64_t bytes,
+                         const char *name, struct span *span, embc_error *error) {
+    struct backend *backend = connection->engine->backend;
+    struct buffer *buffer;
+    TRY(find_array(connection, extent, bytes, name, &buffer, error));
+    *span = (struct span){buffer, buffer ? extent.offset : 0};
+    return buffer && backend->ops->pin_buffer ? backend->ops->pin_buffer(backend, buffer, error)
+                                              : EMBC_OK;
 }
 
 embc_status buffers_array(const struct connection *connection, struct extent extent, uint64_t bytes,
                           const char *name, void *array, embc_error *error) {
-    struct span span;
-    TRY(buffers_span(connection, extent, bytes, name, &span, error));
-    if (span.buffer && !span.buffer->host)
+    struct buffer *buffer;
+    TRY(find_array(connection, extent, bytes, name, &buffer, error));
+    if (buffer && !buffer->host)
         return FAIL(error, EMBC_INVALID, "%s must be in a host buffer, and buffer %u is on the GPU",
                     name, extent.buffer);
-    char *start = span.buffer ? span.buffer->host + span.offset : NULL;
+    char *start = buffer ? buffer->host + extent.offset : NULL;
     memcpy(array, &start, sizeof start);
     return EMBC_OK;
 }

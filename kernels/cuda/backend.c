@@ -32,7 +32,7 @@ static void cuda_wait(struct backend *backend, uint64_t fence) {
 }
 
 static void free_cuda(struct cuda *cuda) {
-    blocks_free_idle(&cuda->blocks);
+    blocks_retire_idle(&cuda->blocks);
     streams_destroy(cuda->streams);
     row_memory_destroy(&cuda->gpu, &cuda->rows);
     host_rows_resize(&cuda->host_rows, 0, NULL);
@@ -63,13 +63,17 @@ static embc_status create_device_buffer(struct cuda *cuda, size_t bytes, struct 
     bytes = gpu_buffer_bytes(&cuda->gpu, bytes);
     if (!blocks_make_room(&cuda->blocks, bytes))
         return blocks_refuse(&cuda->blocks, &cuda->gpu, bytes, "a device buffer", error);
-    embc_status status;
-    do
-        status = gpu_buffer_create(&cuda->gpu, streams_use(cuda->streams, UP), BUFFER_DEVICE, bytes,
-                                   buffer, error);
-    while (status == EMBC_NO_MEMORY && blocks_free_idle(&cuda->blocks));
-    cuda->blocks.used_bytes += status == EMBC_OK ? buffer->bytes : 0;
-    return status;
+    embc_status status = gpu_buffer_create(&cuda->gpu, BUFFER_DEVICE, bytes, buffer, error);
+    if (status == EMBC_NO_MEMORY) {
+        blocks_free_idle(&cuda->blocks);
+        status = gpu_buffer_create(&cuda->gpu, BUFFER_DEVICE, bytes, buffer, error);
+    }
+    TRY(status);
+    cuda->blocks.used_bytes += buffer->bytes;
+    /* It may have held another user's rows. */
+    MUST(cudaMemsetAsync((void *)buffer->device, 0, buffer->bytes,
+                         streams_use(cuda->streams, COMPUTE)));
+    return EMBC_OK;
 }
 
 static embc_status cuda_create_buffer(struct backend *backend, enum buffer_kind kind, size_t bytes,
@@ -77,19 +81,61 @@ static embc_status cuda_create_buffer(struct backend *backend, enum buffer_kind 
     struct cuda *cuda = cuda_of(backend);
     embc_status status = kind == BUFFER_DEVICE
                              ? create_device_buffer(cuda, bytes, buffer, error)
-                             : gpu_buffer_create(&cuda->gpu, NULL, kind, bytes, buffer, error);
+                             : gpu_buffer_create(&cuda->gpu, kind, bytes, buffer, error);
     cuda->client_buffers += status == EMBC_OK && kind != BUFFER_STAGING;
     return status;
 }
 
+static embc_status cuda_pin_buffer(struct backend *backend, struct buffer *buffer,
+                                   embc_error *error) {
+    if (buffer->device)
+        return EMBC_OK;
+    cuda_of(backend);
+    return gpu_buffer_pin(buffer, error);
+}
+
+struct retired_buffer {
+    struct deferred work;
+    struct cuda *cuda;
+    struct buffer buffer;
+};
+
+static void free_retired_buffer(struct deferred *work) {
+    struct retired_buffer *retired = CONTAINER_OF(work, struct retired_buffer, work);
+    uint64_t device_bytes = retired->buffer.kind == BUFFER_DEVICE ? retired->buffer.bytes : 0;
+    gpu_buffer_destroy(&retired->cuda->gpu, &retired->buffer);
+    retired->cuda->blocks.freeing_bytes -= device_bytes;
+    free(retired);
+}
+
+/* Freeing what the GPU can reach may wait for it, so the thread that watches the fences does it. */
+static void retire_buffer(struct cuda *cuda, struct buffer *buffer) {
+    uint64_t device_bytes = buffer->kind == BUFFER_DEVICE ? buffer->bytes : 0;
+    cuda->blocks.used_bytes -= device_bytes;
+    struct retired_buffer *retired = memory_new(1, sizeof *retired);
+    if (!retired) {
+        streams_wait(cuda->streams, streams_fence(cuda->streams));
+        gpu_buffer_destroy(&cuda->gpu, buffer);
+        return;
+    }
+    *retired = (struct retired_buffer){{.run = free_retired_buffer}, cuda, *buffer};
+    *buffer = (struct buffer){.kind = buffer->kind, .descriptor = -1};
+    cuda->blocks.freeing_bytes += device_bytes;
+    streams_defer(cuda->streams, &retired->work);
+}
+
 static void cuda_destroy_buffer(struct backend *backend, struct buffer *buffer) {
     struct cuda *cuda = cuda_of(backend);
+    if (!buffer->host && !buffer->device)
+        return;
     /* With the last trainer gone, no plan would come to reuse the blocks or to age them. */
-    if (buffer->device && buffer->kind != BUFFER_STAGING && --cuda->client_buffers == 0)
-        blocks_free_idle(&cuda->blocks);
-    if (buffer->device && buffer->kind == BUFFER_DEVICE)
-        cuda->blocks.used_bytes -= buffer->bytes;
-    gpu_buffer_destroy(&cuda->gpu, buffer);
+    if (buffer->kind != BUFFER_STAGING && --cuda->client_buffers == 0)
+        blocks_retire_idle(&cuda->blocks);
+    if (buffer->device)
+        retire_buffer(cuda, buffer);
+    else
+        gpu_buffer_destroy(&cuda->gpu, buffer);
+    streams_fence(cuda->streams);
 }
 
 static const struct backend_ops cuda_ops = {
@@ -97,6 +143,7 @@ static const struct backend_ops cuda_ops = {
     .resize = cuda_resize,
     .resize_host = cuda_resize_host,
     .create_buffer = cuda_create_buffer,
+    .pin_buffer = cuda_pin_buffer,
     .destroy_buffer = cuda_destroy_buffer,
     .attach = cuda_attach,
     .detach = cuda_detach,

@@ -15,7 +15,7 @@ uint64_t blocks_room(const struct blocks *blocks) {
 bool blocks_make_room(struct blocks *blocks, uint64_t bytes) {
     if (bytes > blocks_room(blocks))
         return false;
-    if (blocks->idle_bytes > blocks_room(blocks) - bytes)
+    if (blocks->idle_bytes + blocks->freeing_bytes > blocks_room(blocks) - bytes)
         blocks_free_idle(blocks);
     return true;
 }
@@ -39,9 +39,18 @@ static struct device_block *take_idle(struct blocks *blocks, struct device_block
     return block;
 }
 
-static void free_block(struct device_block *block) {
+static void free_block(struct deferred *work) {
+    struct device_block *block = CONTAINER_OF(work, struct device_block, freeing);
     MUST(cudaFree(block->memory));
+    block->owner->freeing_bytes -= block->bytes;
     free(block);
+}
+
+static void retire(struct blocks *blocks, struct device_block *block) {
+    blocks->freeing_bytes += block->bytes;
+    block->owner = blocks;
+    block->freeing.run = free_block;
+    streams_defer(blocks->streams, &block->freeing);
 }
 
 /* The first that fits, so that blocks beyond what training needs grow old and are freed. */
@@ -54,7 +63,7 @@ static struct device_block *reuse(struct blocks *blocks, uint64_t bytes) {
         if (unused && !found && bytes <= block->bytes && block->bytes / 4 <= bytes) {
             found = take_idle(blocks, link);
         } else if (unused && now - block->idle_since_ns > IDLE_LIMIT_NS) {
-            free_block(take_idle(blocks, link));
+            retire(blocks, take_idle(blocks, link));
         } else {
             link = &block->next;
         }
@@ -99,11 +108,15 @@ void blocks_give(struct blocks *blocks, struct device_block *block) {
     blocks->idle = block;
 }
 
-bool blocks_free_idle(struct blocks *blocks) {
-    if (!blocks->idle)
-        return false;
-    streams_wait(blocks->streams, streams_fence(blocks->streams));
+void blocks_retire_idle(struct blocks *blocks) {
     while (blocks->idle)
-        free_block(take_idle(blocks, &blocks->idle));
-    return true;
+        retire(blocks, take_idle(blocks, &blocks->idle));
+}
+
+bool blocks_free_idle(struct blocks *blocks) {
+    bool any = blocks->idle || blocks->freeing_bytes;
+    blocks_retire_idle(blocks);
+    if (any)
+        streams_wait(blocks->streams, streams_fence(blocks->streams));
+    return any;
 }

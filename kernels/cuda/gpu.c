@@ -110,6 +110,15 @@ static bool has_attribute(const struct gpu *gpu, CUdevice device, CUdevice_attri
     return gpu->get_attribute(&value, attribute, device) == CUDA_SUCCESS && value;
 }
 
+static void warn_of_mps(int ordinal) {
+    int on = 0;
+    if (cudaDeviceGetAttribute(&on, cudaDevAttrMpsEnabled, ordinal) == cudaSuccess && on)
+        log_line(LEVEL_WARNING,
+                 "GPU %d is shared through MPS, where a process that is killed can corrupt the "
+                 "others' memory, and so the rows that are committed; see docs/gpu.md",
+                 ordinal);
+}
+
 embc_status gpu_open(struct gpu *gpu, int ordinal, embc_error *error) {
     gpu->ordinal = ordinal;
     TRY(find_device(ordinal, error));
@@ -127,5 +136,6 @@ embc_status gpu_open(struct gpu *gpu, int ordinal, embc_error *error) {
                     ordinal, gpu->properties.name);
     gpu->shares_memory =
         has_attribute(gpu, device, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
+    warn_of_mps(ordinal);
     return gpu_try(load_kernels(), "load the kernels", error);
 }

@@ -5,14 +5,7 @@
 
 #include <stdlib.h>
 
-struct builder {
-    struct grids *grids;
-    struct sum_chunk *chunks;
-    uint32_t chunk_count;
-    uint32_t *long_sums; /* of the owners in turn, each one's ended by NO_SUM */
-};
-
-#define NO_SUM UINT32_MAX
+enum { RANGE_SUMS = 4096 };
 
 /* The bags of a feature, or the rows of a table. Sum i has the terms from bounds[i] on. */
 struct sums {
@@ -20,6 +13,24 @@ struct sums {
     uint32_t count;
     uint32_t quads;
     int64_t *partials;
+};
+
+/* A task of the pool: some of one owner's sums. Counting narrows it to its first and last long one.
+ */
+struct sum_range {
+    const uint32_t *begin; /* in the owner's bounds */
+    const uint32_t *end;
+    uint32_t owner;
+    uint32_t chunk_count[CHUNK_LEVELS];
+    uint32_t first_chunk[CHUNK_LEVELS];
+};
+
+struct builder {
+    struct pool *pool;
+    struct grids *grids;
+    struct sum_chunk *chunks;
+    uint32_t chunk_count;
+    struct sum_range *ranges;
 };
 
 /* A grid's jobs are added one after the other. */
@@ -34,53 +45,97 @@ static void add_job(struct grids *grids, enum grid_name name, uint32_t owner, ui
     grids->of[name].block_count += divide_up(item_count, items_per_block);
 }
 
-static void add_chunks(struct builder *builder, uint32_t level, uint32_t begin, uint32_t end) {
-    uint32_t partial = first_partial(begin);
+/* How many chunks a sum of that many terms has at a level. */
+static uint32_t chunks_of(uint32_t terms, uint32_t level) {
+    uint32_t parts = level > 0 ? divide_up(terms, SUM_CHUNK_USES) : terms;
+    return parts > SUM_CHUNK_USES ? divide_up(parts, SUM_CHUNK_USES) : 0;
+}
+
+static void count_chunks(void *context, uint32_t task, uint32_t thread) {
+    (void)thread;
+    struct sum_range *range = &((const struct builder *)context)->ranges[task];
+    struct sum_range found = {.owner = range->owner};
+    for (const uint32_t *sum = range->begin; sum < range->end; sum++) {
+        if (sum[1] - sum[0] <= SUM_CHUNK_USES)
+            continue;
+        found.begin = found.begin ? found.begin : sum;
+        found.end = sum + 1;
+        for (uint32_t level = 0; level < CHUNK_LEVELS; level++)
+            found.chunk_count[level] += chunks_of(sum[1] - sum[0], level);
+    }
+    *range = found;
+}
+
+static struct sum_chunk *add_chunks(struct sum_chunk *chunk, uint32_t level, uint32_t begin,
+                                    uint32_t end) {
+    uint32_t count = chunks_of(end - begin, level), partial = first_partial(begin);
     if (level > 0) {
         end = partial + divide_up(end - begin, SUM_CHUNK_USES);
         begin = partial;
     }
-    if (end - begin <= SUM_CHUNK_USES)
-        return;
-    for (; begin < end; begin += SUM_CHUNK_USES)
-        builder->chunks[builder->chunk_count++] = (struct sum_chunk){
-            begin, min_u64(begin + SUM_CHUNK_USES, end), level > 0 ? begin : partial++};
+    for (; count > 0; count--, begin += SUM_CHUNK_USES)
+        *chunk++ = (struct sum_chunk){begin, min_u64(begin + SUM_CHUNK_USES, end),
+                                      level > 0 ? begin : partial++};
+    return chunk;
 }
 
-/* Lists the long sums, and gives room to the partials from the first of them to the last. */
-static uint32_t *find_long_sums(const struct sums *sums, uint32_t *list, uint64_t *partial_quads) {
-    uint32_t *first = list;
-    for (uint32_t i = 0; i < sums->count; i++)
-        if (sums->bounds[i + 1] - sums->bounds[i] > SUM_CHUNK_USES)
-            *list++ = i;
-    if (list > first) {
-        int64_t lowest = first_partial(sums->bounds[*first]);
-        *sums->partials = (int64_t)*partial_quads - lowest * sums->quads;
-        *partial_quads += (first_partial(sums->bounds[list[-1] + 1]) - lowest) * sums->quads;
+static void write_chunks(void *context, uint32_t task, uint32_t thread) {
+    (void)thread;
+    const struct builder *builder = context;
+    const struct sum_range *range = &builder->ranges[task];
+    for (uint32_t level = 0; level < CHUNK_LEVELS && range->chunk_count[level]; level++) {
+        struct sum_chunk *chunk = builder->chunks + range->first_chunk[level];
+        for (const uint32_t *sum = range->begin; sum < range->end; sum++)
+            chunk = add_chunks(chunk, level, sum[0], sum[1]);
     }
-    *list++ = NO_SUM;
-    return list;
+}
+
+/* Gives how many ranges have a long sum, and keeps only those. */
+static uint32_t find_long_sums(struct builder *builder, const struct sums *owners, uint32_t count) {
+    uint32_t ranges = 0, kept = 0;
+    uint64_t sums = 0;
+    for (uint32_t owner = 0; owner < count; sums += owners[owner++].count)
+        for (uint32_t at = 0; at < owners[owner].count; at += RANGE_SUMS)
+            builder->ranges[ranges++] = (struct sum_range){
+                owners[owner].bounds + at,
+                owners[owner].bounds + min_u64(at + RANGE_SUMS, owners[owner].count),
+                .owner = owner};
+    if (sums > RANGE_SUMS)
+        pool_run(builder->pool, ranges, count_chunks, builder);
+    for (uint32_t i = 0; i < ranges; i++) {
+        if (sums <= RANGE_SUMS)
+            count_chunks(builder, i, 0);
+        if (builder->ranges[i].begin)
+            builder->ranges[kept++] = builder->ranges[i];
+    }
+    return kept;
 }
 
 static void add_long_sums(struct builder *builder, enum grid_name name, const struct sums *owners,
                           uint32_t count) {
-    /* A lookup and a step never run at once, so their partials share the scratch. */
+    uint32_t range_count = find_long_sums(builder, owners, count);
+    struct sum_range *end = builder->ranges + range_count;
     uint64_t partial_quads = 0;
-    uint32_t *sum = builder->long_sums;
-    for (uint32_t owner = 0; owner < count; owner++)
-        sum = find_long_sums(&owners[owner], sum, &partial_quads);
-    builder->grids->partial_quads = max_u64(builder->grids->partial_quads, partial_quads);
-
-    for (uint32_t level = 0; level < CHUNK_LEVELS; level++) {
-        sum = builder->long_sums;
-        for (uint32_t owner = 0; owner < count; owner++, sum++) {
-            uint32_t first = builder->chunk_count;
-            for (const uint32_t *bounds = owners[owner].bounds; *sum != NO_SUM; sum++)
-                add_chunks(builder, level, bounds[*sum], bounds[*sum + 1]);
-            add_job(builder->grids, name + level, owner, first, builder->chunk_count - first,
-                    groups_per_block(owners[owner].quads));
+    for (uint32_t level = 0; level < CHUNK_LEVELS; level++)
+        for (struct sum_range *first = builder->ranges, *next; first < end; first = next) {
+            const struct sums *sums = &owners[first->owner];
+            for (next = first; next < end && next->owner == first->owner; next++) {
+                next->first_chunk[level] = builder->chunk_count;
+                builder->chunk_count += next->chunk_count[level];
+            }
+            add_job(builder->grids, name + level, first->owner, first->first_chunk[level],
+                    builder->chunk_count - first->first_chunk[level],
+                    groups_per_block(sums->quads));
+            if (level > 0)
+                continue;
+            /* An owner has room for the partials from its first long sum to its last. */
+            int64_t lowest = first_partial(*first->begin);
+            *sums->partials = (int64_t)partial_quads - lowest * sums->quads;
+            partial_quads += (first_partial(*next[-1].end) - lowest) * sums->quads;
         }
-    }
+    /* A lookup and a step never run at once, so their partials share the scratch. */
+    builder->grids->partial_quads = max_u64(builder->grids->partial_quads, partial_quads);
+    pool_run(builder->pool, range_count, write_chunks, builder);
 }
 
 static void add_lookup(struct builder *builder, const struct batch *batch,
@@ -117,29 +172,28 @@ static void add_step(struct builder *builder, const struct batch *batch,
     add_long_sums(builder, GRID_HOT_ROWS, owners, batch->table_count);
 }
 
-bool grids_make(struct grids *grids, const struct batch *batch, struct device_feature *features,
-                struct device_table *tables) {
+bool grids_make(struct grids *grids, struct pool *pool, const struct batch *batch,
+                struct device_feature *features, struct device_table *tables) {
     uint64_t owner_count = max_u64(batch->feature_count, batch->table_count);
-    uint64_t most_jobs = GRID_COUNT * owner_count;
+    uint64_t job_bytes = GRID_COUNT * owner_count * sizeof(struct grid_job);
     /* Neither level, of bags or of rows, has more chunks than there are partials. */
     uint64_t most_chunks = 2 * CHUNK_LEVELS * (uint64_t)first_partial(batch->key_count);
-    uint64_t most_bytes =
-        most_jobs * sizeof(struct grid_job) + most_chunks * sizeof(struct sum_chunk);
-    *grids = (struct grids){.jobs = memory_resize(NULL, most_bytes + 1, 1)};
+    *grids = (struct grids){
+        .jobs = memory_resize(NULL, job_bytes + most_chunks * sizeof(struct sum_chunk) + 1, 1),
+        .chunks_at = job_bytes};
     struct sums *owners = memory_new(owner_count, sizeof *owners);
-    uint32_t *long_sums =
-        memory_new(owner_count + batch->key_count / SUM_CHUNK_USES, sizeof *long_sums);
-    bool made = grids->jobs && owners && long_sums;
+    struct sum_range *ranges = memory_new(
+        owner_count + max_u64(batch->row_count, batch->offset_count) / RANGE_SUMS, sizeof *ranges);
+    bool made = grids->jobs && owners && ranges;
     if (made) {
-        struct builder builder = {grids, (struct sum_chunk *)(grids->jobs + most_jobs), 0,
-                                  long_sums};
+        memset(grids->jobs, 0, job_bytes);
+        struct builder builder = {pool, grids,
+                                  (struct sum_chunk *)((char *)grids->jobs + job_bytes), 0, ranges};
         add_lookup(&builder, batch, features, owners);
         add_step(&builder, batch, features, tables, owners);
-        uint64_t chunk_bytes = builder.chunk_count * sizeof(struct sum_chunk);
-        memmove(grids->jobs + grids->job_count, builder.chunks, chunk_bytes);
-        grids->bytes = grids->job_count * sizeof(struct grid_job) + chunk_bytes;
+        grids->bytes = job_bytes + builder.chunk_count * sizeof(struct sum_chunk);
     }
-    free(long_sums);
+    free(ranges);
     free(owners);
     return made;
 }

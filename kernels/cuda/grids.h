@@ -1,8 +1,9 @@
-/* How a batch is shared out among blocks of threads, worked out on the host once for each plan. */
+/* How a batch is shared out among blocks of threads, worked out on the pool once for each plan. */
 #ifndef EMBC_CUDA_GRIDS_H
 #define EMBC_CUDA_GRIDS_H
 
 #include "kernels/cuda/launch.h"
+#include "kernels/pool.h"
 
 enum grid_name {
     GRID_BAGS,
@@ -14,8 +15,9 @@ enum grid_name {
 };
 
 struct grids {
-    struct grid_job *jobs; /* in host memory, with the chunks right after them: `bytes` in all */
+    struct grid_job *jobs; /* in host memory, with the chunks after them: `bytes` in all */
     uint32_t job_count;
+    uint64_t chunks_at;
     uint64_t bytes;
     struct {
         uint32_t first_job;
@@ -26,7 +28,7 @@ struct grids {
 };
 
 /* Also sets the `partials` of each feature and table. False when out of memory. Free `jobs`. */
-bool grids_make(struct grids *, const struct batch *, struct device_feature *,
+bool grids_make(struct grids *, struct pool *, const struct batch *, struct device_feature *,
                 struct device_table *);
 
 #endif

@@ -149,8 +149,8 @@ uint64_t gpu_buffer_bytes(const struct gpu *gpu, size_t bytes) {
     return possible ? granular(gpu, true, max_u64(bytes, 1)) : bytes;
 }
 
-static embc_status create_on_device(const struct gpu *gpu, cudaStream_t stream, size_t bytes,
-                                    struct buffer *buffer, embc_error *error) {
+static embc_status create_on_device(const struct gpu *gpu, size_t bytes, struct buffer *buffer,
+                                    embc_error *error) {
     *buffer = (struct buffer){.kind = BUFFER_DEVICE, .descriptor = -1};
     if (!gpu->shares_memory)
         return FAIL(error, EMBC_DEVICE, "GPU %d cannot share memory between processes",
@@ -171,31 +171,45 @@ static embc_status create_on_device(const struct gpu *gpu, cudaStream_t stream, 
     fcntl(buffer->descriptor, F_SETFD, FD_CLOEXEC);
     buffer->device = address;
     buffer->bytes = bytes;
-    /* It may have held another user's rows, and the client sees it as soon as this returns. */
-    MUST(cudaMemsetAsync((void *)address, 0, bytes, stream));
-    MUST(cudaStreamSynchronize(stream));
     return EMBC_OK;
 }
 
-embc_status gpu_buffer_create(const struct gpu *gpu, cudaStream_t stream, enum buffer_kind kind,
-                              size_t bytes, struct buffer *buffer, embc_error *error) {
+static embc_status refuse_to_pin(size_t bytes, cudaError_t cause, embc_error *error) {
+    return FAIL(error, EMBC_NO_MEMORY, "cannot pin a buffer of %s for the GPU: %s",
+                size_text(bytes).text, cudaGetErrorString(cause));
+}
+
+embc_status gpu_buffer_create(const struct gpu *gpu, enum buffer_kind kind, size_t bytes,
+                              struct buffer *buffer, embc_error *error) {
     if (kind == BUFFER_DEVICE)
-        return create_on_device(gpu, stream, bytes, buffer, error);
+        return create_on_device(gpu, bytes, buffer, error);
     TRY(host_buffer_create(kind, bytes, buffer, error));
-    cudaError_t result = pin(buffer);
-    if (result != cudaSuccess) {
-        host_buffer_destroy(buffer);
-        return FAIL(error, EMBC_NO_MEMORY, "cannot pin a buffer of %s for the GPU: %s",
-                    size_text(bytes).text, cudaGetErrorString(result));
-    }
+    cudaError_t result = kind == BUFFER_STAGING ? pin(buffer) : cudaSuccess;
+    if (result == cudaSuccess)
+        return EMBC_OK;
+    host_buffer_destroy(buffer);
+    return refuse_to_pin(bytes, result, error);
+}
+
+embc_status gpu_buffer_pin(struct buffer *buffer, embc_error *error) {
+    if (pin(buffer) == cudaSuccess)
+        return EMBC_OK;
+    void *mirror, *address;
+    cudaError_t result = cudaHostAlloc(&mirror, buffer->bytes, cudaHostAllocMapped);
+    if (result != cudaSuccess)
+        return refuse_to_pin(buffer->bytes, result, error);
+    MUST(cudaHostGetDevicePointer(&address, mirror, 0));
+    buffer->handle = (uintptr_t)mirror;
+    buffer->device = (uintptr_t)address;
     return EMBC_OK;
 }
 
 void gpu_buffer_destroy(const struct gpu *gpu, struct buffer *buffer) {
-    if (!buffer->device)
-        return;
     if (buffer->kind != BUFFER_DEVICE) {
-        MUST(cudaHostUnregister(buffer->host));
+        if (gpu_buffer_mirror(buffer))
+            MUST(cudaFreeHost(gpu_buffer_mirror(buffer)));
+        else if (buffer->device)
+            MUST(cudaHostUnregister(buffer->host));
         host_buffer_destroy(buffer);
         return;
     }

@@ -27,9 +27,20 @@ embc_status host_rows_resize(struct buffer *, uint64_t bytes, embc_error *);
 /* What a device buffer of that size takes. */
 uint64_t gpu_buffer_bytes(const struct gpu *, size_t bytes);
 
-/* A device buffer is zeroed on `stream`, which this waits for. Others are pinned. */
-embc_status gpu_buffer_create(const struct gpu *, cudaStream_t stream, enum buffer_kind,
-                              size_t bytes, struct buffer *, embc_error *);
+/* A device buffer is not zeroed yet, and a host buffer not pinned. A staging buffer is pinned. */
+embc_status gpu_buffer_create(const struct gpu *, enum buffer_kind, size_t bytes, struct buffer *,
+                              embc_error *);
+
+/* Gives a host buffer an address on the device. Where the driver will not pin shared memory, that
+ * is the address of a mirror: pinned memory of the driver's own, which the host copies to and from.
+ */
+embc_status gpu_buffer_pin(struct buffer *, embc_error *);
+
+static inline char *gpu_buffer_mirror(const struct buffer *buffer) {
+    return (char *)buffer->handle;
+}
+
+/* It may wait for the GPU, if the buffer has an address there. */
 void gpu_buffer_destroy(const struct gpu *, struct buffer *);
 
 #endif

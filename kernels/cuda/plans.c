@@ -80,7 +80,7 @@ static void lay_out(struct carver *c, struct cuda_batch *a, const struct batch *
     const struct grid_job *jobs = carve_copy(c, grids->jobs, grids->bytes, 1);
     if (!jobs)
         return;
-    a->chunks = (const struct sum_chunk *)(jobs + grids->job_count);
+    a->chunks = (const struct sum_chunk *)((const char *)jobs + grids->chunks_at);
     for (int g = 0; g < GRID_COUNT; g++)
         a->grids[g] = (struct grid){jobs + grids->of[g].first_job, grids->of[g].job_count,
                                     grids->of[g].block_count};
@@ -127,7 +127,7 @@ embc_status cuda_attach(struct backend *backend, struct batch *batch, embc_error
     describe(a, batch);
 
     struct grids grids;
-    embc_status status = grids_make(&grids, batch, a->features, a->tables)
+    embc_status status = grids_make(&grids, cuda->pool, batch, a->features, a->tables)
                              ? send_plan(cuda, a, batch, &grids, error)
                              : FAIL_NO_MEMORY(error, "a plan");
     free(grids.jobs);
@@ -199,6 +199,13 @@ static struct levels levels_of(const struct cuda_batch *a, enum grid_name first)
     return levels;
 }
 
+/* The bytes of a feature's values, if they lie in a buffer that the kernels reach by its mirror. */
+static size_t mirrored_bytes(const struct batch *batch, const struct span *spans, uint32_t f) {
+    const struct device_feature *feature = &((struct cuda_batch *)batch->attachment)->features[f];
+    bool mirrored = spans[f].buffer && gpu_buffer_mirror(spans[f].buffer);
+    return mirrored ? (size_t)feature->shape.bag_count * feature->weight.width * sizeof(float) : 0;
+}
+
 /* Outputs in a host buffer are written straight across the bus. */
 bool cuda_lookup(struct backend *backend, const struct batch *batch, const uint64_t *places,
                  const struct span *outputs, uint32_t *progress) {
@@ -210,6 +217,11 @@ bool cuda_lookup(struct backend *backend, const struct batch *batch, const uint6
     send_features(cuda, batch);
     launch_lookup(streams_use(cuda->streams, COMPUTE), &a->device, is_plain_batch(batch),
                   a->grids[GRID_BAGS], levels_of(a, GRID_LONG_BAGS).of);
+    for (uint32_t f = 0; f < batch->feature_count; f++)
+        if (mirrored_bytes(batch, outputs, f))
+            streams_copy_later(cuda->streams, outputs[f].buffer->host + outputs[f].offset,
+                               gpu_buffer_mirror(outputs[f].buffer) + outputs[f].offset,
+                               mirrored_bytes(batch, outputs, f));
     return true;
 }
 
@@ -249,6 +261,11 @@ bool cuda_inspect(struct backend *backend, const struct batch *batch, const stru
         return true;
     struct cuda *cuda = cuda_of(backend);
     struct cuda_batch *a = begin(cuda, batch, gradients);
+    for (uint32_t f = 0; f < batch->feature_count; f++)
+        if (mirrored_bytes(batch, gradients, f))
+            copy_on_pool(cuda->pool, gpu_buffer_mirror(gradients[f].buffer) + gradients[f].offset,
+                         gradients[f].buffer->host + gradients[f].offset,
+                         mirrored_bytes(batch, gradients, f));
     a->copied = place_copies(cuda, batch, gradients);
     send_features(cuda, batch);
     cudaStream_t stream = streams_use(cuda->streams, COMPUTE);

@@ -229,6 +229,8 @@ static void draw_gradients(struct trial *trial) {
         used += count * sizeof(float);
     }
     MUST(backend->ops->create_buffer(backend, BUFFER_HOST, used + 4, &trial->shared, &error));
+    if (backend->ops->pin_buffer)
+        MUST(backend->ops->pin_buffer(backend, &trial->shared, &error));
     memset(trial->shared.host, 0xFF, used + 4);
     for (uint32_t f = 0; f < trial->feature_count; f++)
         for (size_t i = 0; i < trial_float_count(trial, f); i++)

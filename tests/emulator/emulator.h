@@ -12,6 +12,7 @@
  *   EMBCACHE_EMULATE_GPU_FAULT       the kernel, counted from 1, at which the GPU fails for good
  *   EMBCACHE_EMULATE_GPU_REGISTERS   the largest host memory that cudaHostRegister() takes
  *   EMBCACHE_EMULATE_GPU_PINS        the largest that cudaHostAlloc() gives
+ *   EMBCACHE_EMULATE_GPU_MPS         1 if the driver is to say that MPS is on
  *   CUDA_VISIBLE_DEVICES             a list of numbers, as for the real driver */
 #ifndef EMBC_EMULATOR_H
 #define EMBC_EMULATOR_H

@@ -122,7 +122,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
 
 cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute, int device) {
     return call(value && attribute == cudaDevAttrMpsEnabled, [&] {
-        *value = 0;
+        *value = (int)setting("EMBCACHE_EMULATE_GPU_MPS", 0);
         return is_device(device) ? cudaSuccess : cudaErrorInvalidDevice;
     });
 }

@@ -238,6 +238,8 @@ static void a_row_used_100000_times_and_very_long_bags_match_the_reference(void 
     (void)state;
     add_table((embc_table_spec){8, .optimizer = EMBC_ADAGRAD}, EMBC_NONE, 100000, 1, 1);
     add_table((embc_table_spec){3, .optimizer = EMBC_SGD}, EMBC_MEAN, 4, 30000, 5);
+    /* Long sums in several of the ranges that the pool searches. */
+    add_table((embc_table_spec){1, .optimizer = EMBC_SGD}, EMBC_SUM, 9000, 66, 20000);
     /* On either side of where a sum gets its second level. */
     for (uint32_t uses = 64 * 64; uses <= 64 * 64 + 1; uses++)
         add_table((embc_table_spec){4, .optimizer = EMBC_SGD}, EMBC_NONE, uses, 1, 1);
@@ -294,6 +296,7 @@ static void device_buffers_start_zeroed_and_give_the_bits_of_host_buffers(void *
     trial_start(&trial, &rig);
     size_t bytes = trial.shared.bytes, row_bytes = trial.staging.bytes;
     struct buffer device = new_buffer(BUFFER_DEVICE, bytes);
+    rig_finish(&rig);
     char *values = test_malloc(bytes), *rows = test_malloc(row_bytes);
     copy_now(values, (void *)device.device, bytes);
     for (size_t i = 0; i < bytes; i++)
@@ -435,6 +438,66 @@ static void a_ram_tier_that_cannot_be_pinned_keeps_its_size_and_its_rows(void **
     expect_row(&staging, 0, 1);
     ops->destroy_buffer(backend, &staging);
 }
+
+static void a_burst_of_plans_buffers_and_frees_does_not_wait_for_the_gpu(void **state) {
+    (void)state;
+    enum { PLANS = 100 }; /* more than the first pinned memory holds */
+    add_table((embc_table_spec){4, .optimizer = EMBC_SGD}, EMBC_NONE, 30000, 1, 50);
+    trial_start(&trial, &rig);
+    uint64_t allocations = emulator_count().allocations;
+    hold(true);
+    for (int i = 0; i < PLANS; i++) {
+        ops->detach(backend, &trial.batch);
+        assert_int_equal(ops->attach(backend, &trial.batch, NULL), EMBC_OK);
+        ops->fence(backend);
+    }
+    assert_true(emulator_count().allocations > allocations + PLANS);
+    for (enum buffer_kind kind = BUFFER_STAGING; kind <= BUFFER_DEVICE; kind++) {
+        struct buffer buffer = new_buffer(kind, MIB);
+        assert_int_equal(ops->pin_buffer(backend, &buffer, NULL), EMBC_OK);
+        ops->destroy_buffer(backend, &buffer);
+    }
+    hold(false);
+    check_lookup(&trial);
+    check_step(&trial);
+    trial_end(&trial);
+}
+
+static void where_no_more_can_be_pinned_plans_wait_for_room(void **state) {
+    (void)state;
+    add_table((embc_table_spec){4, .optimizer = EMBC_SGD}, EMBC_NONE, 30000, 1, 50);
+    trial_start(&trial, &rig);
+    setenv("EMBCACHE_EMULATE_GPU_PINS", "0", 1);
+    for (int i = 0; i < 100; i++) {
+        struct batch another = trial.batch;
+        assert_int_equal(ops->attach(backend, &another, NULL), EMBC_OK);
+        ops->detach(backend, &another);
+    }
+    check_lookup(&trial);
+    trial_end(&trial);
+}
+
+static void a_host_buffer_is_pinned_on_demand_or_else_mirrored(void **state) {
+    (void)state;
+    uint64_t regions = emulator_count().regions;
+    struct buffer keys = new_buffer(BUFFER_HOST, MIB);
+    assert_int_equal(emulator_count().regions, regions);
+
+    setenv("EMBCACHE_EMULATE_GPU_REGISTERS", "16384", 1);
+    add_table((embc_table_spec){64, .optimizer = EMBC_ADAM}, EMBC_SUM, 90, 4, 5);
+    add_table((embc_table_spec){3, .optimizer = EMBC_SGD}, EMBC_NONE, 9, 1, 5);
+    trial_start(&trial, &rig);
+    assert_true(trial.shared.bytes > 16384);
+    check_lookup(&trial);
+    check_step(&trial);
+    trial_end(&trial);
+
+    setenv("EMBCACHE_EMULATE_GPU_PINS", "0", 1);
+    embc_error error;
+    assert_int_equal(ops->pin_buffer(backend, &keys, &error), EMBC_NO_MEMORY);
+    assert_non_null(strstr(error.message, "cannot pin a buffer of 1 MiB"));
+    ops->destroy_buffer(backend, &keys);
+}
 #endif
 
 #define TEST(name) cmocka_unit_test_setup_teardown(name, open_backend, close_backend)
@@ -454,6 +517,9 @@ int main(int argc, char **argv) {
 #ifdef EMBC_EMULATOR
         TEST(a_step_has_a_fixed_number_of_launches_and_no_allocation_or_sync),
         TEST(a_full_gpu_refuses_new_memory_and_still_steps),
+        TEST(a_burst_of_plans_buffers_and_frees_does_not_wait_for_the_gpu),
+        TEST(where_no_more_can_be_pinned_plans_wait_for_room),
+        TEST(a_host_buffer_is_pinned_on_demand_or_else_mirrored),
         TEST(a_ram_tier_that_cannot_be_pinned_keeps_its_size_and_its_rows),
 #endif
     };

@@ -46,6 +46,28 @@ def test_an_unusable_gpu_is_an_error_for_cuda_and_a_logged_reason_for_auto(make_
     assert daemon.connect().stats()["device"].startswith("cpu")
 
 
+@pytest.mark.parametrize("mps", [0, 1])
+def test_mps_gets_a_warning(make_daemon, mps):
+    daemon = make_daemon(CUDA, variant="check", env={"EMBCACHE_EMULATE_GPU_MPS": mps})
+    assert ("shared through MPS" in daemon.log) == bool(mps)
+
+
+def test_a_buffer_that_cannot_be_pinned_fails_only_the_request_that_needs_it_pinned(make_daemon):
+    most = 40 * MIB
+    env = {"EMBCACHE_EMULATE_GPU_REGISTERS": most, "EMBCACHE_EMULATE_GPU_PINS": most}
+    client = make_daemon(CUDA, variant="check", env=env).connect()
+    table = counting_table(client)
+    small = client.empty((1, table.dim))
+    large = client.empty(most // 4, np.int64)
+    large[0] = 7
+    batch = client.lookup([unpooled(table, large[:1])], outputs=[small])
+    with pytest.raises(embcache.Error, match="cannot pin a buffer of"):
+        client.step([(batch, [large.view(np.float32)[2 : 2 + table.dim][None]])], lr=1)
+    small[:] = 1
+    client.step([(batch, [small])], lr=1)
+    assert counts(table, [7]) == [1]
+
+
 def test_the_real_runtime_tells_an_old_driver_from_a_stub(make_daemon, tmp_path):
     toolkit = builds.toolkit()
     (tmp_path / "libcuda.so.1").symlink_to(toolkit / "lib64/stubs/libcuda.so")
