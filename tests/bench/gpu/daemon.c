@@ -10,24 +10,27 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-static void write_config(const char *path, const char *folder, uint64_t cache_bytes,
-                         uint64_t host_bytes) {
+static void write_config(const char *path, const char *folder, struct daemon_settings settings) {
     FILE *file = allocated(fopen(path, "w"));
     fprintf(file,
             "server.socket = '%s/socket'\nserver.request_memory = '16GiB'\n"
             "cache.device = 'cuda'\ncache.size = %" PRIu64 "\ncache.host_size = %" PRIu64 "\n"
             "storage.path = '%s/store'\nstorage.commit_interval = 0\nlog.level = 'warning'\n",
-            folder, cache_bytes, host_bytes, folder);
+            folder, settings.cache_bytes, settings.host_bytes, folder);
+    if (settings.threads)
+        fprintf(file, "server.threads = %u\n", settings.threads);
     fclose(file);
 }
 
-struct daemon daemon_start(const char *program, uint64_t cache_bytes, uint64_t host_bytes) {
-    struct daemon daemon = {.folder = "/tmp/embcache-bench-XXXXXX"};
+struct daemon daemon_start(const char *program, struct daemon_settings settings) {
+    struct daemon daemon = {0};
+    snprintf(daemon.folder, sizeof daemon.folder, "%s/embcache-bench-XXXXXX",
+             getenv("TMPDIR") ? getenv("TMPDIR") : "/tmp");
     char config[PATH_MAX], socket[PATH_MAX];
     allocated(mkdtemp(daemon.folder));
     snprintf(config, sizeof config, "%s/embcached.toml", daemon.folder);
     snprintf(socket, sizeof socket, "%s/socket", daemon.folder);
-    write_config(config, daemon.folder, cache_bytes, host_bytes);
+    write_config(config, daemon.folder, settings);
     daemon.pid = fork();
     if (daemon.pid == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -61,7 +64,7 @@ void daemon_end(struct daemon *daemon) {
     nftw(daemon->folder, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
 }
 
-uint64_t daemon_stat(const struct daemon *daemon, const char *name) {
+double daemon_stat(const struct daemon *daemon, const char *name) {
     embc_stat *stats;
     size_t count, i = 0;
     MUST(embc_stats(daemon->client, &stats, &count, &error));
@@ -69,7 +72,7 @@ uint64_t daemon_stat(const struct daemon *daemon, const char *name) {
         i++;
     if (i == count)
         abort();
-    uint64_t value = stats[i].count;
+    double value = stats[i].kind == EMBC_REAL ? stats[i].real : (double)stats[i].count;
     free(stats);
     return value;
 }

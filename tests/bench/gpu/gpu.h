@@ -8,7 +8,7 @@
 
 #include <cuda_runtime_api.h>
 
-enum { TABLES = 10, DIM = 128, ROUNDS = 5 };
+enum { TABLES = 10, DIM = 128, ROUNDS = 5, ROW_BYTES = 3 * DIM * sizeof(float) };
 
 struct bench {
     const char *program; /* embcached */
@@ -24,6 +24,8 @@ struct workload {
     uint32_t rows;
     uint32_t keys;
     double exponent;
+    bool tiered; /* a fifth of its rows lie in the RAM tier */
+    const char *target;
 };
 
 /* main.c */
@@ -36,32 +38,43 @@ void report(const char *workload, const char *measure, const double *samples, si
 double median(const double *samples, size_t count);
 /* Waits for the work of this process's back end. */
 void finish(const struct bench *);
+/* Runs it in this process and waits for it. The back end needs room for a row. */
+void run_smallest_kernel(const struct bench *);
+
+/* bus.c */
+
+void time_bus(const struct bench *);
 
 /* kernels.c */
 
 void must_cuda(cudaError_t);
 /* Bytes read and written a second, by a large copy within the GPU. */
 double time_copies(const struct bench *);
-/* Gives the fewest bytes that the first workload's lookup and update must move. */
-double time_kernels(const struct bench *, const struct workload *, double copy_rate);
+void time_kernels(const struct bench *, const struct workload *, double copy_rate);
 
 /* daemon.c */
 
 struct daemon {
     pid_t pid;
-    char folder[64];
+    char folder[100];
     embc_client *client;
 };
 
-struct daemon daemon_start(const char *program, uint64_t cache_bytes, uint64_t host_bytes);
+struct daemon_settings {
+    uint64_t cache_bytes;
+    uint64_t host_bytes;
+    uint32_t threads; /* 0 for the default */
+};
+
+struct daemon daemon_start(const char *program, struct daemon_settings);
 /* Stops the daemon without a commit. */
 void daemon_end(struct daemon *);
-uint64_t daemon_stat(const struct daemon *, const char *name);
+double daemon_stat(const struct daemon *, const char *name);
 
 /* steps.c */
 
-void time_cached_steps(const struct bench *, const struct workload *, double floor_seconds);
-void time_tiered_steps(const struct bench *, const struct workload *);
+void time_steps(const struct bench *, const struct workload *);
+void time_stages(const struct bench *, const struct workload *);
 void time_turns(const struct bench *, const struct workload *);
 
 #endif

@@ -26,9 +26,11 @@ struct setup {
     struct span spans[TABLES]; /* the outputs, which then serve as gradients */
     struct step_rule rules[TABLES];
     float largest[TABLES];
+    double squared_norms[TABLES];
+    struct init_list inits;
 };
 
-enum operation { LOOKUP, INSPECT, UPDATE, OPERATIONS };
+enum operation { INITIALIZE, LOOKUP, INSPECT, MEASURE, UPDATE, OPERATIONS };
 
 void must_cuda(cudaError_t result) {
     if (result != cudaSuccess) {
@@ -96,12 +98,11 @@ static void place_rows(struct setup *s) {
     uint64_t slots = 8 * (uint64_t)batch->row_count;
     slots += slots % SCATTER == 0;
     MUST(backend->ops->resize(backend, slots * layout->slot_bytes, &error));
+    struct row_init *inits = allocated(calloc(batch->row_count, sizeof *inits));
+    s->inits = (struct init_list){layout, inits, batch->row_count};
     for (uint64_t row = 0; row < batch->row_count; row++) {
         s->plan->placement.places[row] = row * SCATTER % slots * layout->slot_bytes;
-        backend->ops->initialize(
-            backend,
-            &(struct init_list){layout, &(struct row_init){s->plan->placement.places[row], row}, 1},
-            1);
+        inits[row] = (struct row_init){s->plan->placement.places[row], row};
     }
     batch->places_version = 1;
     size_t bytes = (size_t)batch->features[0].bag_count * layout->weight.width * sizeof(float);
@@ -117,7 +118,9 @@ static double fewest_bytes(const struct setup *s, enum operation operation) {
     double weight_bytes = (double)s->tables[0].layout.weight.width * sizeof(float);
     double values = (double)TABLES * batch->features[0].bag_count * weight_bytes;
     double row_bytes = operation == LOOKUP ? weight_bytes : 2.0 * s->tables[0].layout.row_bytes;
-    if (operation == INSPECT)
+    if (operation == INITIALIZE)
+        return (double)batch->row_count * s->tables[0].layout.row_bytes;
+    if (operation == INSPECT || operation == MEASURE)
         return values;
     return values + batch->row_count * (row_bytes + sizeof(uint64_t)) +
            (double)batch->key_count * sizeof(uint32_t);
@@ -129,7 +132,11 @@ static double time_operation(struct setup *s, enum operation operation) {
     uint32_t repeats = s->bench->steps / ROUNDS;
     uint64_t start = monotonic_ns();
     for (uint32_t i = 0; i < repeats; i++) {
-        if (operation == LOOKUP)
+        if (operation == INITIALIZE)
+            backend->ops->initialize(backend, &s->inits, 1);
+        else if (operation == MEASURE)
+            backend->ops->measure(backend, batch, s->spans, s->rules, s->squared_norms, NULL);
+        else if (operation == LOOKUP)
             backend->ops->lookup(backend, batch, s->plan->placement.places, s->spans, NULL);
         else if (operation == INSPECT)
             backend->ops->inspect(backend, batch, s->spans, s->largest, NULL);
@@ -141,23 +148,24 @@ static double time_operation(struct setup *s, enum operation operation) {
     return seconds_since(start) / repeats;
 }
 
-static double time_shape(const struct bench *bench, const struct workload *workload,
-                         const struct kernel_shape *shape, double copy_rate) {
-    static const char *const measures[] = {"lookup's share of copy bandwidth",
-                                           "inspection's share of copy bandwidth",
-                                           "update's share of copy bandwidth"};
+static void time_shape(const struct bench *bench, const struct workload *workload,
+                       const struct kernel_shape *shape, double copy_rate) {
+    static const char *const measures[] = {
+        "initialisation's share of copy bandwidth", "lookup's share of copy bandwidth",
+        "inspection's share of copy bandwidth", "measuring's share of copy bandwidth",
+        "update's share of copy bandwidth"};
     struct setup *s = allocated(calloc(1, sizeof *s));
     s->bench = bench;
     make_plan(s, workload, shape);
     place_rows(s);
-    for (enum operation operation = LOOKUP; operation < OPERATIONS; operation++) {
+    for (enum operation operation = INITIALIZE; operation < OPERATIONS; operation++) {
         double shares[ROUNDS + 1];
         for (int round = 0; round <= ROUNDS; round++)
             shares[round] =
                 100 * fewest_bytes(s, operation) / time_operation(s, operation) / copy_rate;
-        /* Other shapes would only inspect fewer bytes in the same way. */
+        /* Other shapes are there for the two kernels that they change. */
         bool targeted = shape->dim == DIM && !shape->bag && !shape->hot_keys;
-        if (targeted || operation != INSPECT)
+        if (targeted || operation == LOOKUP || operation == UPDATE)
             report(shape->name, measures[operation], shares + 1, ROUNDS, "%",
                    targeted ? ">= 75" : "");
     }
@@ -165,18 +173,17 @@ static double time_shape(const struct bench *bench, const struct workload *workl
         fprintf(stderr, "%s: the largest output is %g\n", shape->name, s->largest[0]);
         abort();
     }
-    double bytes = fewest_bytes(s, LOOKUP) + fewest_bytes(s, UPDATE);
     struct backend *backend = bench->backend;
     backend->ops->detach(backend, &s->plan->batch);
     backend->ops->destroy_buffer(backend, &s->values);
     MUST(backend->ops->resize(backend, 0, &error));
+    free((void *)s->inits.rows);
     plan_free(s->plan);
     budget_free_idle(&s->budget);
     free(s);
-    return bytes;
 }
 
-double time_kernels(const struct bench *bench, const struct workload *workload, double copy_rate) {
+void time_kernels(const struct bench *bench, const struct workload *workload, double copy_rate) {
     static const struct kernel_shape shapes[] = {
         {"dim 128", DIM, 0, 1, 0},
         {"dim 16", 16, 0, 1, 0},
@@ -184,8 +191,6 @@ double time_kernels(const struct bench *bench, const struct workload *workload, 
         {"bags of 200 keys", DIM, 200, 1, 0},
         {"a row used 100,000 times", DIM, 0, 1, 100000},
     };
-    double bytes = time_shape(bench, workload, &shapes[0], copy_rate);
-    for (size_t i = 1; i < COUNT_OF(shapes); i++)
+    for (size_t i = 0; i < COUNT_OF(shapes); i++)
         time_shape(bench, workload, &shapes[i], copy_rate);
-    return bytes;
 }

@@ -7,7 +7,8 @@
 enum { KEYS = 104857, SMALL_ROWS = 1677721, LARGE_ROWS = 26843545, EXIT_NO_GPU = 77 };
 
 static const char usage[] =
-    "usage: gpu EMBCACHED all|turns SHRINK STEPS\n"
+    "usage: gpu EMBCACHED PART SHRINK STEPS\n"
+    "PART is cached, tiered, kernels, bus, cached-threads, tiered-threads or turns.\n"
     "The targets are for a SHRINK of 1 and 100 STEPS, which need 40 GB on the GPU.\n";
 
 void draw_keys(const struct workload *workload, uint32_t step, uint64_t *keys) {
@@ -47,9 +48,38 @@ void finish(const struct bench *bench) {
     bench->backend->ops->wait(bench->backend, bench->backend->ops->fence(bench->backend));
 }
 
+void run_smallest_kernel(const struct bench *bench) {
+    struct row_layout layout = row_layout_of("t", &(embc_table_spec){.dim = 4});
+    bench->backend->ops->initialize(bench->backend,
+                                    &(struct init_list){&layout, &(struct row_init){0, 0}, 1}, 1);
+    finish(bench);
+}
+
+static void run_kernels(const struct bench *bench, const struct workload *workload) {
+    time_kernels(bench, workload, time_copies(bench));
+}
+
+static void run_bus(const struct bench *bench, const struct workload *workload) {
+    (void)workload;
+    time_bus(bench);
+}
+
+static const struct bench_part {
+    const char *name;
+    void (*run)(const struct bench *, const struct workload *);
+    bool tiered;
+} parts[] = {
+    {"cached", time_steps, false},          {"tiered", time_steps, true},
+    {"kernels", run_kernels, false},        {"bus", run_bus, false},
+    {"cached-threads", time_stages, false}, {"tiered-threads", time_stages, true},
+    {"turns", time_turns, false},
+};
+
 int main(int argc, char **argv) {
-    bool all = argc == 5 && strcmp(argv[2], "all") == 0;
-    bool known = all || (argc == 5 && strcmp(argv[2], "turns") == 0);
+    const struct bench_part *known = NULL;
+    for (size_t i = 0; argc == 5 && i < COUNT_OF(parts); i++)
+        if (strcmp(argv[2], parts[i].name) == 0)
+            known = &parts[i];
     long shrink = known ? strtol(argv[3], NULL, 10) : 0;
     long steps = known ? strtol(argv[4], NULL, 10) : 0;
     if (shrink < 1 || shrink > 10000 || steps < 1 || steps > 1000) {
@@ -66,14 +96,11 @@ int main(int argc, char **argv) {
     }
     fprintf(stderr, "on %s\n", bench.backend->name);
 
-    struct workload cached = {"all on the GPU", SMALL_ROWS / shrink, KEYS / shrink, 1.05};
-    struct workload tiered = {"80% on the GPU", LARGE_ROWS / shrink, KEYS / shrink, 1.05};
-    if (all) {
-        double copy_rate = time_copies(&bench);
-        time_cached_steps(&bench, &cached, time_kernels(&bench, &cached, copy_rate) / copy_rate);
-        time_tiered_steps(&bench, &tiered);
-    }
-    time_turns(&bench, &cached);
+    const struct workload workloads[] = {
+        {"all on the GPU", SMALL_ROWS / shrink, KEYS / shrink, 1.05, false, "<= 2"},
+        {"80% on the GPU", LARGE_ROWS / shrink, KEYS / shrink, 1.05, true, "<= 7.5"},
+    };
+    known->run(&bench, &workloads[known->tiered]);
     bench.backend->ops->destroy(bench.backend);
     pool_destroy(bench.pool);
     return 0;

@@ -1,6 +1,7 @@
 """NVIDIA's DynamicEmb shape on the first GPU: 10 tables, 1,048,570 keys a step, dim 128, Adam.
 
-tests/bench/gpu/ measures our side. The peer is torch's sparse EmbeddingBag with SparseAdam.
+tests/bench/gpu/ and gpu_torch.py measure our side. The peer is torch's sparse EmbeddingBag
+with SparseAdam.
 """
 
 import subprocess
@@ -9,7 +10,8 @@ from bench.report import Report
 from harness import builds
 
 NO_GPU = 77
-OURS = "all on the GPU: lookup and update, with plans prefetched"
+OURS = "all on the GPU: a step from C, planning included"
+PARTS = ("cached", "tiered", "kernels", "bus", "cached-threads", "tiered-threads", "turns")
 
 
 def add_line(report: Report, line: str) -> None:
@@ -22,24 +24,28 @@ def add_line(report: Report, line: str) -> None:
 
 
 def run_ours(report: Report, shrink: int, steps: int) -> None:
-    command = [builds.built("bench/gpu"), builds.built("embcached"), "all", shrink, steps]
-    process = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, encoding="utf-8")
-    if process.returncode == NO_GPU:
-        return report.skip("all", process.stdout.strip())
-    for line in process.stdout.splitlines():
-        add_line(report, line)
-    process.check_returncode()
+    for part in PARTS:
+        command = [builds.built("bench/gpu"), builds.built("embcached"), part, shrink, steps]
+        process = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, encoding="utf-8")
+        if process.returncode == NO_GPU:
+            return report.skip("all", process.stdout.strip())
+        for line in process.stdout.splitlines():
+            add_line(report, line)
+        process.check_returncode()
 
 
-def run_peer(report: Report, shrink: int, steps: int) -> None:
+def run_with_torch(report: Report, shrink: int, steps: int) -> None:
     ours = [ms / 1e3 for figure in report.figures if figure.name == OURS for ms in figure.samples]
     if not ours:
         return
-    from bench import gpu_peer
+    from bench import gpu_peer, gpu_torch
 
     name = f"{gpu_peer.NAME} ÷ ours"
     if not gpu_peer.torch.cuda.is_available():
         return report.skip(name, "torch finds no GPU")
+    for part, (measure, target) in gpu_torch.PARTS.items():
+        times = [1e3 * step for step in gpu_torch.step_seconds("cuda", shrink, steps, part)]
+        report.add(measure, times, "ms", at_most=float(target[2:]) if target else None)
     report.ratio(name, gpu_peer.step_seconds("cuda", shrink, steps), ours)
 
 
@@ -48,4 +54,4 @@ def run(report: Report) -> None:
     if not builds.has_emulator():
         return report.skip("all", "the CUDA toolkit is not installed")
     run_ours(report, shrink, steps)
-    run_peer(report, shrink, steps)
+    run_with_torch(report, shrink, steps)
