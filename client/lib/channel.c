@@ -1,6 +1,5 @@
 #include "client/lib/client.h"
 #include "protocol/base/util.h"
-#include "protocol/limits.h"
 #include "protocol/validate.h"
 
 #include <errno.h>
@@ -13,6 +12,12 @@
 enum {
     SLICE_MS = 50, /* the longest sleep between looks at the clock and the interrupt hook */
     READ_BYTES = 64 << 10,
+    /* A prefetch holds its keys' shared memory until it is answered. However deep a trainer looks
+     * ahead, the unanswered ones take a small share of server.request_memory, and leave the daemon
+     * room to read a lookup that is sent after them. */
+    FEWEST_UNANSWERED = 2,
+    MOST_UNANSWERED = 64,
+    UNANSWERED_SHARE = 32,
 };
 
 void channel_init(struct channel *channel) {
@@ -58,6 +63,7 @@ static void land_locked(embc_client *client, struct call *call) {
     buffers_let_go_locked(client, call);
     if (call->abandoned) {
         client->channel.abandoned_count--;
+        client->channel.abandoned_bytes -= call->input_bytes;
         discard_locked(client, call);
     }
 }
@@ -293,7 +299,10 @@ static bool has_left(const struct channel *channel, const struct call *call) {
 
 static bool has_caught_up(const struct channel *channel, const struct call *call) {
     (void)call;
-    return channel->abandoned_count < MAX_PREFETCHES;
+    const embc_client *client = CONTAINER_OF(channel, embc_client, channel);
+    return channel->abandoned_count < FEWEST_UNANSWERED ||
+           (channel->abandoned_count < MOST_UNANSWERED &&
+            channel->abandoned_bytes < client->buffers.daemon_bytes / UNANSWERED_SHARE);
 }
 
 /* What a thread can wait for. Each is true on a dead connection, so that no wait hangs. */
@@ -436,6 +445,7 @@ void call_abandon(embc_client *client, struct call *call) {
     if (call->in_flight) {
         call->abandoned = true;
         client->channel.abandoned_count++;
+        client->channel.abandoned_bytes += call->input_bytes;
     } else {
         discard_locked(client, call);
     }

@@ -25,6 +25,7 @@ struct call {
     size_t hold_count;
     size_t hold_capacity;
     void *staging; /* the block of copied arrays, which lasts until the call ends */
+    size_t input_bytes; /* of a prefetch's arrays */
 };
 
 struct channel {
@@ -35,6 +36,7 @@ struct channel {
     struct call *first; /* in flight, oldest first */
     struct call *last;
     size_t abandoned_count;
+    size_t abandoned_bytes; /* their input_bytes */
     struct byte_buffer out; /* what the socket has not taken yet */
     bool asking;            /* the interrupt hook is running */
     uint64_t asked_ns;
@@ -60,7 +62,8 @@ void channel_kill_locked(embc_client *client, const embc_error *cause);
 void channel_post(embc_client *client, enum message_type type, uint64_t handle);
 void channel_post_locked(embc_client *client, enum message_type type, uint64_t handle);
 
-/* Reads the replies that have come for abandoned calls. Waits only if very many are due. */
+/* Reads the replies that have come for abandoned calls. Waits only if those that are due are many,
+ * or hold much shared memory. */
 embc_status channel_catch_up(embc_client *client, embc_error *error);
 
 /* Asks the interrupt hook. Long work calls this, because its waits may all be too short to ask. */

@@ -167,6 +167,8 @@ embc_status embc_lookup(embc_client *client, const embc_feature *features, size_
 static embc_status send_prefetch(embc_client *client, struct call *call, struct draft *draft,
                                  const embc_feature *features, size_t count, embc_error *error) {
     TRY(draft_inputs(client, draft, features, count, error));
+    for (size_t i = 0; i < draft->parcel_count; i++)
+        call->input_bytes += draft->parcels[i].bytes;
     embc_status status =
         buffers_place(client, call, draft->parcels, draft->parcel_count, &call->staging, error);
     if (status && status != EMBC_LIMIT)

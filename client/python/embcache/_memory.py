@@ -46,6 +46,8 @@ class _Allocation:
 
 
 def _shape(shape: Shape) -> tuple[int, ...]:
+    if type(shape) is int and 0 <= shape <= _MAX_BYTES:
+        return (shape,)
     sizes = [shape] if isinstance(shape, int | np.integer) else listed(shape, "shape")
     return tuple(whole(size, "each size in shape", 0, _MAX_BYTES) for size in sizes)
 
