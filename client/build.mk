@@ -2,7 +2,7 @@ LIBRARY_OBJECTS := $(call objects,client/lib/*.c client/files/*.c) $(SHARED_OBJE
 SONAME := libembcache.so.0
 
 $(OUT)/$(SONAME): $(LIBRARY_OBJECTS)
-	$(CC) $(ALL_LDFLAGS) -shared -Wl,-soname,$(SONAME) $^ -o $@
+	$(CC) $(ALL_LDFLAGS) -shared -Wl,-soname,$(SONAME) $^ $(SYSTEM_LIBS) -o $@
 
 $(OUT)/libembcache.so: $(OUT)/$(SONAME)
 	ln -sf $(SONAME) $@
@@ -10,7 +10,7 @@ $(OUT)/libembcache.so: $(OUT)/$(SONAME)
 # One object, whose inner names are made local so that they cannot clash with a program's.
 $(OUT)/libembcache.a: $(LIBRARY_OBJECTS)
 	$(CC) -r -nostdlib $^ -o $(OBJ)/embcache.o
-	objcopy --localize-hidden $(OBJ)/embcache.o
+	$(OBJCOPY) --localize-hidden $(OBJ)/embcache.o
 	@rm -f $@
 	$(AR) rcs $@ $(OBJ)/embcache.o
 
@@ -19,7 +19,7 @@ $(OUT)/include/embcache.h: client/embcache.h protocol/base/types.h
 	sed -e '\|^#include "../protocol/base/types.h"|{r protocol/base/types.h' -e 'd}' $< >$@
 
 $(OUT)/embctl: $(call objects,client/embctl/*.c) $(LIBRARY_OBJECTS)
-	$(CC) $(ALL_LDFLAGS) $^ -ljansson -o $@
+	$(CC) $(ALL_LDFLAGS) $^ -ljansson $(SYSTEM_LIBS) -o $@
 
 $(OUT)/tests/client_test: $(filter-out $(SHARED_OBJECTS),$(LIBRARY_OBJECTS)) | $(OUT)/embcached
 

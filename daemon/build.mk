@@ -4,6 +4,20 @@ CORE_LIBS += -luv -lmicrohttpd -lxxhash
 
 $(OBJ)/daemon/plan/planner.o $(OBJ)/daemon/plan/dedup.o: FILE_FLAGS += -ftree-vectorize
 
+# What --version prints. The file is replaced only when that changes.
+$(OBJ)/build_info.h: always
+	@mkdir -p $(@D)
+	@commit=$$(test -e .git && git describe --always --dirty --exclude '*' 2>/dev/null); \
+	rocksdb=$$(echo ROCKSDB_MAJOR ROCKSDB_MINOR ROCKSDB_PATCH | $(CXX) -std=c++20 $(CPPFLAGS) \
+		$(ROCKSDB:%=-isystem %/include) -imacros rocksdb/version.h -E -P -x c++ - | tail -n 1); \
+	printf '#define BUILD_%s "%s"\n' COMMIT "$${commit:-unknown}" ROCKSDB "$$(echo $$rocksdb | tr ' ' .)" \
+		CUDA '$(if $(CUDA_ROOT),$(CUDA_RELEASE)$(if $(EMULATOR_OBJECTS), emulated),none)' >$@.new
+	@cmp -s $@.new $@ && rm $@.new || mv $@.new $@
+
+.PHONY: always
+$(OBJ)/daemon/main.o: $(OBJ)/build_info.h
+$(OBJ)/daemon/main.o: FILE_FLAGS += -iquote $(OBJ)
+
 $(OUT)/libcore.a: $(CORE_OBJECTS)
 	@rm -f $@
 	$(AR) rcsT $@ $^

@@ -1,4 +1,5 @@
 /* embcached: the command line, and the state of the process. */
+#include "build_info.h"
 #include "daemon/notify.h"
 #include "daemon/server/server.h"
 #include "daemon/service.h"
@@ -23,10 +24,13 @@ static const char usage[] =
     "  -s, --set KEY=VALUE  override one key, as in --set cache.size=8GiB\n"
     "      --check-config   print the settings and the memory that they take, and exit\n"
     "  -h, --help           print this text\n"
-    "  -V, --version        print the release\n"
+    "  -V, --version        print the release, the commit, and RocksDB's and CUDA's\n"
     "\n"
     "It runs in the foreground. SIGHUP reloads FILE. SIGTERM and SIGINT commit and exit.\n"
     "See embcached(8) and embcached.toml(5).\n";
+
+static const char version[] = "embcached " EMBC_RELEASE "\ncommit " BUILD_COMMIT
+                              "\nRocksDB " BUILD_ROCKSDB "\nCUDA " BUILD_CUDA "\n";
 
 static void print_memory(const char *what, uint64_t bytes) {
     printf("#   %-36s %10s  (%" PRIu64 " bytes)\n", what, size_text(bytes).text, bytes);
@@ -110,7 +114,7 @@ int main(int argc, char **argv) {
     bool check_only = false;
     for (int option; (option = getopt_long(argc, argv, "c:s:hV", options, NULL)) != -1;) {
         if (option == 'h' || option == 'V') {
-            fputs(option == 'h' ? usage : "embcached " EMBC_RELEASE "\n", stdout);
+            fputs(option == 'h' ? usage : version, stdout);
             return EXIT_SUCCESS;
         }
         if (option == 'c')

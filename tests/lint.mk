@@ -24,7 +24,8 @@ lint-python:
 	.venv/bin/mypy --strict
 
 lint-shell:
-	@grep -rlIE '^#!.*\b(ba)?sh$$' .ci configs $(FOLDERS) | xargs shellcheck
+	@grep -rlIE '^#!.*\b(ba)?sh$$' .ci configs $(FOLDERS) | \
+		xargs shellcheck --external-sources configs/completion/* tests/debian/root.sh
 
 # The analyzer's usual budget for each function would take a third of the time that CI has.
 ANALYZER_FLAGS := -Xclang -analyzer-config -Xclang max-nodes=40000

@@ -3,7 +3,7 @@ DEMO_OBJECTS := $(call objects,client/examples/demo/*.c)
 $(DEMO_OBJECTS): FILE_FLAGS := -Iclient
 
 $(OUT)/demo: $(DEMO_OBJECTS) $(OUT)/libembcache.a
-	$(CC) $(ALL_LDFLAGS) $^ -lm -o $@
+	$(CC) $(ALL_LDFLAGS) $^ -lm $(SYSTEM_LIBS) -o $@
 
 # DATA, CACHE and DEVICE reach the script through the environment.
 .PHONY: demo

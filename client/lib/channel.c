@@ -22,7 +22,11 @@ enum {
 
 void channel_init(struct channel *channel) {
     channel->socket = -1;
-    pthread_cond_init(&channel->read_ended, NULL);
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_cond_init(&channel->read_ended, &monotonic);
+    pthread_condattr_destroy(&monotonic);
 }
 
 static void close_descriptors(struct channel *channel) {
@@ -215,7 +219,7 @@ static void pump_locked(embc_client *client, bool sleep) {
         uint64_t until_ns = monotonic_ns() + SLICE_MS * UINT64_C(1000000);
         struct timespec until = {(time_t)(until_ns / 1000000000), (long)(until_ns % 1000000000)};
         if (sleep)
-            pthread_cond_clockwait(&channel->read_ended, &client->mutex, CLOCK_MONOTONIC, &until);
+            pthread_cond_timedwait(&channel->read_ended, &client->mutex, &until);
         return;
     }
     embc_error cause;

@@ -13,6 +13,9 @@ PREBUILT = os.environ.get("EMBCACHE_BUILD")
 # Set by the GPU bundle, whose test variant has the real CUDA back end in place of the emulated one.
 REAL_GPU = bool(os.environ.get("EMBCACHE_REQUIRE_GPU"))
 
+# Before 2.34, glibc has these beside libc.
+GLIBC_PARTS = {"libdl.so.2", "libpthread.so.0", "librt.so.1"}
+
 
 def folder(variant="release"):
     base = Path(PREBUILT).resolve() if PREBUILT else ROOT / "build"

@@ -70,7 +70,7 @@ def test_the_bindings_have_the_layouts_of_the_header(tmp_path):
 def test_the_library_needs_libc_alone_and_exports_its_header_alone():
     library = builds.built("libembcache.so")
     dynamic = subprocess.check_output(["readelf", "-d", library], text=True)
-    assert set(re.findall(r"NEEDED.*\[(lib.*)\]", dynamic)) == {"libc.so.6"}
+    assert set(re.findall(r"NEEDED.*\[(lib.*)\]", dynamic)) - builds.GLIBC_PARTS == {"libc.so.6"}
     header = re.sub(r"/\*.*?\*/", "", builds.built("include/embcache.h").read_text(), flags=re.S)
     for arguments in (["-D", library], ["-g", builds.built("libembcache.a")]):
         symbols = subprocess.check_output(["nm", "--defined-only", *arguments], text=True)

@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import re
+import shutil
 import signal
 import subprocess
 from dataclasses import asdict
@@ -68,6 +69,7 @@ def daemon(make_daemon, monkeypatch):
     return daemon
 
 
+@pytest.mark.skipif(not shutil.which("man"), reason="man is not installed")
 def test_the_help_the_man_page_and_the_docs_have_every_command_and_option():
     overview = embctl("--help").stdout
     commands = re.findall(r"^  ([a-z]+) ", overview, re.M)

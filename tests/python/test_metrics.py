@@ -72,37 +72,64 @@ def test_promtool_accepts_the_metrics_and_the_manual_and_the_rules_name_them(bus
     assert [name for name in families | stats if f"`{name}`" not in manual] == []
 
 
-def test_a_real_prometheus_scrapes_the_daemon_and_names_stay_text(busy, tmp_path):
+@pytest.fixture
+def query(busy, tmp_path):
+    """Asks a real Prometheus that scrapes the busy daemon."""
     job = {"job_name": "embcached", "static_configs": [{"targets": [f"127.0.0.1:{port_of(busy)}"]}]}
     intervals = {"scrape_interval": "1s", "evaluation_interval": "1s"}
     config = {"global": intervals, "rule_files": [str(RULES)], "scrape_configs": [job]}
     (tmp_path / "prometheus.yml").write_text(json.dumps(config))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
     command = ["prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data"]
     with (tmp_path / "log").open("w") as log:
         server = subprocess.Popen(
-            [*command, "--web.listen-address=127.0.0.1:0"], cwd=tmp_path, stderr=log
+            [*command, f"--web.listen-address=127.0.0.1:{port}"], cwd=tmp_path, stderr=log
         )
+
+    def ask(expression):
+        time.sleep(0.05)
+        answer = fetch(port, "/api/v1/query?" + urlencode({"query": expression}))[1]
+        return json.loads(answer)["data"]["result"]
+
     try:
-        ready = re.compile(r'"Listening on" address=127.0.0.1:(\d+).*ready to receive', re.DOTALL)
-        port = int(wait_until(lambda: ready.search((tmp_path / "log").read_text()), "its port")[1])
-
-        def query(expression):
-            time.sleep(0.1)
-            answer = fetch(port, "/api/v1/query?" + urlencode({"query": expression}))[1]
-            return json.loads(answer)["data"]["result"]
-
-        tables = wait_until(lambda: query('embcache_table_rows{table!="filler"}'), "a scrape")
-        rows = {series["metric"]["table"]: int(series["value"][1]) for series in tables}
-        assert rows == {name: number + 1 for number, name in enumerate(NAMES)}
-        assert query("embcache_forged") == []
-        (median,) = query(
-            'histogram_quantile(0.5, embcache_stage_duration_seconds_bucket{stage="update"})'
-        )
-        assert 0 < float(median["value"][1]) < PATIENCE_S
-        wait_until(lambda: query('embcache:cache_hit_ratio:rate5m{tier="device"}'), "the rules")
+        wait_until(lambda: "ready to receive" in (tmp_path / "log").read_text(), "Prometheus")
+        yield ask
     finally:
         server.kill()
         server.wait()
+
+
+def test_a_real_prometheus_scrapes_the_daemon_and_names_stay_text(query):
+    tables = wait_until(lambda: query('embcache_table_rows{table!="filler"}'), "a scrape")
+    rows = {series["metric"]["table"]: int(series["value"][1]) for series in tables}
+    assert rows == {name: number + 1 for number, name in enumerate(NAMES)}
+    assert query("embcache_forged") == []
+    (median,) = query(
+        'histogram_quantile(0.5, embcache_stage_duration_seconds_bucket{stage="update"})'
+    )
+    assert 0 < float(median["value"][1]) < PATIENCE_S
+    wait_until(lambda: query('embcache:cache_hit_ratio:rate5m{tier="device"}'), "the rules")
+
+
+def test_every_query_of_the_dashboard_has_numbers_while_a_job_trains(busy, query):
+    dashboard = json.loads((ROOT / "configs/dashboard.json").read_text())
+    client = busy.connect("ranker")
+
+    def has_numbers(expression):
+        train(client, counting_table(client, "users"), np.arange(100))
+        return any(np.isfinite(float(series["value"][1])) for series in query(expression))
+
+    values = {"$__rate_interval": "1m"}
+    for variable in dashboard["templating"]["list"][1:]:
+        metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", variable["query"]).groups()
+        (series,) = wait_until(lambda metric=metric: query(metric), metric)
+        values["$" + variable["name"]] = series["metric"][label]
+    expressions = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+    assert len(expressions) > 20
+    for expression in expressions:
+        filled = re.sub(r"\$\w+", lambda name: values[name[0]], expression)
+        wait_until(lambda filled=filled: has_numbers(filled), filled, 30)
 
 
 def test_the_metrics_count_what_happened(busy):

@@ -73,7 +73,7 @@ def test_the_wheel_trains_outside_the_checkout_with_numpy_alone(tmp_path):
     offline = ["--no-deps", "--no-index", "--no-build-isolation"]
     locked = ["flock", "--close", builds.ROOT / "Makefile"]  # as builds.make() is
     subprocess.run([*locked, *pip, "wheel", *offline, "-w", tmp_path, builds.ROOT], check=True)
-    (wheel,) = tmp_path.glob(f"embcache-{embcache.__version__}-py3-none-linux_*.whl")
+    (wheel,) = tmp_path.glob(f"embcache-{embcache.__version__}-py3-none-*linux_*.whl")
     assert {"embcache/py.typed", "embcache/torch/__init__.py", "embcache/examples/dlrm.py"} < set(
         zipfile.ZipFile(wheel).namelist()
     )

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 
 import numpy as np
@@ -12,6 +13,11 @@ from harness import builds
 from harness.training import counts, push_out
 
 UNITS = ["embcached.service", "embcached@.service"]
+
+
+def needs(program):
+    """For Debian's tools, which configs/setup cannot get from conda-forge."""
+    return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not installed")
 
 
 def output(*command, **options):
@@ -40,10 +46,63 @@ def test_destdir_stages_an_installation_and_an_edited_config_stays(tmp_path):
     assert "ExecStart=/usr/bin/embcached --config /etc/embcached/embcached.toml\n" in unit
 
 
+def test_uninstall_removes_all_but_the_config(tmp_path):
+    for target in ("install", "uninstall"):
+        builds.make(target, f"DESTDIR={tmp_path}/a b", "PREFIX=/usr", check=True)
+    assert [path.name for path in tmp_path.rglob("*") if not path.is_dir()] == ["embcached.toml"]
+
+
+def test_the_version_names_the_commit_rocksdb_and_cuda(prefix):
+    program = prefix / "bin/embcached"
+    said = dict(line.split(" ", 1) for line in output(program, "--version").splitlines())
+    assert list(said) == ["embcached", "commit", "RocksDB", "CUDA"]
+    if (builds.ROOT / ".git").exists():
+        head = output("git", "rev-parse", "HEAD", cwd=builds.ROOT)
+        assert head.startswith(said["commit"].removesuffix("-dirty"))
+    (linked,) = re.findall(r"librocksdb\.so\.([\d.]+)\]", output("readelf", "-d", program))
+    assert re.fullmatch(r"\d+\.\d+\.\d+", said["RocksDB"]) and said["RocksDB"].startswith(linked)
+    nvcc = builds.toolkit() and output(builds.toolkit() / "bin/nvcc", "--version")
+    assert f"release {said['CUDA']}," in nvcc if nvcc else said["CUDA"] == "none"
+
+
+def test_an_old_nvcc_gives_a_cpu_build_and_says_why(tmp_path):
+    nvcc = tmp_path / "nvcc"
+    nvcc.write_text("#!/bin/sh\necho 'Cuda compilation tools, release 12.4, V12.4.131'\n")
+    nvcc.chmod(0o755)
+    arguments = ["--dry-run", f"NVCC={nvcc}", f"OUT={tmp_path}", f"{tmp_path}/embcached"]
+    plan = builds.make(*arguments, capture_output=True, text=True, check=True).stdout
+    assert "is release 12.4, and 12.5 or later is needed" in plan
+    assert "kernels/cuda/absent.c" in plan and "cudart" not in plan
+
+
+def test_bash_completes_commands_options_and_the_daemons_names(prefix, daemon, tmp_path):
+    client = daemon.connect("ranker")
+    for name in ("users", f"$(touch {tmp_path}/obeyed)"):
+        client.table(name, dim=1, optimizer="sgd")
+    client.snapshot("monday")
+    script = """. "$0/share/bash-completion/completions/$1"
+    COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1))
+    "_$1" "$0/bin/$1" "${COMP_WORDS[-1]}" "${COMP_WORDS[-2]}"; echo "${COMPREPLY[*]}" """
+    for line, expected in {
+        "embctl --json snap": "snapshots snapshot",
+        "embctl export --s": "--snapshot --since --shard-mib --socket",
+        "embctl -m ": "ranker",
+        "embctl -m ranker get ": "users",
+        "embctl drop --model = ranker snapshot ": "monday",
+        "embctl restore -m ranker --from ": "",
+        "embctl disconnect ": "2",
+        "embcached --ch": "--check-config",
+        "embcached --set cache.h": "cache.host_size=",
+    }.items():
+        env = os.environ | {"EMBCACHE_SOCKET": daemon.socket}
+        assert output("bash", "-c", script, prefix, *line.split(" "), env=env) == expected + "\n"
+    assert not (tmp_path / "obeyed").exists()
+
+
 def test_the_library_has_a_soname_needs_libc_alone_and_exports_its_header(prefix):
     dynamic = output("readelf", "-d", prefix / "lib/libembcache.so")
     assert "soname: [libembcache.so.0]" in dynamic
-    assert set(re.findall(r"NEEDED.*\[(lib.*)\]", dynamic)) == {"libc.so.6"}
+    assert set(re.findall(r"NEEDED.*\[(lib.*)\]", dynamic)) - builds.GLIBC_PARTS == {"libc.so.6"}
     header = output("cc", "-E", "-P", prefix / "include/embcache.h")
     declared = set(re.findall(r"\b(embc_\w+)\(", header))
     for options in (["-D", prefix / "lib/libembcache.so"], ["-g", prefix / "lib/libembcache.a"]):
@@ -65,6 +124,7 @@ def test_a_program_builds_with_pkg_config_alone(prefix, daemon, tmp_path, langua
     assert [model.name for model in daemon.connect("").models()] == ["built"]
 
 
+@needs("man")
 def test_the_man_pages_render_without_warnings(prefix):
     pages = sorted((prefix / "share/man").glob("*/*"))
     assert [page.name for page in pages] == [
@@ -79,6 +139,7 @@ def test_the_man_pages_render_without_warnings(prefix):
         assert f"embcache {embcache.__version__}" in run.stdout
 
 
+@needs("systemd-analyze")
 @pytest.mark.parametrize("unit", UNITS)
 def test_systemd_accepts_a_unit_and_scores_it_3_or_lower(prefix, unit):
     path = prefix / "lib/systemd/system" / unit
@@ -108,6 +169,7 @@ def test_the_template_gives_each_gpu_its_own_socket_and_store(prefix):
     assert settings["RuntimeDirectory"] == settings["StateDirectory"] == "embcached-1"
 
 
+@needs("systemd-analyze")
 def test_the_units_filter_allows_every_system_call_that_the_daemon_makes(make_daemon, tmp_path):
     def expand(name):
         if not name.startswith("@"):
@@ -136,6 +198,8 @@ def test_the_units_filter_allows_every_system_call_that_the_daemon_makes(make_da
     assert made - set().union(*map(expand, allowed.split())) == set()
 
 
+@needs("lintian")
+@pytest.mark.skipif((builds.ROOT / ".conda").exists(), reason="the build is conda-forge's")
 def test_lintian_finds_no_error_in_the_package():
     builds.make("deb", check=True)
     (package,) = (builds.ROOT / "build").glob(f"embcache_{embcache.__version__}_*.deb")

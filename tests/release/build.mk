@@ -9,6 +9,7 @@ $(RELEASED)/built:
 		{ echo "make test-release needs a clone with the history up to $(RELEASED_COMMIT)"; exit 1; }
 	rm -rf $(@D) && mkdir -p $(@D)
 	git archive $(RELEASED_COMMIT) | tar -x -C $(@D)
+	$(@D)/configs/setup build
 	$(MAKE) -s -C $(@D) VARIANT=release NVCC=none WARNINGS= all
 	@touch $@
 

@@ -53,8 +53,8 @@ def launch(
     program = find_program("embcached", "EMBCACHE_DAEMON") or shutil.which("embcached")
     if program is None:
         raise NotFoundError(
-            "there is no embcached in this package or on PATH; install the daemon, or run "
-            "configs/setup and then pip install again"
+            "there is no embcached in this package or on PATH; install the daemon, or the wheel "
+            "that `make wheel` builds"
         )
     store = None if path is None else os.path.abspath(os.fsdecode(_arguments.path(path, "path")))
     named = {"cache.size": cache_size, "cache.device": device, "storage.path": store}
