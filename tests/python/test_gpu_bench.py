@@ -1,6 +1,10 @@
 """The "gpu" benchmark, as far as it runs without a GPU."""
 
 import functools
+import os
+import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -21,6 +25,27 @@ def test_the_benchmark_runs_to_its_end_on_the_emulator_and_gives_no_figure(monke
     names = [figure.name for figure in report.figures]
     assert gpu.OURS in names and names[-1].startswith("without MPS")
     assert {figure.verdict for figure in report.figures} == {"skipped"}
+
+
+STAND_IN_STAGES = r"""#!/bin/bash
+case $1 in
+probe) echo 'cuda:0 (a card)' ;;
+suites) sleep 600 ;;
+benchmark_steps) printf 'slow\t3\tms\t<= 2\t3 3\nfast\t1e-1\tms\t<= 2\t0.1\n' && exit 1 ;;
+esac
+"""
+
+
+def test_the_bundles_stages_run_whatever_failed_before_them(tmp_path):
+    shutil.copy(Path(__file__).parents[1] / "gpu/run", tmp_path)
+    (tmp_path / "stage").write_text(STAND_IN_STAGES)
+    (tmp_path / "stage").chmod(0o755)
+    env = os.environ | {"LIMIT": "20"}
+    assert subprocess.run(["./run"], cwd=tmp_path, env=env, timeout=120).returncode == 1
+    report = (tmp_path / "report/report.md").read_text()
+    assert "| suites | FAILED: out of time |" in report and "| benchmark_steps | FAILED" in report
+    assert "| slow | 3 | ms | <= 2 | MISSED | 3 3 |" in report and "| <= 2 | met | 0.1 |" in report
+    assert report.count("| passed |") == 12
 
 
 @pytest.mark.parametrize(("target", "verdict"), [("<= 2", "MISSED"), (">= 2", "met"), ("", "")])
