@@ -1,5 +1,6 @@
 """Rows and dense state are saved together, and never silently come apart."""
 
+import copy
 import shutil
 
 import pytest
@@ -148,6 +149,46 @@ def test_unusable_checkpoint_is_named_and_changes_nothing(
     with pytest.raises(embcache.Error, match=message):
         run.checkpoints.restore()
     assert_same(run.state(), before)
+
+
+def test_checkpoint_with_a_layer_that_the_model_lacks_is_refused(client, tmp_path):
+    t = Trainer.cached(declare(client))
+    t.model.extra = nn.Linear(1, 1)
+    Checkpoints(tmp_path, t.model).save()
+    del t.model.extra
+    t.train([0])
+    with pytest.raises(embcache.ConflictError, match=r"model\.extra\.bias.* which the model lacks"):
+        Checkpoints(tmp_path, t.model).restore()
+    assert client.step_count == 1
+
+
+def test_frozen_parameters_can_be_left_out(client, tmp_path):
+    t = Trainer.cached(declare(client))
+    t.model.base = nn.Linear(512, 512).requires_grad_(False)
+    checkpoints = Checkpoints(tmp_path, t.model, save_frozen=False)
+    folder, expected = checkpoints.save(), t.weights()
+    assert sum(path.stat().st_size for path in folder.iterdir()) < 512 * 512
+    t.train([0])
+    t.model.base.weight.fill_(3.0)
+    checkpoints.restore()
+    assert_same([*t.weights(), t.model.base.weight.unique().item()], [*expected, 3.0])
+
+
+def test_evaluator_that_follows_the_advice_leaves_the_trainer_alone(daemon, client, tmp_path):
+    t = Trainer.cached(declare(client))
+    t.train([0])
+    client.snapshot("saved")
+    state, expected = copy.deepcopy(t.model.state_dict()), t.weights()
+    t.train([1])
+    with pytest.raises(embcache.ConflictError, match=r"To evaluate .* export\(\) .* import_"):
+        Trainer.cached(declare(daemon.connect())).model.load_state_dict(state)
+    daemon.connect().export(tmp_path / "rows", snapshot="saved")
+    (own := daemon.connect("evaluator")).import_(tmp_path / "rows")
+    evaluator = Trainer.cached(declare(own))
+    evaluator.model.load_state_dict(state)
+    assert_same(evaluator.weights(), expected)
+    t.train([2])
+    assert client.step_count == 3
 
 
 def test_checkpoint_of_a_table_declared_otherwise_is_refused(daemon, client, tmp_path):

@@ -20,6 +20,7 @@ from harness.ranks import run_ranks
 from harness.twins import (
     FLOOR,
     ROWS,
+    Trainer,
     assert_close,
     declare,
     keys_for,
@@ -181,6 +182,75 @@ def test_bag_collection_takes_torchrecs_deduplicated_batches(torchrec, client):
         inverse_indices=(["a", "both"], torch.tensor([[0, 1, 1, 0], [2, 0, 1, 1]])),
     )
     assert_close(ours(batch).values(), theirs(batch).values())
+
+
+def test_malformed_jagged_tensors_are_named(torchrec, client):
+    tables = [declare(client, name) for name in "ab"]
+    pooled, unpooled = EmbeddingBagCollection(tables), EmbeddingCollection(tables)
+    ones, good = torch.ones(5, dtype=torch.int64), torch.tensor([2, 1, 1, 1])
+
+    def batch(names="ab", values=torch.arange(5), **parts):  # noqa: B008
+        return torchrec.KeyedJaggedTensor(list(names), values, **parts)
+
+    def variable(*inverse):
+        sizes = [[1], [3]]
+        return batch(lengths=good, stride_per_key_per_rank=sizes, inverse_indices=inverse or None)
+
+    malformed = {
+        "5 lengths, but 2 features": batch(lengths=ones),
+        r"4 lengths, .* \[1, 1\]": batch(lengths=good, stride=1),
+        "but there are 5 keys": batch(lengths=ones[:4]),
+        "that bag ends at": batch(lengths=torch.tensor([3, -1, 2, 1])),
+        r"offsets\[0\] is 1": batch(offsets=torch.tensor([1, 3, 6])),
+        "its offsets disagree": batch(lengths=good, offsets=torch.tensor([0, 1, 2, 3, 5])),
+        "length_per_key disagree": batch(lengths=good, length_per_key=[2, 3]),
+        'feature "a" twice': batch("aaba", lengths=good),
+        "keys must be 1-D": batch(values=torch.arange(5).view(5, 1), lengths=good),
+    }
+    for message, features in malformed.items():
+        for collection in (pooled, unpooled):
+            with pytest.raises(embcache.InvalidError, match=message):
+                collection(features)
+    malformed = {
+        "needs inverse_indices": variable(),
+        'lack feature "b"': variable(["a"], torch.tensor([[0, 0]])),
+        '"a" go beyond its 1 bags': variable(["a", "b"], torch.tensor([[0, -1], [0, 2]])),
+        '"b" go beyond its 3 bags': variable(["a", "b"], torch.tensor([[0, 0], [0, 3]])),
+    }
+    for message, features in malformed.items():
+        with pytest.raises(embcache.InvalidError, match=message):
+            pooled(features)
+    for weights in (None, torch.ones(6)):
+        with pytest.raises(embcache.InvalidError, match="per_sample_weights must be"):
+            EmbeddingBagCollection(tables, True)(batch(lengths=good, weights=weights))
+
+
+def test_optimizer_steps_inside_torchrecs_combined_optimizer(torchrec, client):
+    from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper
+
+    table = declare(client)
+    theirs, ours = Trainer.plain(table), Trainer.cached(table)
+    combined = CombinedOptimizer(
+        [
+            KeyedOptimizerWrapper(dict(ours.model.head.named_parameters()), lambda _: ours.dense),
+            KeyedOptimizerWrapper(dict(ours.model.bag.named_parameters()), lambda _: ours.sparse),
+        ]
+    )
+    ours.step, ours.zero_grad = combined.step, combined.zero_grad
+    assert_close(ours.train(range(3)), theirs.train(range(3)))
+    assert_close(ours.weights(), theirs.weights())
+
+
+def test_parameters_are_named_after_their_tables_and_former_names_still_load(client):
+    tables = [declare(client, name) for name in ("users", "a.b", "a_b")]
+    collection = EmbeddingCollection(tables)
+    assert list(dict(collection.named_parameters())) == ["users_rows", "a_b_rows", "a_b_rows_"]
+    assert collection.rows_1 is collection.a_b_rows
+    state = {f"rows_{i}": marker for i, marker in enumerate(collection.state_dict().values())}
+    collection.load_state_dict(state)
+    tables[1].advance(1)
+    with pytest.raises(embcache.ConflictError, match='table "a.b" at step 0'):
+        collection.load_state_dict(state)
 
 
 def test_unpooled_collection_matches_torchrecs(torchrec, client):

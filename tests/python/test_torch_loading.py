@@ -55,8 +55,10 @@ def test_worker_that_uses_the_module_gets_an_error_and_leaves_the_parent_alone(c
     embedding = Embedding(declare(client, optimizer="sgd", init="zeros", dim=1))
     waiting = embedding(torch.tensor([0]))
     loader = DataLoader([0], num_workers=1, collate_fn=lambda keys: embedding(torch.tensor(keys)))
+    batches = iter(loader)
     with pytest.raises(embcache.Error, match="fork"):
-        list(loader)
+        next(batches)
+    assert not list(batches)  # ends the worker, whose clean-up could swallow a later test's Ctrl-C
     waiting.sum().backward()
     Optimizer(embedding, 1.0).step()
     assert rows_of(embedding.table, 1).item() == -1

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import warnings
 
 import pytest
 import torch
@@ -402,6 +403,46 @@ def test_taking_the_parameter_for_the_rows_raises(table):
     with pytest.raises(embcache.InvalidError, match="was written to"):
         t.train([0])
     assert table.step == 0
+
+
+def test_group_that_is_added_later_gets_the_given_betas(client):
+    optimizer = Optimizer(Embedding(declare(client)), 0.1, betas=(0.5, 0.9))
+    later = Embedding(declare(client, "later", "adam", dim=1))
+    optimizer.add_param_group({"params": later})
+    later(torch.tensor([0])).sum().backward()
+    optimizer.step()
+    row = later.table.read([0])
+    assert (row["exp_avg"].item(), row["exp_avg_sq"].item()) == pytest.approx((0.5, 0.1))
+
+
+@pytest.mark.parametrize("zero_grad", ["model", "dense"])
+def test_table_that_never_steps_is_warned_of_once(table, zero_grad):
+    t = Trainer.cached(table)
+    with pytest.warns(UserWarning, match=r"\['rows'\] have had gradients but no step") as seen:
+        for seed in range(12):
+            getattr(t, zero_grad).zero_grad()
+            t.model(keys_for(seed)).backward()
+            t.dense.step()
+    assert len(seen) == 1
+
+
+def test_table_that_steps_less_often_is_not_warned_of(table):
+    t = Trainer.cached(table)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for seed in range(12):
+            t.model(keys_for(seed)).backward()
+            t.dense.step()
+            if seed == 3:
+                t.sparse.step()
+    assert table.step == 1
+
+
+@pytest.mark.parametrize(("kind", "named"), [("adagrad", "holds 'sum'"), ("sgd", "another")])
+def test_state_of_a_torch_optimizer_is_refused_by_name(client, kind, named):
+    table = declare(client, optimizer=kind)
+    with pytest.raises(embcache.InvalidError, match=f"{named}.*warm_start"):
+        Trainer.cached(table).sparse.load_state_dict(Trainer.plain(table).sparse.state_dict())
 
 
 def test_bad_optimizer_arguments_are_named(table):

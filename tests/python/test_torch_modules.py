@@ -249,6 +249,49 @@ def test_what_cannot_match_torch_raises(client):
         _ = bag.weight
 
 
+def test_embedding_takes_a_nested_tensor(client):
+    table = declare(client)
+    nested = torch.nested.nested_tensor_from_jagged(KEYS, OFFSETS)
+    output = Embedding(table)(nested)
+    assert output.shape[:2] == nested.shape
+    assert_same(output.values(), rows_of(table)[KEYS])
+    holes = torch.nested.nested_tensor_from_jagged(KEYS, OFFSETS, torch.tensor([0, 1, 1, 0, 2]))
+    for module in (Embedding(table), EmbeddingBag(table)):
+        with pytest.raises(embcache.InvalidError, match="nested keys must be contiguous"):
+            module(holes)
+
+
+def test_table_takes_tensors_of_any_float_type(client):
+    table, weights = declare(client), torch.randn(ROWS, DIM).bfloat16().requires_grad_()
+    table.write(torch.arange(ROWS), weights)
+    assert_same(rows_of(table), weights.detach().float())
+
+
+def test_padding_row_that_would_expire_is_refused(client):
+    table, sevens = declare(client, ttl_steps=3), torch.full((ROWS, DIM), 7.0)
+    with pytest.raises(embcache.InvalidError, match="padding row .* ttl_steps"):
+        Embedding.from_pretrained(table, sevens, freeze=False, padding_idx=7)
+    assert len(table) == 0
+    table.write([7], sevens[:1])
+    with pytest.raises(embcache.InvalidError, match="padding row .* ttl_steps"):
+        Embedding(table, padding_idx=7)(KEYS)
+
+
+@pytest.mark.parametrize("mode", [None, "sum", "mean", "max"])
+def test_lookup_without_gradients_may_be_larger_than_the_cache(make_daemon, client, mode):
+    keys = torch.arange(3000).view(-1, 6)
+    weights = [torch.linspace(0, 1, 3000).view(-1, 6)] * (mode == "sum")
+    outputs = []
+    for own in (client, make_daemon({"cache.size": "1MiB"}).connect()):
+        table = declare(own, dim=256)
+        table.write(keys.flatten(), torch.arange(3000 * 256).view(-1, 256).sin())
+        with torch.no_grad():
+            outputs.append(
+                EmbeddingBag(table, mode)(keys, None, *weights) if mode else Embedding(table)(keys)
+            )
+    assert_same(*outputs)
+
+
 def test_lookup_larger_than_the_cache_is_refused_with_the_size_needed(make_daemon):
     embedding = Embedding(declare(make_daemon({"cache.size": "1MiB"}).connect(), dim=256))
     with pytest.raises(embcache.Error, match="cache.size"):

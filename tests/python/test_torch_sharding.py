@@ -289,7 +289,51 @@ def ranks_that_swap_shards_are_refused(client):
         Embedding(declare(embcache.connect(client.socket_path, neighbour)), world())(keys_for(0))
 
 
+def shard_without_its_process_group_is_refused(client):
+    table = declare(client)
+    Embedding(table, world())(keys_for(0))
+    alone = Embedding(table)
+    for call in (alone, alone.prefetch):
+        with pytest.raises(embcache.ConflictError, match="holds shard . of 3, .* no process_group"):
+            call(keys_for(0))
+
+
+def tables_that_are_whole_on_one_rank(client):
+    class Whole(nn.Module):
+        def __init__(self, config):
+            super().__init__()
+            self.table = config.table
+            self.bags = EmbeddingBagCollection([config], False, world(), include_last_offset=True)
+
+        def forward(self, *arguments):
+            return self.bags({self.table.name: arguments})[self.table.name]
+
+    for owner, mode in enumerate(("sum", "mean")):
+        table = declare(client, mode)
+        theirs = nn.EmbeddingBag(ROWS, DIM, mode=mode, include_last_offset=True)
+        theirs.weight.data = rows_of(table)
+        mine = torch.full((ROWS,), dist.get_rank() == owner)
+        with mock.patch(f"{__name__}.owned", return_value=mine):
+            assert_trains_alike(
+                Whole(TableConfig(table, pooling=mode, rank=owner)),
+                theirs,
+                lambda seed, rank: bags_for(seed, rank, 2),
+            )
+        for other in (None, 2):
+            with pytest.raises(embcache.ConflictError, match="is placed .* Keep the job's plan"):
+                Whole(TableConfig(table, rank=other))(keys_for(0))
+
+
+def evaluation_may_be_larger_than_the_cache(client):
+    table = declare(client, dim=4096)
+    with torch.no_grad():
+        assert_same(Embedding(table, world())(torch.arange(700)), rows_of(table, 700))
+
+
 SCENARIOS = [
+    shard_without_its_process_group_is_refused,
+    tables_that_are_whole_on_one_rank,
+    evaluation_may_be_larger_than_the_cache,
     bags_of_every_mode_and_length,
     weighted_bags,
     pretrained_rows_with_padding,

@@ -27,8 +27,10 @@ def address(array: NDArray[Any]) -> int:
         return array.ctypes.data
 
 
-def _array(value: object, what: str) -> NDArray[Any]:
+def _array(value: Any, what: str) -> NDArray[Any]:
     try:
+        if hasattr(value, "detach"):  # torch's, which may need a gradient, be on a GPU or be bf16
+            value = (value.float() if value.is_floating_point() else value).detach().cpu()
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidError(f"{what} cannot be read as an array: {error}") from None

@@ -231,6 +231,7 @@ class Client(Local):
         A bad file changes nothing. An import is not atomic, and does not commit.
         """
         chosen = table, tensor, optimizer, state, keep, progress
+        self._connection.rewrites += 1
         return _files.import_(self._connection, path, *chosen)
 
     def commit(self) -> int:
@@ -246,6 +247,7 @@ class Client(Local):
 
         That ends all tickets, removes the tables declared since, and fails other connections.
         """
+        self._connection.rewrites += 1
         return self._connection.number(self._lib.restore, text(name, "a snapshot's name"))
 
     def snapshots(self) -> list[SnapshotInfo]:

@@ -55,6 +55,7 @@ class Connection:
         self.handle = ctypes.c_void_p()
         self.lib = library()
         self.raised: dict[int, BaseException] = {}
+        self.rewrites = 0  # writes, imports and restores: the changes that are not steps
         self._hook = Hook(catching(self.raised, lambda _: None))
         self.call(self.lib.connect, path, model, COptions(timeout, create, self._hook), self.handle)
 

@@ -115,6 +115,7 @@ class Table(Local):
             if len(stamps) != count:
                 raise InvalidError(f"there are {count} keys, but {len(stamps)} stamps")
             rows.stamps = address(stamps)
+        self._connection.rewrites += 1
         self._connection.call(self._lib.write, self._handle, rows)
 
     def scan(

@@ -4,8 +4,11 @@ Whatever is done with them and with ``torch.optim`` either matches torch's own m
 docs/pytorch.md is the manual, and docs/scaling.md covers several ranks.
 """
 
+from ._base import snapshot_on_save
 from ._checkpoints import Checkpoints
 from ._collections import EmbeddingBagCollection, EmbeddingCollection, TableConfig
+from ._combined import Combined
+from ._convert import convert
 from ._modules import Embedding, EmbeddingBag
 from ._optimizer import Optimizer, clip_grad_norm_, dense_parameters
 from ._prefetch import Prefetcher
@@ -13,6 +16,7 @@ from ._ranks import shard_of
 
 __all__ = [
     "Checkpoints",
+    "Combined",
     "Embedding",
     "EmbeddingBag",
     "EmbeddingBagCollection",
@@ -21,6 +25,8 @@ __all__ = [
     "Prefetcher",
     "TableConfig",
     "clip_grad_norm_",
+    "convert",
     "dense_parameters",
     "shard_of",
+    "snapshot_on_save",
 ]

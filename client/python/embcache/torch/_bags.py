@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -59,13 +60,28 @@ def integers(tensor: torch.Tensor, what: str) -> Integers:
         raise embcache.InvalidError(f"{what} must be a tensor, not {type(tensor).__name__}")
     if tensor.dtype not in _INTEGERS:
         raise embcache.InvalidError(f"{what} must be int32 or int64, not {tensor.dtype}")
-    return (tensor if tensor.is_cpu else tensor.cpu()).numpy().astype(np.int64, copy=False).ravel()
+    try:
+        array = (tensor if tensor.is_cpu else tensor.cpu()).numpy()
+    except (RuntimeError, TypeError) as error:
+        raise embcache.InvalidError(
+            f"{what} must be a plain tensor that holds its values, which those under vmap, on the "
+            f"meta device, or of a sparse or nested layout are not ({error})"
+        ) from None
+    return array.astype(np.int64, copy=False).ravel()
+
+
+def unnest(nested: Any, what: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """The values and offsets of a nested tensor."""
+    jagged = getattr(nested, "layout", None) == torch.jagged
+    if not jagged or nested.lengths() is not None or nested._ragged_idx != 1:
+        raise embcache.InvalidError(f"nested {what} must be contiguous, with layout=torch.jagged")
+    return nested.values(), nested.offsets()
 
 
 def check_offsets(offsets: Integers, key_count: int, name: str) -> None:
     falls = offsets[1:] < offsets[:-1]
     if len(offsets) == 0:
-        fault = "with include_last_offset, offsets cannot be empty"
+        fault = "where the last offset is included, offsets cannot be empty"
     elif offsets[0] != 0:
         fault = f"offsets[0] is {offsets[0]}, and must be 0"
     elif np.count_nonzero(falls):
@@ -105,8 +121,11 @@ def read_bags(
 ) -> Bags:
     """Takes the arguments of nn.EmbeddingBag.forward()."""
     if getattr(keys, "is_nested", False) and offsets is None:
-        keys, offsets, include_last_offset = keys.values(), keys.offsets(), True  # type: ignore[attr-defined]
-        weights = None if weights is None else weights.values()
+        (keys, offsets), include_last_offset = unnest(keys, "keys"), True
+        if weights is not None:
+            weights, own_offsets = unnest(weights, "per_sample_weights")
+            if not torch.equal(own_offsets, offsets):
+                raise embcache.InvalidError("per_sample_weights must be nested as the keys are")
     flat = integers(keys, "keys")
     if weights is not None:
         check_weights(weights, keys, mode)

@@ -8,45 +8,28 @@ found and deleted by the next save.
 from __future__ import annotations
 
 import dataclasses
-import io
 import json
 import os
-import pickle
 import re
 import secrets
 import shutil
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-import numpy as np
-import torch
 from torch import nn
-from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
-from torch.distributed.checkpoint.filesystem import FileSystemReader
-from torch.distributed.checkpoint.metadata import TensorStorageMetadata
-from torch.distributed.checkpoint.state_dict_loader import load
-from torch.distributed.checkpoint.state_dict_saver import save
-from torch.nn.parallel import DistributedDataParallel
 
 import embcache
 
-from ._base import proxies_in
-from ._ranks import shard_of
+from ._base import proxies_of_one_model
+from ._dense_state import DenseState, Stateful
+from ._proxy import Proxy
 from ._shards import relabel_shard
 
-_FORMAT = 1
+_FORMAT = 2  # format 1 has the fields of _Manifest that have no default
 _MANIFEST = "embcache.json"
 _UNDO = "checkpoint-undo"  # a snapshot that lasts while rows are imported
 _FOLDER = re.compile(r"(\d{6,})-[0-9a-f]{8}")
-
-
-class Stateful(Protocol):
-    def state_dict(self) -> Mapping[str, Any]: ...
-
-    def load_state_dict(self, state_dict: Any, /) -> object: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,14 +38,17 @@ class _Manifest:
     step_counts: list[int]  # the model's, on each shard
     tables: dict[str, dict[str, Any]]  # what each was declared with
     portable: bool
+    owners: dict[str, int] = dataclasses.field(default_factory=dict)  # of tables that are whole
+    by_rank: list[str] | None = None  # the parts of the dense state that differ between ranks
+    frozen: list[str] = dataclasses.field(default_factory=list)  # parameters that were left out
 
 
 class Checkpoints:
     """Saves and restores a model's rows together with everything else that training needs.
 
     ``others`` are the optimizers, schedulers and scalers, under any names. The last ``keep``
-    checkpoints are kept. With sharded modules every rank makes the same calls, and ``directory``
-    must be shared between them.
+    checkpoints are kept. Without ``save_frozen``, parameters that need no gradient are left out.
+    With sharded modules every rank makes the same calls, and ``directory`` must be shared.
     """
 
     def __init__(
@@ -71,6 +57,7 @@ class Checkpoints:
         model: nn.Module,
         *,
         keep: int = 2,
+        save_frozen: bool = True,
         **others: Stateful,
     ) -> None:
         if keep < 1:
@@ -80,15 +67,10 @@ class Checkpoints:
                 raise embcache.InvalidError(f"{name} has no state_dict(); pass it to save()")
         self.directory = Path(directory).absolute()
         self.keep = keep
-        self._model = _unwrapped(model)
-        self._others = others
-        self._proxies = proxies_in(model)
-        if len({(id(p.table.client), id(p.ranks.group)) for p in self._proxies}) != 1:
-            raise embcache.InvalidError(
-                "Checkpoints needs a model with cached modules, all of one client and process_group"
-            )
+        self._proxies = proxies_of_one_model(model, "Checkpoints")
         self._client = self._proxies[0].table.client
         self._ranks = self._proxies[0].ranks
+        self._dense = DenseState(model, others, self._ranks, save_frozen)
 
     def save(self, *, portable: bool = False, **progress: Any) -> Path:
         """Makes a checkpoint, and returns its folder. ``restore()`` gives ``progress`` back.
@@ -110,10 +92,9 @@ class Checkpoints:
                 client.export(_rows(folder, ranks.rank), snapshot=name, tables=list(specs))
 
         ranks.together(save_shard)
-        state = ranks.together(lambda: self._dense_state(progress))
-        planner = DefaultSavePlanner(dedup_save_to_lowest_rank=True)
-        self._dense(save, state, folder, planner=planner)
-        manifest = _Manifest(_FORMAT, [count for count, _ in shards], specs, portable)
+        by_rank, frozen = self._dense.save(folder, progress)
+        counts = [count for count, _ in shards]
+        manifest = _Manifest(_FORMAT, counts, specs, portable, self._owners(), by_rank, frozen)
         self._on_first_rank(lambda: _complete(folder, manifest))
         self._prune()
         return folder
@@ -134,21 +115,14 @@ class Checkpoints:
         # All that can be checked or read is, before anything changes.
         self._check_tables(path, manifest)
         load_rows = self._choose_rows(path, manifest)
-        state = self._ranks.together(lambda: self._template(path, len(manifest.step_counts)))
-        self._dense(load, state, path)
+        shards = len(manifest.step_counts)
+        state = self._dense.read(path, shards, manifest.by_rank, manifest.frozen)
 
         for proxy in self._proxies:
             proxy.grad = None
         load_rows()
         self._ranks.together(self._reopen_tables)
-        self._model.zero_grad()
-        self._ranks.together(lambda: self._model.load_state_dict(state["model"]))
-        for name, other in self._others.items():
-            other.load_state_dict(_unpack(state["others"][name]))
-        for generators in state["random"].values():
-            _set_random_state(_unpack(generators))
-        progress: dict[str, Any] = _unpack(state["progress"])
-        return progress
+        return self._dense.load(state)
 
     def _on_first_rank(self, action: Callable[[], Any]) -> Any:
         ranks = self._ranks
@@ -156,6 +130,9 @@ class Checkpoints:
 
     def _tables(self) -> dict[str, embcache.Table]:
         return {proxy.table.name: proxy.table for proxy in self._proxies}
+
+    def _owners(self) -> dict[str, int]:
+        return {p.table.name: p.owner for p in self._proxies if p.owner is not None}
 
     def _reopen_tables(self) -> None:
         for proxy in self._proxies:
@@ -197,57 +174,6 @@ class Checkpoints:
         self._ranks.together(delete_snapshots)
         self._on_first_rank(delete_folders)
 
-    def _dense(self, call: Callable[..., Any], state: Any, folder: Path, **options: Any) -> None:
-        alone = self._ranks.size == 1
-        group = None if alone else self._ranks.group
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            try:
-                call(state, checkpoint_id=folder, process_group=group, no_dist=alone, **options)
-            except CheckpointException as error:
-                causes = "; ".join(
-                    f"rank {r}: {cause!r}" for r, (cause, _) in error.failures.items()
-                )
-                raise embcache.StorageError(f"checkpoint {folder}: {causes}") from error
-
-    def _dense_state(self, progress: dict[str, Any]) -> dict[str, Any]:
-        try:
-            packed_progress = _pack(progress)
-        except (pickle.PicklingError, AttributeError, TypeError) as error:
-            raise embcache.InvalidError(f"progress cannot be saved: {error}") from error
-        # Loading is in place, but a new optimizer has no tensors to load into: so those are packed.
-        return {
-            "model": self._model.state_dict(),
-            "others": {name: _pack(other.state_dict()) for name, other in self._others.items()},
-            "random": {str(self._ranks.rank): _pack(_random_state())},
-            "progress": packed_progress,
-        }
-
-    def _template(self, folder: Path, shards: int) -> dict[str, Any]:
-        try:
-            saved = FileSystemReader(folder).read_metadata().state_dict_metadata
-        except (OSError, EOFError, pickle.UnpicklingError) as error:
-            raise embcache.CorruptError(f"checkpoint {folder}: .metadata: {error}") from error
-
-        def packed(key: str) -> torch.Tensor:
-            entry = saved[key]
-            assert isinstance(entry, TensorStorageMetadata)
-            return torch.empty(entry.size, dtype=torch.uint8, device="cpu")
-
-        names = {key.removeprefix("others.") for key in saved if key.startswith("others.")}
-        if missing := sorted(self._others.keys() - names):
-            raise embcache.NotFoundError(f"checkpoint {folder} has {sorted(names)}, not {missing}")
-        model = self._model.state_dict()
-        for key, value in model.items():
-            model[key] = value.clone() if isinstance(value, torch.Tensor) else value
-        own = [str(self._ranks.rank)] if self._ranks.rank < shards else []
-        return {
-            "model": model,
-            "others": {name: packed(f"others.{name}") for name in self._others},
-            "random": {rank: packed(f"random.{rank}") for rank in own},
-            "progress": packed("progress"),
-        }
-
     def _check_untrained(self) -> None:
         for name, step in self._steps()[1].items():
             if step:
@@ -272,15 +198,25 @@ class Checkpoints:
         ranks, name = self._ranks, self._snapshot(folder)
         snapshots = ranks.together(self._client.snapshots)
         found = ranks.gather({s.name: s.step_count for s in snapshots}.get(name))
-        if found == manifest.step_counts:
+        moved = [
+            p.table.name for p in self._proxies if manifest.owners.get(p.table.name) != p.owner
+        ]
+        if found == manifest.step_counts and not moved:
             return lambda: ranks.together(lambda: self._client.restore(name))
         if manifest.portable:
-            exports = ranks.together(lambda: self._exports(folder, len(manifest.step_counts)))
-            return lambda: self._import(exports)
+            exports = ranks.together(
+                lambda: {proxy: self._exports(folder, manifest, proxy) for proxy in self._proxies}
+            )
+            return lambda: self._import(exports, manifest)
         if len(found) != len(manifest.step_counts):
             raise embcache.ConflictError(
                 f"checkpoint {folder} is of {len(manifest.step_counts)} shards, and there are now "
                 f"{len(found)}; only one saved with portable=True can change that"
+            )
+        if moved:
+            raise embcache.ConflictError(
+                f"checkpoint {folder} has tables {moved} on other ranks than this job has; only "
+                "one saved with portable=True can change that"
             )
         faults = [
             f"shard {rank} has no snapshot of it"
@@ -293,10 +229,17 @@ class Checkpoints:
             f"checkpoint {folder} is not portable, and {'; '.join(faults)}"
         )
 
-    def _exports(self, folder: Path, shards: int) -> tuple[Path, ...]:
-        """Shards own ranges of the hash, so only a few of the old ones overlap this one."""
-        rank, size = self._ranks.rank, self._ranks.size
-        overlapping = range(rank * shards // size, -(-(rank + 1) * shards // size))
+    def _exports(self, folder: Path, manifest: _Manifest, proxy: Proxy) -> tuple[Path, ...]:
+        """Those of the saved shards that have rows for this rank."""
+        rank, size, shards = self._ranks.rank, self._ranks.size, len(manifest.step_counts)
+        if proxy.owner not in (None, rank):
+            overlapping = range(0)
+        elif (former := manifest.owners.get(proxy.table.name)) is not None:
+            overlapping = range(former, former + 1)
+        elif proxy.owner == rank:
+            overlapping = range(shards)
+        else:  # shards own ranges of the hash, so only a few of the old ones overlap this one
+            overlapping = range(rank * shards // size, -(-(rank + 1) * shards // size))
         for old in overlapping:
             if not _rows(folder, old).is_dir():
                 raise embcache.NotFoundError(
@@ -304,23 +247,30 @@ class Checkpoints:
                 )
         return tuple(_rows(folder, old) for old in overlapping)
 
-    def _import(self, exports: tuple[Path, ...]) -> None:
+    def _import(self, exports: dict[Proxy, tuple[Path, ...]], manifest: _Manifest) -> None:
         client, ranks = self._client, self._ranks
 
-        def owned(keys: Any) -> Any:
-            return shard_of(keys, ranks.size) == ranks.rank
-
-        def replace_rows() -> None:
+        def replace_rows() -> dict[str, int]:
             for table in self._tables().values():
                 if table.step or len(table):
                     table.drop()
-            relabel_shard(client, ranks)
-            for export in exports:
-                client.import_(export, keep=owned)
+            relabel_shard(client, self._proxies)
+            for proxy, folders in exports.items():
+                client.table(proxy.table.name, **manifest.tables[proxy.table.name])
+                for folder in folders:
+                    client.import_(folder, table=proxy.table.name, keep=proxy.owns)
+            return {name: client.open_table(name).step for name in self._tables()}
+
+        def count_steps(shards: Sequence[dict[str, int]]) -> None:
+            """Also for the tables of which this rank has no rows."""
+            for name in self._tables():
+                client.open_table(name).advance(max(steps[name] for steps in shards))
+            client.advance(manifest.step_counts[0])
 
         ranks.together(lambda: client.snapshot(_UNDO, replace=True))
         try:
-            ranks.together(replace_rows)
+            shards = ranks.gather(ranks.together(replace_rows))
+            ranks.together(lambda: count_steps(shards))
         except embcache.Error:
             if client.alive:
                 client.restore(_UNDO)
@@ -332,13 +282,6 @@ class Checkpoints:
     def list(self) -> list[Path]:
         """The complete checkpoints, oldest first."""
         return [folder for folder in _folders(self.directory) if (folder / _MANIFEST).exists()]
-
-
-def _unwrapped(model: nn.Module) -> nn.Module:
-    """Wrappers put a prefix on every name, which would tie a checkpoint to how it was run."""
-    if isinstance(model, DistributedDataParallel):
-        return _unwrapped(model.module)
-    return _unwrapped(compiled) if (compiled := getattr(model, "_orig_mod", None)) else model
 
 
 def _check_in_step(shards: list[dict[str, int]]) -> None:
@@ -393,27 +336,3 @@ def _read_manifest(folder: Path) -> _Manifest:
         return _Manifest(**fields)
     except (ValueError, TypeError, KeyError) as error:
         raise embcache.CorruptError(f"{path} is damaged: {error!r}") from error
-
-
-def _pack(value: object) -> torch.Tensor:
-    packed = io.BytesIO()
-    torch.save(value, packed)
-    return torch.from_numpy(np.frombuffer(packed.getbuffer(), np.uint8))
-
-
-def _unpack(packed: torch.Tensor) -> Any:
-    # No less safe than torch.distributed.checkpoint's own metadata, which is a pickle too.
-    return torch.load(io.BytesIO(packed.numpy().data), map_location="cpu", weights_only=False)
-
-
-def _random_state() -> dict[str, torch.Tensor]:
-    state = {"cpu": torch.get_rng_state()}
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        state["cuda"] = torch.cuda.get_rng_state()
-    return state
-
-
-def _set_random_state(state: dict[str, torch.Tensor]) -> None:
-    torch.set_rng_state(state["cpu"])
-    if "cuda" in state and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state["cuda"])

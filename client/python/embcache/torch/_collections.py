@@ -13,21 +13,28 @@ import torch.distributed as dist
 
 import embcache
 
-from ._bags import Bags, check_offsets, check_weights, integers, read_bags, running_total
-from ._base import CachedModule, Device, eager
+from ._bags import Bags, check_weights, integers, read_bags
+from ._base import CachedModule, Device
+from ._jagged import Jagged, find_feature, full_batch
 from ._proxy import Proxy
-from ._ranks import Integers
+from ._tracing import eager, leaf
 
-Self = TypeVar("Self", bound="_Collection")
+Self = TypeVar("Self", bound="Collection")
 
 
 @dataclass
 class TableConfig:
-    """A table and the features that use it; by default, the one feature of the table's name."""
+    """A table and the features that use it; by default, the one feature of the table's name.
+
+    ``rank`` places the whole table on one rank of the process group, where otherwise its rows are
+    spread by key. ``name`` is what the collection calls it, if that is not the table's own name.
+    """
 
     table: embcache.Table
     feature_names: Sequence[str] = ()
     pooling: str = "sum"
+    rank: int | None = None
+    name: str = ""
 
     def __post_init__(self) -> None:
         if not isinstance(self.table, embcache.Table):
@@ -38,11 +45,8 @@ class TableConfig:
         if self.pooling not in ("sum", "mean"):
             raise embcache.InvalidError(f'pooling must be "sum" or "mean", not {self.pooling!r}')
         names = [self.feature_names] if isinstance(self.feature_names, str) else self.feature_names
-        self.feature_names = list(names) or [self.table.name]
-
-    @property
-    def name(self) -> str:
-        return self.table.name
+        self.name = self.name or self.table.name
+        self.feature_names = list(names) or [self.name]
 
     @property
     def embedding_dim(self) -> int:
@@ -60,55 +64,45 @@ class _Feature:
     pooling: str
 
 
-class _Jagged:
-    """A KeyedJaggedTensor, copied to the host once and cut up by feature."""
-
-    def __init__(self, tensor: Any) -> None:
-        if not hasattr(tensor, "stride_per_key"):
-            raise embcache.InvalidError(
-                f"features must be a dict or a KeyedJaggedTensor, not {type(tensor).__name__}"
-            )
-        self._keys = integers(tensor.values(), "keys")
-        self._offsets = running_total(integers(tensor.lengths(), "lengths"))
-        check_offsets(self._offsets, len(self._keys), "KeyedJaggedTensor")
-        self.bags: dict[str, slice] = {}
-        start = 0
-        for name, stride in zip(tensor.keys(), tensor.stride_per_key(), strict=True):
-            self.bags[name] = slice(start, start + stride)
-            start += stride
-
-    def span(self, name: str) -> slice:
-        bags = _find(self.bags, name)
-        return slice(int(self._offsets[bags.start]), int(self._offsets[bags.stop]))
-
-    def keys(self, name: str) -> Integers:
-        return self._keys[self.span(name)]
-
-    def offsets(self, name: str) -> Integers:
-        bags = _find(self.bags, name)
-        offsets: Integers = self._offsets[bags.start : bags.stop + 1] - self._offsets[bags.start]
-        return offsets
+def initial_values(config: Any) -> dict[str, Any] | None:
+    """The arguments of client.table() that draw from a TorchRec config's distribution, if any."""
+    function, options = config.init_fn, {}
+    if isinstance(function, functools.partial) and not function.args:
+        options, function = function.keywords, function.func
+    if function is torch.nn.init.uniform_ and options.get("a", 0.0) == -options.get("b", 1.0):
+        return {"init": "uniform", "init_scale": options.get("b", 1.0)}
+    if function is torch.nn.init.normal_ and not options.get("mean"):
+        return {"init": "normal", "init_scale": options.get("std", 1.0)}
+    return {"init": "zeros"} if function is torch.nn.init.zeros_ else None
 
 
-def _find(features: Mapping[str, Any], name: str) -> Any:
-    if name not in features:
-        raise embcache.InvalidError(f'the batch has no feature "{name}", only {list(features)}')
-    return features[name]
+def declare_config(
+    client: embcache.Client, config: Any, name: str, table_options: Mapping[str, Any]
+) -> TableConfig:
+    """Declares the table of one of TorchRec's configs, under ``name``."""
+    initial = {} if "init" in table_options else initial_values(config)
+    if initial is None:
+        raise embcache.InvalidError(
+            f'table "{config.name}" is not initialised uniformly or normally around 0; pass init '
+            "and init_scale"
+        )
+    declared = {"dim": config.embedding_dim, "dtype": config.data_type.value.lower(), **initial}
+    table = client.table(name, **{**declared, **table_options})
+    pooling = config.pooling.value.lower() if hasattr(config, "pooling") else "sum"
+    return TableConfig(table, config.feature_names, pooling, name=config.name)
 
 
-def _initial_values(config: Any) -> dict[str, Any]:
-    """The arguments of client.table() that draw from the distribution of a TorchRec config."""
-    function = config.init_fn
-    if isinstance(function, functools.partial) and function.func is torch.nn.init.uniform_:
-        low, high = function.keywords.get("a"), function.keywords.get("b")
-        if high is not None and low == -high:
-            return {"init": "uniform", "init_scale": high}
-    raise embcache.InvalidError(
-        f'table "{config.name}" is not initialised uniformly around 0; pass init and init_scale'
-    )
+def _parameter_names(configs: Sequence[TableConfig]) -> list[str]:
+    names: dict[str, None] = {}
+    for config in configs:
+        name = f"{config.name.replace('.', '_')}_rows"
+        while name in names:
+            name += "_"
+        names[name] = None
+    return list(names)
 
 
-class _Collection(CachedModule):
+class Collection(CachedModule):
     def __init__(
         self,
         tables: Sequence[embcache.Table | TableConfig],
@@ -122,8 +116,17 @@ class _Collection(CachedModule):
                 raise embcache.InvalidError(
                     f'table "{name}" is listed {count} times; give one TableConfig all its features'
                 )
-        named = {f"rows_{index}": config.table for index, config in enumerate(configs)}
-        super().__init__(named, process_group, device, dtype)
+        named = dict(zip(_parameter_names(configs), configs, strict=True))
+        owners = {name: config.rank for name, config in named.items()}
+        super().__init__(
+            {name: c.table for name, c in named.items()},
+            process_group,
+            device,
+            dtype,
+            False,
+            owners,
+        )
+        self._former_names = {name: f"rows_{index}" for index, name in enumerate(named)}
         uses = collections.Counter(name for config in configs for name in config.feature_names)
         self._configs = configs
         self._features = [
@@ -144,14 +147,7 @@ class _Collection(CachedModule):
 
         ``table_options`` go to ``client.table()``, and must name the optimizer.
         """
-        tables = []
-        for config in configs:
-            declared = {"dim": config.embedding_dim, "dtype": config.data_type.value.lower()}
-            if "init" not in table_options:
-                declared.update(_initial_values(config))
-            table = client.table(config.name, **{**declared, **table_options})
-            pooling = config.pooling.value.lower() if hasattr(config, "pooling") else "sum"
-            tables.append(TableConfig(table, config.feature_names, pooling))
+        tables = [declare_config(client, config, config.name, table_options) for config in configs]
         return cls(tables, **options)
 
     @property
@@ -168,13 +164,13 @@ class _Collection(CachedModule):
     @eager
     def prefetch(self, features: Any) -> None:
         """Names the argument of a coming forward(). It changes speed and nothing else."""
-        self._source.prefetch(list(self._read(features)))
+        self._prefetch(list(self._read(features)))
 
     def extra_repr(self) -> str:
         return f"{len(self._configs)} tables, {len(self._features)} features"
 
 
-class EmbeddingBagCollection(_Collection):
+class EmbeddingBagCollection(Collection):
     """Pooled lookups of many features, in one request.
 
     Given a KeyedJaggedTensor it returns a KeyedTensor, as TorchRec's module does. Given a dict, it
@@ -206,7 +202,7 @@ class EmbeddingBagCollection(_Collection):
         if isinstance(features, Mapping):
             last = self.include_last_offset
             for f in self._features:
-                given = _find(features, f.name)
+                given = find_feature(features, f.name)
                 parts = given if isinstance(given, tuple | list) else (given,)
                 if not 1 <= len(parts) <= 3:
                     raise embcache.InvalidError(
@@ -214,30 +210,27 @@ class EmbeddingBagCollection(_Collection):
                     )
                 yield read_bags(f.proxy, f.pooling, *parts, include_last_offset=last, name=f.name)
             return
-        jagged = _Jagged(features)
+        jagged = Jagged(features)
         for f in self._features:
             weights = None
             if self._is_weighted:
-                check_weights(features.weights(), features.values(), f.pooling)
+                check_weights(features.weights_or_none(), features.values(), f.pooling)
                 weights = features.weights()[jagged.span(f.name)]
             yield Bags(f.proxy, jagged.keys(f.name), jagged.offsets(f.name), f.pooling, weights)
 
-    @eager
+    @leaf
     def forward(self, features: Any) -> Any:
         outputs = self._look_up(features)
         if isinstance(features, Mapping):
             return outputs
         from torchrec.sparse.jagged_tensor import KeyedTensor
 
-        pooled = list(outputs.values())
-        if (inverse := features.inverse_indices_or_none()) is not None:
-            indices = dict(zip(inverse[0], inverse[1].to(self.device), strict=True))
-            pooled = [out[indices[f.name]] for f, out in zip(self._features, pooled, strict=True)]
+        pooled = full_batch(features, [f.name for f in self._features], list(outputs.values()))
         widths = [output.shape[1] for output in pooled]
         return KeyedTensor(list(outputs), widths, torch.cat(pooled, dim=1))
 
 
-class EmbeddingCollection(_Collection):
+class EmbeddingCollection(Collection):
     """Unpooled lookups of many features, in one request.
 
     Given a KeyedJaggedTensor it returns a dict of JaggedTensor, as TorchRec's module does. Given a
@@ -271,13 +264,13 @@ class EmbeddingCollection(_Collection):
     def _read(self, features: Any) -> Iterator[Bags]:
         if isinstance(features, Mapping):
             for f in self._features:
-                yield Bags(f.proxy, integers(_find(features, f.name), f'"{f.name}"'))
+                yield Bags(f.proxy, integers(find_feature(features, f.name), f'"{f.name}"'))
         else:
-            jagged = _Jagged(features)
+            jagged = Jagged(features)
             for f in self._features:
                 yield Bags(f.proxy, jagged.keys(f.name))
 
-    @eager
+    @leaf
     def forward(self, features: Any) -> dict[str, Any]:
         pairs = zip(self._features, self._look_up(features).values(), strict=True)
         if isinstance(features, Mapping):

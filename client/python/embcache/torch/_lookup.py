@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,6 +16,7 @@ from ._bags import Bags
 from ._buffers import Buffer, fill, shares_gpu, wait_for
 from ._gradient import Ticket
 from ._marker import note_keys
+from ._parts import look_up_in_parts, output_shape
 from ._proxy import Proxy
 from ._ranks import Integers
 
@@ -41,12 +42,22 @@ class Source(Protocol):
     def plan(self, features: Sequence[Bags], device: torch.device) -> Lookup: ...
 
 
-def fetch(source: Source, features: Sequence[Bags], device: torch.device) -> list[torch.Tensor]:
+def fetch(
+    source: Source,
+    features: Sequence[Bags],
+    device: torch.device,
+    after_backward: Callable[[], None] | None,
+) -> list[torch.Tensor]:
     """Returns each feature's output, in float32 on ``device``, joined to autograd's graph."""
     lookup = source.plan(features, device)
     trained = {id(proxy): proxy for proxy in lookup.proxies if proxy.requires_grad}
     if trained and torch.is_grad_enabled():
-        outputs = _Rows.apply(lookup, *trained.values())
+        if torch._C._are_functorch_transforms_active():
+            raise embcache.InvalidError(
+                "vmap and the other transforms of torch.func cannot train a cached table; look "
+                "its rows up outside them"
+            )
+        outputs = _Rows.apply(lookup, after_backward, *trained.values())
     else:
         outputs = lookup.run(train=False)
     if outputs[0].device != device:
@@ -59,9 +70,11 @@ def fetch(source: Source, features: Sequence[Bags], device: torch.device) -> lis
 
 class _Rows(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, lookup: Lookup, *trained: Proxy) -> tuple[torch.Tensor, ...]:
+    def forward(
+        ctx: Any, lookup: Lookup, after_backward: Callable[[], None] | None, *trained: Proxy
+    ) -> tuple[torch.Tensor, ...]:
         outputs = lookup.run(train=True)
-        ctx.lookup, ctx.trained = lookup, trained
+        ctx.lookup, ctx.after_backward, ctx.trained = lookup, after_backward, trained
         ctx.set_materialize_grads(False)
         pairs = zip(outputs, lookup.proxies, strict=True)
         ctx.mark_non_differentiable(*(out for out, proxy in pairs if not proxy.requires_grad))
@@ -86,9 +99,11 @@ class _Rows(torch.autograd.Function):
         }
         pairs = zip(gradients, lookup.proxies, strict=True)
         lookup.backward([values if id(proxy) in wanted else None for values, proxy in pairs])
+        if ctx.after_backward is not None:
+            ctx.after_backward()
         # DistributedDataParallel wants a gradient for every parameter that was used.
         replicated = dist.is_initialized()
-        return (None, *(torch.zeros_like(proxy) if replicated else None for proxy in ctx.trained))
+        return (None, None, *(torch.zeros_like(p) if replicated else None for p in ctx.trained))
 
 
 def _accumulates(node: Any, proxy: Proxy) -> bool:
@@ -131,22 +146,23 @@ class _DirectLookup:
         self._device = device
 
     def run(self, train: bool) -> list[torch.Tensor]:
+        client, features = self._client, self._features
         if train:
             self._keep_keys()
-        if shares_gpu(self._client, self._device):
-            shapes = [_output_shape(feature) for feature in self._features]
-            buffers = Buffer.several(self._client, shapes, self._device)
+        if train and not shares_gpu(client, self._device):
+            batch = client.lookup(features, train=True)
+            self._ticket = Ticket(client, features, batch)
+            return [torch.from_numpy(output) for output in batch.outputs]
+        buffers = Buffer.several(client, [output_shape(f) for f in features], self._device)
+        arrays = [buffer.array for buffer in buffers]
+        if any(buffer.on_gpu for buffer in buffers):
             wait_for(self._device)  # kernels may still be reading what these buffers last held
-            arrays = [buffer.array for buffer in buffers]
-            batch = self._client.lookup(self._features, train=train, outputs=arrays)
-            # To autograd, views of one tensor could not be changed in place.
-            outputs = [buffer.tensor.data for buffer in buffers]
-        else:
-            batch = self._client.lookup(self._features, train=train)
-            outputs = [torch.from_numpy(output) for output in batch.outputs]
         if train:
-            self._ticket = Ticket(self._client, self._features, batch)
-        return outputs
+            self._ticket = Ticket(client, features, client.lookup(features, outputs=arrays))
+        else:
+            look_up_in_parts(client, features, arrays)
+        # To autograd, views of one tensor could not be changed in place.
+        return [buffer.tensor.data for buffer in buffers]
 
     def _keep_keys(self) -> None:
         """The ticket needs a copy of them. One in shared memory saves the library its own."""
@@ -167,8 +183,3 @@ class _DirectLookup:
             gradient.add(self._ticket, index, buffer)
             gradient.presummed |= self.places[index] is not None
             note_keys(proxy, self._features[index].keys)
-
-
-def _output_shape(feature: embcache.Feature) -> tuple[int, int]:
-    rows = np.size(feature.keys) if feature.offsets is None else np.size(feature.offsets) - 1
-    return rows, feature.table.dim

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,13 +11,12 @@ import torch.distributed as dist
 
 import embcache
 
-from ._bags import Bags, integers, read_bags
-from ._base import CachedModule, Device, eager
-from ._ranks import shard_of
+from ._bags import Bags, integers, read_bags, unnest
+from ._base import CachedModule, Device
+from ._pretrained import write_weights
+from ._tracing import eager, leaf
 
 Self = TypeVar("Self", bound="_OneTable")
-
-_ELEMENTS_PER_WRITE = 1 << 22
 
 # Arguments of torch's modules: the value that is accepted, and what to do in place of any other.
 _TORCH_OPTIONS: dict[str, tuple[object, str]] = {
@@ -25,6 +25,15 @@ _TORCH_OPTIONS: dict[str, tuple[object, str]] = {
     "scale_grad_by_freq": (False, "scale the gradients with per_sample_weights"),
     "sparse": (True, "rows that a batch does not touch never move"),
 }
+
+
+def check_torch_options(module: str, options: Mapping[str, object]) -> None:
+    for name, value in options.items():
+        if name not in _TORCH_OPTIONS:
+            raise embcache.InvalidError(f'{module} has no argument "{name}"')
+        accepted, advice = _TORCH_OPTIONS[name]
+        if value != accepted:
+            raise embcache.InvalidError(f"{module}: {name}={value} is not supported: {advice}")
 
 
 class _OneTable(CachedModule):
@@ -39,12 +48,7 @@ class _OneTable(CachedModule):
         _freeze: bool = False,
         **torch_options: object,
     ) -> None:
-        for name, value in torch_options.items():
-            if name not in _TORCH_OPTIONS:
-                raise embcache.InvalidError(f'{type(self).__name__} has no argument "{name}"')
-            accepted, advice = _TORCH_OPTIONS[name]
-            if value != accepted:
-                raise embcache.InvalidError(f"{name}={value} is not supported: {advice}")
+        check_torch_options(type(self).__name__, torch_options)
         super().__init__({"rows": table}, process_group, device, dtype, _freeze)
         self.embedding_dim = table.dim
         # As the int64 with the same bits.
@@ -79,14 +83,13 @@ class _OneTable(CachedModule):
             padding_idx += len(embeddings)
         options = {"device": embeddings.device, "dtype": embeddings.dtype, **options}
         module = cls(table, padding_idx=padding_idx, _freeze=freeze, **options)
-        ranks = module._ranks
-        stride = _ELEMENTS_PER_WRITE // table.dim
-        for start in range(0, len(embeddings), stride):
-            rows = embeddings[start : start + stride].detach().to("cpu", torch.float32).numpy()
-            keys = np.arange(start, start + len(rows))
-            owned = shard_of(keys, ranks.size) == ranks.rank
-            table.write(keys[owned], weight=rows[owned])
+        if not embeddings.is_meta:
+            module._check_padding(embeddings)
+            write_weights(module._proxies["rows"], embeddings)
         return module
+
+    def _check_padding(self, embeddings: torch.Tensor) -> None:
+        """Raises if the padding row of these weights could not be kept."""
 
     def _unpadded(self, bags: Bags) -> Bags:
         return bags if self.padding_idx is None else bags.without(self.padding_idx)
@@ -103,30 +106,51 @@ class Embedding(_OneTable):
     With ``process_group``, each rank's table holds the rows that ``shard_of()`` gives it.
     """
 
-    @eager
+    @leaf
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        bags = Bags(self._proxies["rows"], integers(input, "keys"))
+        if not getattr(input, "is_nested", False):
+            return self._rows(input)
+        keys, offsets = unnest(input, "keys")
+        return torch.nested.nested_tensor_from_jagged(self._rows(keys), offsets.to(self.device))
+
+    @eager
+    def prefetch(self, input: torch.Tensor) -> None:
+        """Names the argument of a coming forward(). It changes speed and nothing else."""
+        keys = unnest(input, "keys")[0] if getattr(input, "is_nested", False) else input
+        self._prefetch([self._unpadded(Bags(self._proxies["rows"], integers(keys, "keys")))])
+
+    def _rows(self, keys: torch.Tensor) -> torch.Tensor:
+        bags = Bags(self._proxies["rows"], integers(keys, "keys"))
         (rows,) = self._fetch([self._unpadded(bags)])
         if self.padding_idx is not None:
             kept = torch.from_numpy(np.flatnonzero(bags.keys != self.padding_idx))
             padding = self._padding_row(self.padding_idx).expand(len(bags.keys), -1)
             rows = padding.index_copy(0, kept.to(self.device), rows)
-        return rows.view(*input.shape, self.embedding_dim)
-
-    @eager
-    def prefetch(self, input: torch.Tensor) -> None:
-        """Names the argument of a coming forward(). It changes speed and nothing else."""
-        bags = Bags(self._proxies["rows"], integers(input, "keys"))
-        self._source.prefetch([self._unpadded(bags)])
+        return rows.view(*keys.shape, self.embedding_dim)
 
     def _padding_row(self, key: int) -> torch.Tensor:
         keys = np.array([key], np.int64)
         row = np.zeros(self.embedding_dim, np.float32)
-        if shard_of(keys, self._ranks.size)[0] == self._ranks.rank:
+        if self._proxies["rows"].owns(keys)[0]:
             found = self.table.read(keys, stamps=True)
-            if found["stamps"][0] != np.iinfo(np.uint64).max:
+            if found["stamps"][0] != embcache.ABSENT:
                 row = found["weight"][0]
-        return torch.tensor(self._ranks.total(row), device=self.device, dtype=self.dtype)
+        values = self._ranks.total(row)
+        if any(values):
+            self._check_padding_lasts()
+        return torch.tensor(values, device=self.device, dtype=self.dtype)
+
+    def _check_padding(self, embeddings: torch.Tensor) -> None:
+        key = self.padding_idx
+        if key is not None and 0 <= key < len(embeddings) and embeddings[key].any():
+            self._check_padding_lasts()
+
+    def _check_padding_lasts(self) -> None:
+        if self.table.spec.ttl_steps and self._proxies["rows"].requires_grad:
+            raise embcache.InvalidError(
+                f'the padding row of table "{self.table.name}" is never updated, so ttl_steps '
+                "would turn it to zeros; make it zeros, or declare the table without ttl_steps"
+            )
 
 
 class EmbeddingBag(_OneTable):
@@ -162,7 +186,7 @@ class EmbeddingBag(_OneTable):
         self.mode = mode
         self.include_last_offset = include_last_offset
 
-    @eager
+    @leaf
     def forward(
         self,
         input: torch.Tensor,
@@ -179,7 +203,7 @@ class EmbeddingBag(_OneTable):
         per_sample_weights: torch.Tensor | None = None,
     ) -> None:
         """Names the arguments of a coming forward(). It changes speed and nothing else."""
-        self._source.prefetch([self._read(input, offsets, per_sample_weights)])
+        self._prefetch([self._read(input, offsets, per_sample_weights)])
 
     def _read(self, keys: torch.Tensor, *rest: torch.Tensor | None) -> Bags:
         proxy, last = self._proxies["rows"], self.include_last_offset

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -11,10 +12,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import embcache
 
-from ._base import eager, proxies_in
+from ._base import proxies_in
 from ._gradient import apply_gradients
-from ._marker import out_of_step
-from ._proxy import Proxy, check_untouched
+from ._marker import check_step
+from ._proxy import Proxy, Unbound, check_untouched, trainable_proxies
+from ._tracing import eager
 
 Trainable = nn.Module | torch.Tensor | Iterable[nn.Module | torch.Tensor]
 
@@ -26,10 +28,13 @@ _TORCH_ONLY = (
     *("initial_accumulator_value", "decoupled_weight_decay"),
 )
 
+# A table that has had no step by so many of other optimizers has probably been forgotten.
+_STEPS_BEFORE_WARNING = 5
+
 
 def dense_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
     """``model.parameters()`` without those that stand for tables: what a torch optimizer takes."""
-    return (parameter for parameter in model.parameters() if not isinstance(parameter, Proxy))
+    return (p for p in model.parameters() if not isinstance(p, Proxy | Unbound))
 
 
 def _listed(items: Any) -> list[Any]:
@@ -94,6 +99,8 @@ class Optimizer(torch.optim.Optimizer):
             "max_norm": max_norm,
             "bias_correction": bias_correction,
         }
+        self._betas = betas
+        self._loaded_steps: list[tuple[Proxy, int]] = []  # yet to be compared with the tables'
         items = _listed(params)
         grouped = bool(items) and all(isinstance(item, Mapping) for item in items)
         super().__init__(items if grouped else [{"params": items}], defaults)
@@ -107,6 +114,7 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         found: dict[int, Proxy] = {}
         for item in _listed(param_group["params"]):
+            item = item.proxy if isinstance(item, Unbound) else item
             proxies = proxies_in(item) if isinstance(item, nn.Module) else [item]
             if not proxies or not isinstance(proxies[0], Proxy):
                 raise embcache.InvalidError(
@@ -126,7 +134,8 @@ class Optimizer(torch.optim.Optimizer):
                     "one parameter group, with one process_group, and frozen alike"
                 )
             tables.add(table)
-        group = {**self.defaults, **param_group, "params": list(found.values())}
+        group = {"betas": self._betas, **self.defaults, **param_group}
+        group["params"] = list(found.values())
         _hyperparameters(group)
         super().add_param_group(group)
         # With no state, torch.distributed.checkpoint would make a step to create some.
@@ -138,7 +147,13 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        check_untouched(self._proxies())
+        proxies = self._proxies()
+        check_untouched(proxies)
+        self._check_loaded_steps()
+        for proxy in proxies:
+            proxy.passed_over = None
+            if proxy.before_step is not None:
+                proxy.before_step()
         steps = []
         for group in self.param_groups:
             options = _hyperparameters(group)
@@ -161,13 +176,40 @@ class Optimizer(torch.optim.Optimizer):
         return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Raises unless the tables are at the steps where this state was saved."""
+        """Raises unless the tables are at the steps where this state was saved.
+
+        After ``snapshot_on_save()`` the model may be loaded later, so it is ``step()`` that raises.
+        """
+        _check_is_ours(state_dict)
         saved = [index for group in state_dict["param_groups"] for index in group["params"]]
-        for proxy, index in zip(self._proxies(), saved, strict=False):
-            step = int(state_dict["state"][index]["step"])
-            if step != proxy.table.step:
-                raise embcache.ConflictError(out_of_step(proxy, step))
+        self._loaded_steps = [
+            (proxy, int(state_dict["state"][index]["step"]))
+            for proxy, index in zip(self._proxies(), saved, strict=False)
+            if index in state_dict["state"]  # torch.distributed.checkpoint omits frozen tables
+        ]
+        if all(proxy.before_step is None for proxy in self._proxies()):
+            self._check_loaded_steps()
         super().load_state_dict(state_dict)
+
+    def _check_loaded_steps(self) -> None:
+        loaded, self._loaded_steps = self._loaded_steps, []
+        for proxy, step in loaded:
+            check_step(proxy, step)
+
+
+def is_table_group(group: Mapping[str, Any]) -> bool:
+    """Whether a parameter group is an Optimizer's, which a wrapper lists among its own."""
+    return "decay_mode" in group
+
+
+def _check_is_ours(state_dict: Mapping[str, Any]) -> None:
+    foreign = sorted({name for state in state_dict["state"].values() for name in state} - {"step"})
+    if foreign or not all(map(is_table_group, state_dict.get("param_groups", [{}]))):
+        held = f"holds {', '.join(map(repr, foreign))} and " if foreign else ""
+        raise embcache.InvalidError(
+            f"this state {held}is another optimizer's. A table keeps its optimizer state in its "
+            "rows: put it there with embcache.torch.warm_start() or table.write()"
+        )
 
 
 def _hyperparameters(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -184,17 +226,42 @@ def _hyperparameters(group: Mapping[str, Any]) -> dict[str, Any]:
     return {**options, **{name: group[name] for name in ("decay_mode", "bias_correction")}}
 
 
-def _refuse_proxies(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
-    if isinstance(optimizer, Optimizer):
-        return
-    for group in optimizer.param_groups:
+def _before_any_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
+    groups = [group for group in optimizer.param_groups if not is_table_group(group)]
+    for group in groups:
         for parameter in group["params"]:
-            if isinstance(parameter, Proxy) and parameter.requires_grad:
+            # A table that is updated in backward() never shows an optimizer its gradient.
+            if (
+                isinstance(parameter, Proxy)
+                and parameter.requires_grad
+                and not hasattr(parameter, "_in_backward_optimizers")
+            ):
                 raise embcache.InvalidError(
                     f'{type(optimizer).__name__} cannot update table "{parameter.table.name}". '
                     "Give it embcache.torch.dense_parameters(model) in place of "
-                    "model.parameters(), and the model to an embcache.torch.Optimizer"
+                    "model.parameters(), and the model to an embcache.torch.Optimizer. "
+                    "embcache.torch.Combined makes one optimizer of the two"
                 )
+    if len(groups) == len(optimizer.param_groups):
+        _warn_of_forgotten_tables(optimizer)
 
 
-register_optimizer_step_pre_hook(_refuse_proxies)
+@eager
+def _warn_of_forgotten_tables(optimizer: torch.optim.Optimizer) -> None:
+    forgotten = []
+    for proxy in trainable_proxies():
+        if proxy.passed_over is not None and proxy.has_news:
+            proxy.passed_over, proxy.has_news = proxy.passed_over + 1, False
+            if proxy.passed_over == _STEPS_BEFORE_WARNING:
+                forgotten.append(proxy.table.name)
+    if forgotten:
+        warnings.warn(
+            f"{type(optimizer).__name__} has made {_STEPS_BEFORE_WARNING} steps, and tables "
+            f"{forgotten} have had gradients but no step, so they do not train. Call step() on an "
+            "embcache.torch.Optimizer too, or give a framework that takes one optimizer "
+            "embcache.torch.Combined(dense, sparse). requires_grad_(False) freezes a table",
+            stacklevel=2,
+        )
+
+
+register_optimizer_step_pre_hook(_before_any_step)

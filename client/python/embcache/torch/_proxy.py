@@ -15,13 +15,15 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
+import numpy.typing as npt
 import torch
 from torch import nn
 
 import embcache
 
 from ._gradient import Gradient
-from ._ranks import Ranks
+from ._ranks import Integers, Ranks, shard_of
 
 _PLAIN_GRAD: Any = torch.Tensor.grad
 
@@ -135,12 +137,27 @@ class Proxy(nn.Parameter):
 
     table: embcache.Table
     ranks: Ranks
+    owner: int | None  # the rank that has the whole table; None if it is spread by key
+    before_step: Callable[[], None] | None
+    passed_over: int | None  # other optimizers' steps before the table's first; None after that
+    has_news: bool  # whether a gradient has come since the last of those steps
     witnesses: Any  # a few keys that were last trained; see _marker.py
     pending: Gradient | None
     _stand_in: GradientTensor | None  # for the pending gradient, once it has been asked for
 
+    def owners(self, keys: Integers) -> Integers:
+        """The rank that has each key's row."""
+        if self.owner is None:
+            return shard_of(keys, self.ranks.size)
+        return np.full(len(keys), self.owner)
+
+    def owns(self, keys: Integers) -> npt.NDArray[np.bool_]:
+        owned: npt.NDArray[np.bool_] = self.owners(keys) == self.ranks.rank
+        return owned
+
     def accumulator(self) -> Gradient:
         """The gradient to add to, which begins here if there is none."""
+        self.has_news = True
         if self.pending is None:
             self.pending = Gradient(self.table, self.ranks)
         return self.pending
@@ -190,16 +207,42 @@ class Proxy(nn.Parameter):
         return f'<parameter that stands for table "{self.table.name}">'
 
 
-_shared: weakref.WeakValueDictionary[tuple[int, str, int], Proxy] = weakref.WeakValueDictionary()
+class Unbound(nn.Parameter):
+    """Takes a proxy's place while its module is on the meta device.
+
+    It has the shape of the module's entry in ``state_dict()``, which loaders compare it with.
+    """
+
+    proxy: Proxy
+
+    @classmethod
+    def of(cls, proxy: Proxy, shape: Sequence[int]) -> Unbound:
+        unbound = cls(torch.empty(shape, device="meta"), requires_grad=proxy.requires_grad)
+        unbound.proxy = proxy
+        return unbound
 
 
-def proxy_for(table: embcache.Table, ranks: Ranks, *, frozen: bool) -> Proxy:
+_shared: weakref.WeakValueDictionary[tuple[object, ...], Proxy] = weakref.WeakValueDictionary()
+
+
+def trainable_proxies() -> list[Proxy]:
+    """All in this process that were not made frozen."""
+    return list(_shared.values())
+
+
+def proxy_for(table: embcache.Table, ranks: Ranks, owner: int | None, *, frozen: bool) -> Proxy:
     """A frozen proxy is never shared, so that freezing one module does not freeze the next."""
-    key = (id(table.client), table.name, id(ranks.group))
+    if owner is not None and owner not in range(ranks.size):
+        raise embcache.InvalidError(
+            f'table "{table.name}" is placed on rank {owner}, but there are {ranks.size} ranks'
+        )
+    owner = owner if ranks.size > 1 else None
+    key = (id(table.client), table.name, id(ranks.group), owner)
     proxy = _shared.get(key)
     if frozen or proxy is None or not proxy.requires_grad:
         proxy = Proxy(torch.ones(1, dtype=torch.float32, device="cpu"), requires_grad=not frozen)
-        proxy.ranks = ranks
+        proxy.ranks, proxy.owner, proxy.before_step = ranks, owner, None
+        proxy.passed_over, proxy.has_news = 0, False
         proxy.witnesses = proxy.pending = proxy._stand_in = None
         if not frozen:
             _shared[key] = proxy

@@ -97,6 +97,15 @@ class Ranks:
                 dist.all_gather_object(values, value, group=self.group)
         return values
 
+    def from_first(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns rank 0's tensor, on the host. The others give one of the same shape."""
+        if self.size > 1:
+            assert self.group is not None
+            tensor = tensor.to(self.carrier(), copy=True, memory_format=torch.contiguous_format)
+            with _collective():
+                dist.broadcast(tensor, dist.get_global_rank(self.group, 0), self.group)
+        return tensor.cpu()
+
     def together(self, action: Callable[[], T]) -> T:
         """Runs ``action`` on every rank, and raises on all of them if it fails on one."""
         if self.size == 1:

@@ -2,7 +2,8 @@
 
 A rank asks each owner for one piece of each feature. A piece is normally distinct keys, answered
 with their rows. Long bags would make that far more data than the output, so there the piece is the
-owner's part of every bag, answered with partial sums.
+owner's part of every bag, answered with partial sums. For a table that is whole on one rank, that
+part is the whole bag, and the other ranks' pieces are empty.
 """
 
 from __future__ import annotations
@@ -52,6 +53,8 @@ def _owners_pool(bags: Bags, shards: int) -> bool:
     """Whether partial sums are clearly fewer than rows, allowing for duplicate keys."""
     if bags.offsets is None or bags.mode == "max" or bags.weights is not None:
         return False
+    if bags.proxy.owner is not None:
+        return True
     return len(bags.keys) >= 2 * shards * (len(bags.offsets) - 1) > 0
 
 
@@ -69,9 +72,13 @@ def _split(bags: Bags, shards: int) -> tuple[list[Piece], Integers | None]:
     """Returns each owner's piece, and for distinct keys the place of each key among them."""
     if _owners_pool(bags, shards):
         assert bags.offsets is not None
-        return _split_bags(bags.keys, bags.offsets, shards), None
+        if bags.proxy.owner is None:
+            return _split_bags(bags.keys, bags.offsets, shards), None
+        pieces = [Piece(bags.keys[:0], None)] * shards
+        pieces[bags.proxy.owner] = Piece(bags.keys.copy(), bags.offsets)
+        return pieces, None
     distinct, places = np.unique(bags.keys, return_inverse=True)
-    owners = shard_of(distinct, shards)
+    owners = bags.proxy.owners(distinct)
     order = np.argsort(owners.astype(np.min_scalar_type(shards)), kind="stable")
     moved_to = np.empty_like(order)
     moved_to[order] = np.arange(len(order))

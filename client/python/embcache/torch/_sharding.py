@@ -20,9 +20,9 @@ from ._bags import Bags
 from ._buffers import Buffer, aligned, wait_for
 from ._gradient import Ticket
 from ._lookup import Lookup
+from ._parts import look_up_in_parts
 from ._ranks import Ranks
 from ._routing import Piece, Route
-from ._shards import check_shards, claim_shard
 
 _MOST_PREFETCHED = 64  # as many as the daemon keeps
 _ABSENT = -1.0  # in a gradient's header, in place of its bound
@@ -65,14 +65,12 @@ class Sharded:
         self._name = zlib.crc32("\0".join(table.name for table in tables).encode())
         self._prefetched: collections.deque[Route] = collections.deque(maxlen=_MOST_PREFETCHED)
         self._serial = 0
-        self._checked = False
-        claim_shard(tables[0].client, ranks)
 
     def prefetch(self, features: Sequence[Bags]) -> None:
         self.pass_on_prefetches(features[0].proxy.table.client)
         features = [replace(bags, keys=bags.keys.copy()) for bags in features]
         route = Route(self.ranks, features)
-        self.send_keys(route, features, _PREFETCH)
+        self.send_keys(route, _PREFETCH)
         self._prefetched.append(route)
 
     def plan(self, features: Sequence[Bags], device: torch.device) -> Lookup:
@@ -83,10 +81,7 @@ class Sharded:
             self._prefetched.remove(route)
         return _ShardedLookup(self, route, features, device)
 
-    def send_keys(self, route: Route, features: Sequence[Bags], call: int) -> None:
-        if not self._checked:
-            check_shards(self.ranks, [bags.proxy.table for bags in features])
-            self._checked = True
+    def send_keys(self, route: Route, call: int) -> None:
         route.send(self._name << 2 | call, self._serial + 1, urgent=call != _PREFETCH)
         self._serial += 1
 
@@ -110,7 +105,7 @@ class _ShardedLookup:
 
     def run(self, train: bool) -> list[torch.Tensor]:
         ranks, route = self._ranks, self._route
-        self._source.send_keys(route, self._features, _TRAIN if train else _EVALUATE)
+        self._source.send_keys(route, _TRAIN if train else _EVALUATE)
         dims = [proxy.table.dim for proxy in self.proxies]
         self._asked = _Layout(ranks, route.asked, dims)
         self._served = _Layout(ranks, route.served, dims)
@@ -136,11 +131,13 @@ class _ShardedLookup:
             outputs = [buffer.array for buffer in self._served.buffers(answers)]
             requests = self._route.requests()
             wait_for(answers.tensor.device)
-            batch = self._client.lookup(requests, train=train, outputs=outputs)
+            if train:
+                batch = self._client.lookup(requests, outputs=outputs)
+                self._ticket = Ticket(self._client, requests, batch)
+            else:
+                look_up_in_parts(self._client, requests, outputs)
         except embcache.Error as error:
             return torch.zeros(self._served.total, dtype=torch.float32, device=self._device), error
-        if train:
-            self._ticket = Ticket(self._client, requests, batch)
         return answers.tensor.to(self._device), None
 
     def _pieces(self, asked: torch.Tensor, served: torch.Tensor) -> list[tuple[torch.Tensor, ...]]:
@@ -156,6 +153,9 @@ class _ShardedLookup:
     def _join(self, index: int, pieces: tuple[torch.Tensor, ...]) -> torch.Tensor:
         if self.places[index] is not None:
             return torch.cat(pieces)
+        if (owner := self.proxies[index].owner) is not None:
+            # To autograd, views of one tensor could not be changed in place.
+            return self._average(index, pieces[owner].data)
         output = pieces[0] + pieces[1]
         for piece in pieces[2:]:
             output += piece
@@ -175,6 +175,8 @@ class _ShardedLookup:
             for piece, part in zip(pieces, parts, strict=True):
                 piece.copy_(part)
             return float(torch.linalg.vector_norm(values))
+        if (owner := self.proxies[index].owner) is not None:
+            pieces = [pieces[owner]]
         first = pieces[0].copy_(self._average(index, values))
         for piece in pieces[1:]:
             piece.copy_(first)

@@ -1,0 +1,43 @@
+"""Putting a matrix into a table as keys 0 to N - 1, a few rows at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from ._proxy import Proxy
+
+_ELEMENTS_PER_WRITE = 1 << 21
+
+
+def spans(rows: int, dim: int) -> Iterator[tuple[int, int]]:
+    stride = _ELEMENTS_PER_WRITE // dim
+    return ((start, min(start + stride, rows)) for start in range(0, rows, stride))
+
+
+def write_owned(proxy: Proxy, start: int, **arrays: torch.Tensor) -> None:
+    """Writes those of the rows from key ``start`` on that this rank owns."""
+    keys = np.arange(start, start + len(arrays["weight"]))
+    if (owned := proxy.owns(keys)).any():
+        rows = {n: a.detach().to("cpu", torch.float32).numpy()[owned] for n, a in arrays.items()}
+        proxy.table.write(keys[owned], **rows)
+
+
+def write_weights(proxy: Proxy, weights: torch.Tensor) -> None:
+    """Every rank has the same ``weights``."""
+    for start, stop in spans(len(weights), proxy.table.dim):
+        write_owned(proxy, start, weight=weights[start:stop])
+
+
+def adopt_weights(proxy: Proxy, weights: torch.Tensor) -> None:
+    """Copies rank 0's weights, as DistributedDataParallel does, unless the table is trained."""
+    ranks = proxy.ranks
+    shards = ranks.gather((ranks.together(lambda: proxy.table.step), weights.is_meta))
+    if shards[0][1] or any(step for step, _ in shards):
+        return
+    for start, stop in spans(len(weights), proxy.table.dim):
+        part = weights.detach()[start:stop]
+        part = ranks.from_first(torch.empty_like(part, device="cpu") if part.is_meta else part)
+        ranks.together(lambda: write_owned(proxy, start, weight=part))  # noqa: B023
