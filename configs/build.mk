@@ -36,7 +36,7 @@ install-files: all
 	ln -sf libembcache.so.$(RELEASE) "$(DESTDIR)$(LIBDIR)/$(SONAME)"
 	ln -sf $(SONAME) "$(DESTDIR)$(LIBDIR)/libembcache.so"
 	install -D -m 644 -t "$(STAGED)/share/embcache" configs/alerts.yml configs/dashboard.json \
-		configs/embcached.toml
+		configs/embcached.toml configs/Containerfile configs/kubernetes.yml
 	install -D -m 644 -t "$(STAGED)/share/bash-completion/completions" configs/completion/*
 	install -D -m 644 -t "$(STAGED)/share/doc/embcache" $(wildcard README.md docs/*.*)
 	install -D -m 644 -t "$(STAGED)/share/doc/embcache/examples/demo" client/examples/demo/*.[ch]

@@ -124,6 +124,20 @@ def test_a_program_builds_with_pkg_config_alone(prefix, daemon, tmp_path, langua
     assert [model.name for model in daemon.connect("").models()] == ["built"]
 
 
+def test_the_daemon_takes_the_containers_arguments_and_the_pod_agrees_with_them(prefix):
+    image, pod = (
+        (prefix / "share/embcache" / name).read_text()
+        for name in ("Containerfile", "kubernetes.yml")
+    )
+    arguments = re.findall(r"--set=[^\s\"\]]+", image.split("ENTRYPOINT")[1] + pod)
+    printed = output(prefix / "bin/embcached", *arguments, "--check-config")
+    settings = dict(re.findall(r'^([\w.]+) = "(.*)"', printed, re.MULTILINE))
+    assert settings["cache.size"] == "60%"
+    assert f"value: {settings['server.socket']}}}" in pod
+    assert f"mountPath: {settings['storage.path']}}}" in pod
+    assert f"containerPort: {settings['metrics.listen'].removeprefix('0.0.0.0:')}}}" in pod
+
+
 @needs("man")
 def test_the_man_pages_render_without_warnings(prefix):
     pages = sorted((prefix / "share/man").glob("*/*"))
