@@ -58,4 +58,20 @@ test-tsan: test-packages
 soak: test-packages
 	EMBCACHE_SOAK_SECONDS=600 .venv/bin/python -m pytest -qs --timeout=1200 tests/python/test_soak.py
 
+# The PyTorch suites on the oldest torch that pyproject.toml allows, and on the newest there is. Each
+# gets an environment of several GB, which is removed afterwards. It has no TorchRec, whose releases
+# each need one release of torch.
+TORCH_FLOOR = $(shell sed -n 's/^torch = \["torch>=\(.*\)"\]/\1/p' pyproject.toml)
+TORCH_VENV := build/torch-venv
+
+.PHONY: test-torch-versions
+test-torch-versions: test-packages
+	@set -e; trap 'rm -rf $(TORCH_VENV)' EXIT; for torch in 'torch==$(TORCH_FLOOR).*' torch; do \
+		.venv/bin/python -m venv --clear $(TORCH_VENV); \
+		$(TORCH_VENV)/bin/pip install --quiet --disable-pip-version-check "$$torch" numpy \
+			safetensors tqdm pytest pytest-timeout pytest-xdist; \
+		$(TORCH_VENV)/bin/python -c 'import torch; print("torch", torch.__version__)'; \
+		$(subst .venv/,$(TORCH_VENV)/,$(PYTEST)) tests/python/test_torch_*.py; \
+	done
+
 include tests/lint.mk $(wildcard client/examples/build.mk)
