@@ -8,6 +8,7 @@ import ctypes
 import math
 import mmap
 import os
+import warnings
 from unittest import mock
 
 import numpy as np
@@ -17,7 +18,16 @@ import torch.distributed as dist
 from torch import nn
 
 import embcache
-from embcache.torch import EmbeddingBag, Optimizer, _buffers, clip_grad_norm_, shard_of
+from embcache.torch import (
+    Embedding,
+    EmbeddingBag,
+    Optimizer,
+    _bags,
+    _buffers,
+    _ranks,
+    clip_grad_norm_,
+    shard_of,
+)
 from harness import builds
 from harness.ranks import run_ranks
 from harness.twins import (
@@ -58,7 +68,9 @@ def train_through_the_emulator(socket, driver, trainers_gpu):
     with (
         mock.patch.object(_buffers, "_ordinal", return_value=trainers_gpu),
         mock.patch.object(_buffers, "_on_gpu", side_effect=second_mapping) as mapped,
+        warnings.catch_warnings(record=True) as warned,
     ):
+        warnings.simplefilter("always")
         for t, ranks in ((ours, [rank]), (theirs, range(size))):
             for seed in range(3):
                 t.sparse.zero_grad()
@@ -69,7 +81,7 @@ def train_through_the_emulator(socket, driver, trainers_gpu):
                 t.sparse.step()
     owned = shard_of(np.arange(ROWS), size) == rank
     assert_close(ours.weights()[0][owned], theirs.weights()[0][owned])
-    return mapped.called
+    return mapped.called, sum("on another GPU" in str(warning.message) for warning in warned)
 
 
 @pytest.mark.emulator
@@ -79,7 +91,97 @@ def test_device_buffers_are_used_on_the_daemons_gpu_alone(make_daemon):
     driver = str(builds.built("emulator/libcuda.so.1", "check"))
     for ranks, gpu in ((1, 0), (2, 0), (1, 1)):
         used = run_ranks(ranks, train_through_the_emulator, daemon.socket, driver, gpu)
-        assert used == [gpu == 0] * ranks
+        assert used == [(gpu == 0, int(gpu != 0))] * ranks
+
+
+def pooled_gradient(device, mode, learned, count):
+    """Of a few rows that are used many times, by the path that pools in the trainer."""
+    random = torch.Generator().manual_seed(0)
+    rows = torch.randn(9, DIM, generator=random).to(device).requires_grad_()
+    places = torch.randint(8, (count,), generator=random).numpy()
+    weights = torch.randn(count, generator=random).requires_grad_() if learned else None
+    offsets = None if mode == "none" else np.r_[0, np.arange(0, count + 1, 4)]
+    output = _bags.Bags(None, places, offsets, mode, weights).pool(rows, places)
+    output.backward(torch.randn(output.shape, generator=random).to(device))
+    return [output.detach().cpu(), rows.grad.cpu(), *([weights.grad] if learned else [])]
+
+
+POOLINGS = [("none", False), ("max", False), ("sum", True)]
+
+
+@pytest.mark.parametrize("count", [0, 40])
+@pytest.mark.parametrize(("mode", "learned"), POOLINGS)
+def test_the_ordered_backward_gives_torchs_gradients(mode, learned, count):
+    with mock.patch.object(_bags, "_sums_in_order", return_value=False):
+        ours = pooled_gradient("cpu", mode, learned, count)
+    torch.testing.assert_close(ours, pooled_gradient("cpu", mode, learned, count))
+
+
+@needs_gpu
+@pytest.mark.parametrize(("mode", "learned"), POOLINGS)
+def test_a_backward_on_the_gpu_gives_the_same_bits_each_time(mode, learned):
+    first, *others = (pooled_gradient("cuda", mode, learned, 200_000) for _ in range(5))
+    torch.testing.assert_close(others, [first] * 4, rtol=0, atol=0)
+
+
+def test_an_nccl_only_group_exchanges_on_its_modules_gpu():
+    ranks = _ranks.Ranks(None)
+    ranks.group, ranks._backends = mock.Mock(bound_device_id=None), {"cuda": "nccl"}
+    ranks.note_device(torch.device("cuda", 3))
+    assert ranks.carrier() == torch.device("cuda", 3)
+
+
+def train_with_cuda_tensors(socket, backend):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    device = torch.device("cuda", rank if backend == "nccl" else 0)
+    table = declare(embcache.connect(socket, f"job.{rank}"), optimizer="sgd")
+    theirs = nn.Embedding(ROWS, DIM, _weight=rows_of(table))
+    ours = Embedding(table, dist.new_group(backend=backend), device=device)
+    optimizers = Optimizer(ours, 0.1), plain_optimizer("sgd", theirs.parameters(), 0.1)
+    for seed in range(3):
+        ours.prefetch(keys_for(seed + rank))
+        ours(keys_for(seed + rank).to(device)).square().sum().backward()
+        (sum(theirs(keys_for(seed + r)).square().sum() for r in range(size)) / size).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    owned = shard_of(np.arange(ROWS), size) == rank
+    assert_close(rows_of(table)[owned], theirs.weight.detach()[owned])
+
+
+@needs_gpu
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+def test_two_ranks_with_cuda_tensors_train_as_torch_does(make_daemon, backend):
+    if backend == "nccl" and torch.cuda.device_count() < 2:
+        pytest.skip("NCCL needs a GPU for each rank")
+    daemon = make_daemon({"cache.device": "cuda"}, variant="release")
+    run_ranks(2, train_with_cuda_tensors, daemon.socket, backend)
+
+
+@needs_gpu
+def test_memory_that_a_second_stream_is_using_is_neither_overwritten_nor_read(make_daemon):
+    client = make_daemon({"cache.device": "cuda"}, variant="release").connect()
+    table = declare(client, optimizer="sgd")
+    module, side = Embedding(table, device="cuda"), torch.cuda.Stream()
+    before, keys = rows_of(table), torch.arange(4)
+    with torch.no_grad():
+        output = module(keys)
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(200_000_000)
+            copy = output.clone()
+        del output
+        module(keys + 4)
+    side.synchronize()
+    assert torch.equal(copy.cpu(), before[:4])
+
+    def slow_fill(*arguments):
+        torch.cuda._sleep(200_000_000)
+        _buffers.fill(*arguments)
+
+    with torch.cuda.stream(side), mock.patch("embcache.torch._lookup.fill", slow_fill):
+        module(keys).sum().backward()
+    Optimizer(module, 1.0).step()
+    assert_close(rows_of(table)[:4], before[:4] - 1)
 
 
 @needs_gpu

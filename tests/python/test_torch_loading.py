@@ -26,6 +26,44 @@ def test_batches_come_in_order_and_are_announced_early():
         Prefetcher([], print, depth=0)
 
 
+@pytest.mark.parametrize(
+    ("keys", "expected"), [("abcd", "+a +b +c 0 +d 1 2 3"), ("a", "+a 0 1 2 3")]
+)
+def test_a_second_iterable_is_announced_and_no_batch_is_read_early(keys, expected):
+    events, batches = [], iter(range(4))
+    for batch in Prefetcher(batches, lambda item: events.append(f"+{item}"), depth=2, keys=keys):
+        assert batches.__length_hint__() == 3 - batch
+        events.append(str(batch))
+    assert " ".join(events) == expected
+
+
+def test_a_deep_prefetch_from_a_worker_holds_few_descriptors_and_little_shared_memory(make_daemon):
+    client = make_daemon({"server.request_memory": "8MiB"}).connect()
+    embedding = Embedding(declare(client, dim=1))
+    examples = [{"keys": torch.full((4000,), n)} for n in range(300)]
+    loader = DataLoader(examples, batch_size=None, num_workers=1)
+    descriptors = len(os.listdir("/proc/self/fd"))
+    batches = iter(Prefetcher(loader, lambda batch: embedding.prefetch(batch["keys"]), 1024))
+    first = next(batches)
+    assert len(os.listdir("/proc/self/fd")) < descriptors + 50
+    assert embedding(first["keys"]).shape == (4000, 1)
+    assert client.stats()["prefetches"] == 300  # the library dropped none for lack of room
+    assert [int(batch["keys"][-1]) for batch in batches] == list(range(1, 300))
+
+
+@pytest.mark.parametrize("count", [10, 300_001])
+def test_keys_may_be_overwritten_after_their_lookup(client, count):
+    embedding = Embedding(declare(client, optimizer="sgd", init="zeros", dim=1))
+    optimizer, keys = Optimizer(embedding, 1.0), torch.arange(count) % 3
+    embedding.prefetch(keys)
+    embedding(keys).backward(torch.arange(count).remainder(3).float()[:, None])
+    keys.fill_(5)
+    for _ in range(2):  # the second looks the keys up again
+        optimizer.step()
+    expected = [-2 * key * len(range(key, count, 3)) for key in range(3)]
+    assert embedding.table.read([0, 1, 2, 5])["weight"].ravel().tolist() == [*expected, 0]
+
+
 def test_failure_of_the_loader_comes_in_its_turn():
     seen = []
     with pytest.raises(ZeroDivisionError):

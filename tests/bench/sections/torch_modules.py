@@ -88,5 +88,9 @@ def run(report: Report) -> None:
             "bags": timed(TorchTrainer(model, shape, together=False).run),
         }
         report.data = times = alternate(contenders, 3 if report.quick else 11)
-    report.ratio("EmbeddingBagCollection ÷ C library", times["collection"], times["C"], at_most=1.2)
-    report.ratio("an EmbeddingBag for each table ÷ C library", times["bags"], times["C"])
+    report.ratio(
+        "EmbeddingBagCollection ÷ C library", times["collection"], times["C"], at_most=1.15
+    )
+    report.ratio(
+        "an EmbeddingBag for each table ÷ C library", times["bags"], times["C"], at_most=1.5
+    )

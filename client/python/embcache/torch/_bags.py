@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -36,6 +36,11 @@ class Bags:
     def pool(self, rows: torch.Tensor, places: Integers) -> torch.Tensor:
         """Makes the output here, from distinct rows and the place of each key among them."""
         index = torch.from_numpy(places).to(rows.device)
+        if not _sums_in_order(rows.device):
+            rows = cast(torch.Tensor, _Gather.apply(rows, index))
+            if self.offsets is None:
+                return rows
+            index = torch.arange(len(index), device=rows.device)  # no gradient below has two terms
         if self.offsets is None:
             return F.embedding(index, rows)
         return F.embedding_bag(
@@ -45,6 +50,26 @@ class Bags:
             mode=self.mode,
             per_sample_weights=None if self.weights is None else self.weights.to(rows),
         )
+
+
+def _sums_in_order(device: torch.device) -> bool:
+    """Whether torch's own backward adds a row's gradients in a fixed order. CUDA's uses atomics."""
+    return device.type == "cpu"
+
+
+class _Gather(torch.autograd.Function):
+    """``rows[index]``, whose backward adds each row's gradients in the order of its uses."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+        ctx.index, ctx.count = index, len(rows)
+        return rows.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        used, uses = torch.sort(ctx.index, stable=True)
+        starts = torch.searchsorted(used, torch.arange(ctx.count, device=used.device))
+        return F.embedding_bag(uses, gradient.contiguous(), starts, mode="sum"), None
 
 
 def running_total(counts: np.typing.NDArray[np.integer | np.bool_]) -> Integers:

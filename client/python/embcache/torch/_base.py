@@ -71,6 +71,7 @@ class CachedModule(nn.Module):
         if not example.is_floating_point():
             raise embcache.InvalidError(f"a cached module cannot give {example.dtype} outputs")
         self.device, self.dtype = example.device, example.dtype
+        self._ranks.note_device(self.device)
         for name, proxy in self._proxies.items():
             if not example.is_meta:
                 proxy.move(self.device)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import warnings
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,8 @@ import torch
 import embcache
 
 _ALIGNMENT = 16  # floats: a cache line, and enough for the GPU's wide loads
-_BYTES_FOR_TWO_THREADS = 1 << 20
+_BYTES_FOR_A_THREAD = 1 << 19
+_MOST_THREADS = 4
 
 _daemon_gpus: weakref.WeakKeyDictionary[embcache.Client, int | None] = weakref.WeakKeyDictionary()
 
@@ -36,13 +38,26 @@ def shares_gpu(client: embcache.Client, device: torch.device) -> bool:
             _daemon_gpus[client] = client.device_ordinal()
         except embcache.DeviceError:
             _daemon_gpus[client] = None
+        if _daemon_gpus[client] != ordinal and (name := client.stats()["device"]).startswith(
+            "cuda"
+        ):
+            warnings.warn(
+                f"this module is on {device}, but its daemon is on another GPU, which it calls "
+                f"{name}, so outputs and gradients go through the host. Give each rank a daemon "
+                'on its own GPU, such as by embcache.launch(device=f"cuda:{local_rank}")',
+                stacklevel=2,
+            )
     return _daemon_gpus[client] == ordinal
 
 
 def wait_for(device: torch.device) -> None:
-    """Waits for the trainer's queued work, since the daemon's streams know nothing of it."""
+    """Waits for the trainer's work on every stream, since the daemon's streams know nothing of it.
+
+    The current stream would not do: torch's record_stream() ignores memory that is not its own, so
+    nothing tells which streams have used a buffer.
+    """
     if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()
+        torch.cuda.synchronize(device)
 
 
 def aligned(count: int) -> int:
@@ -62,6 +77,7 @@ class Buffer:
     def empty(cls, client: embcache.Client, count: int, near: torch.device) -> Buffer:
         if count and shares_gpu(client, near):
             on_device = client.device_empty(count)
+            wait_for(near)  # kernels may still be using what this memory last held
             return cls(on_device, _on_gpu(on_device, near))
         return cls(client.empty(count))
 
@@ -70,6 +86,9 @@ class Buffer:
         cls, client: embcache.Client, shapes: Sequence[Sequence[int]], near: torch.device
     ) -> list[Buffer]:
         """A buffer of each shape, [rows, dim], in one allocation."""
+        if len(shapes) == 1 and not shares_gpu(client, near):
+            rows, dim = shapes[0]
+            return [cls(client.empty(rows * dim).reshape(rows, dim))]
         starts = [0]
         for rows, dim in shapes:
             starts.append(starts[-1] + aligned(rows * dim))
@@ -96,30 +115,40 @@ class Buffer:
 
 
 @functools.cache
-def _second_thread(pid: int) -> ThreadPoolExecutor:
-    """One for each process, since a fork leaves it behind."""
-    return ThreadPoolExecutor(1, "embcache-copy")
+def _other_threads(pid: int) -> ThreadPoolExecutor:
+    """One for each process, since a fork leaves them behind."""
+    return ThreadPoolExecutor(_MOST_THREADS - 1, "embcache-copy")
 
 
-def _copy(pairs: list[tuple[Any, Any]]) -> None:
+def _copy(pairs: Sequence[tuple[Any, Any]]) -> None:
     for target, source in pairs:
         target[...] = source
 
 
+def copy_arrays(pairs: Sequence[tuple[Any, Any]]) -> None:
+    """Takes (target, source) pairs. torch's threads would go on to spin on the daemon's CPUs."""
+    threads = min(sum([target.nbytes for target, _ in pairs]) // _BYTES_FOR_A_THREAD, _MOST_THREADS)
+    if threads < 2 or (threads := min(threads, torch.get_num_threads())) < 2:
+        return _copy(pairs)
+
+    def share(thread: int) -> list[tuple[Any, Any]]:
+        spans = [
+            slice(len(t) * thread // threads, len(t) * (thread + 1) // threads) for t, _ in pairs
+        ]
+        return [(target[span], source[span]) for (target, source), span in zip(pairs, spans)]
+
+    others = [_other_threads(os.getpid()).submit(_copy, share(n)) for n in range(1, threads)]
+    _copy(share(0))
+    for other in others:
+        other.result()
+
+
 def fill(buffers: Sequence[Buffer], tensors: Sequence[torch.Tensor]) -> None:
-    """On the host it avoids torch's threads, which then spin on CPUs that the daemon needs."""
-    pairs, size = [], 0
+    pairs = []
     for buffer, tensor in zip(buffers, tensors, strict=True):
         values = tensor.to_dense() if tensor.is_sparse else tensor
         if values.is_cpu and not buffer.on_gpu:
             pairs.append((buffer.array, values.numpy(force=True)))
-            size += buffer.array.nbytes
         else:
             buffer.tensor.copy_(values)
-    half = len(pairs) // 2
-    if size < _BYTES_FOR_TWO_THREADS or not half or torch.get_num_threads() == 1:
-        _copy(pairs)
-        return
-    other_half = _second_thread(os.getpid()).submit(_copy, pairs[:half])
-    _copy(pairs[half:])
-    other_half.result()
+    copy_arrays(pairs)

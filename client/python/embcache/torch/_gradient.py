@@ -73,6 +73,7 @@ class Gradient:
             return
         for features in self.terms.values():
             for values in features.values():
+                wait_for(values.tensor.device)  # another stream may still be filling it
                 values.tensor.mul_(self.factor)
         self.bound *= abs(self.factor)
         self.factor = 1.0

@@ -13,12 +13,15 @@ from torch.autograd.function import once_differentiable
 import embcache
 
 from ._bags import Bags
-from ._buffers import Buffer, fill, shares_gpu, wait_for
+from ._buffers import Buffer, copy_arrays, fill, shares_gpu
 from ._gradient import Ticket
 from ._marker import note_keys
 from ._parts import look_up_in_parts, output_shape
 from ._proxy import Proxy
 from ._ranks import Integers
+
+# With fewer, a second copy of them costs less than an allocation of shared memory.
+_KEYS_WORTH_SHARING = 1 << 16
 
 
 class Lookup(Protocol):
@@ -76,8 +79,9 @@ class _Rows(torch.autograd.Function):
         outputs = lookup.run(train=True)
         ctx.lookup, ctx.after_backward, ctx.trained = lookup, after_backward, trained
         ctx.set_materialize_grads(False)
-        pairs = zip(outputs, lookup.proxies, strict=True)
-        ctx.mark_non_differentiable(*(out for out, proxy in pairs if not proxy.requires_grad))
+        if len(trained) < len(outputs):
+            pairs = zip(outputs, lookup.proxies, strict=True)
+            ctx.mark_non_differentiable(*(out for out, proxy in pairs if not proxy.requires_grad))
         return tuple(outputs)
 
     @staticmethod
@@ -121,7 +125,9 @@ class Unsharded:
     """The source of a module whose daemon has all the rows."""
 
     def prefetch(self, features: Sequence[Bags]) -> None:
-        features[0].proxy.table.client.prefetch([_ask_for(bags)[0] for bags in features])
+        client, asked = features[0].proxy.table.client, [_ask_for(bags)[0] for bags in features]
+        _share_keys(client, asked)
+        client.prefetch(asked)
 
     def plan(self, features: Sequence[Bags], device: torch.device) -> Lookup:
         return _DirectLookup(features, device)
@@ -136,6 +142,20 @@ def _ask_for(bags: Bags) -> tuple[embcache.Feature, Integers | None]:
     return embcache.Feature(table, bags.keys, bags.offsets, pooling=bags.mode, weights=array), None
 
 
+def _share_keys(client: embcache.Client, features: Sequence[embcache.Feature]) -> bool:
+    """Gives the features a copy of their keys that the daemon reads in place, if they are many."""
+    keys: list[Any] = [feature.keys for feature in features]
+    count, end = sum(map(len, keys)), 0
+    if count < _KEYS_WORTH_SHARING:
+        return False
+    shared = client.empty(count, np.int64)
+    for feature, own in zip(features, keys, strict=True):
+        start, end = end, end + len(own)
+        feature.keys = shared[start:end]
+    copy_arrays([(feature.keys, own) for feature, own in zip(features, keys, strict=True)])
+    return True
+
+
 class _DirectLookup:
     def __init__(self, features: Sequence[Bags], device: torch.device) -> None:
         asked = [_ask_for(bags) for bags in features]
@@ -147,31 +167,21 @@ class _DirectLookup:
 
     def run(self, train: bool) -> list[torch.Tensor]:
         client, features = self._client, self._features
-        if train:
-            self._keep_keys()
+        if not _share_keys(client, features) and train:
+            for feature in features:  # the ticket needs keys that the caller cannot change
+                feature.keys = np.array(feature.keys)
         if train and not shares_gpu(client, self._device):
             batch = client.lookup(features, train=True)
             self._ticket = Ticket(client, features, batch)
             return [torch.from_numpy(output) for output in batch.outputs]
         buffers = Buffer.several(client, [output_shape(f) for f in features], self._device)
         arrays = [buffer.array for buffer in buffers]
-        if any(buffer.on_gpu for buffer in buffers):
-            wait_for(self._device)  # kernels may still be reading what these buffers last held
         if train:
             self._ticket = Ticket(client, features, client.lookup(features, outputs=arrays))
         else:
             look_up_in_parts(client, features, arrays)
         # To autograd, views of one tensor could not be changed in place.
         return [buffer.tensor.data for buffer in buffers]
-
-    def _keep_keys(self) -> None:
-        """The ticket needs a copy of them. One in shared memory saves the library its own."""
-        keys = [np.asarray(feature.keys) for feature in self._features]
-        kept = np.concatenate(keys, out=self._client.empty(sum(map(len, keys)), np.int64))
-        end = 0
-        for feature, own in zip(self._features, keys, strict=True):
-            start, end = end, end + len(own)
-            feature.keys = kept[start:end]
 
     def backward(self, gradients: list[torch.Tensor | None]) -> None:
         given = {index: values for index, values in enumerate(gradients) if values is not None}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -17,6 +18,9 @@ from embcache._native import library
 
 T = TypeVar("T")
 Integers = npt.NDArray[np.int64]
+
+# By process group, the GPU that its cached modules were last moved to.
+_gpus: weakref.WeakKeyDictionary[object, torch.device] = weakref.WeakKeyDictionary()
 
 
 def shard_of(keys: npt.ArrayLike, shards: int) -> Integers:
@@ -58,7 +62,13 @@ class Ranks:
             return wanted
         if "cpu" in self._backends:
             return torch.device("cpu")
-        return torch.device("cuda", torch.cuda.current_device())
+        known = getattr(self.group, "bound_device_id", None) or _gpus.get(self.group)
+        return known or torch.device("cuda", torch.cuda.current_device())
+
+    def note_device(self, device: torch.device) -> None:
+        """Says where a module is, so that an NCCL-only group needs no torch.cuda.set_device()."""
+        if self.group is not None and device.type == "cuda":
+            _gpus[self.group] = device
 
     def start_exchange(
         self,
@@ -93,7 +103,8 @@ class Ranks:
         """Returns every rank's value, in rank order."""
         values = [value] * self.size
         if self.size > 1:
-            with _collective():
+            carrier = self.carrier()  # objects travel by way of the current device
+            with _collective(), torch.cuda.device(carrier if carrier.type == "cuda" else -1):
                 dist.all_gather_object(values, value, group=self.group)
         return values
 

@@ -17,14 +17,14 @@ import torch
 import embcache
 
 from ._bags import Bags
-from ._buffers import Buffer, aligned, wait_for
+from ._buffers import Buffer, aligned
 from ._gradient import Ticket
 from ._lookup import Lookup
 from ._parts import look_up_in_parts
 from ._ranks import Ranks
 from ._routing import Piece, Route
 
-_MOST_PREFETCHED = 64  # as many as the daemon keeps
+_MOST_PREFETCHED = 2048  # as many as the daemon keeps
 _ABSENT = -1.0  # in a gradient's header, in place of its bound
 _PREFETCH, _EVALUATE, _TRAIN = range(3)
 
@@ -130,7 +130,6 @@ class _ShardedLookup:
             answers = Buffer.empty(self._client, self._served.total, self._device)
             outputs = [buffer.array for buffer in self._served.buffers(answers)]
             requests = self._route.requests()
-            wait_for(answers.tensor.device)
             if train:
                 batch = self._client.lookup(requests, outputs=outputs)
                 self._ticket = Ticket(self._client, requests, batch)
