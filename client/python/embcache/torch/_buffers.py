@@ -15,7 +15,7 @@ import torch
 import embcache
 
 _ALIGNMENT = 16  # floats: a cache line, and enough for the GPU's wide loads
-_BYTES_FOR_A_THREAD = 1 << 19
+_BYTES_FOR_A_THREAD = 1 << 20
 _MOST_THREADS = 4
 
 _daemon_gpus: weakref.WeakKeyDictionary[embcache.Client, int | None] = weakref.WeakKeyDictionary()
