@@ -24,7 +24,7 @@ struct call {
     void **holds;
     size_t hold_count;
     size_t hold_capacity;
-    void *staging; /* the block of copied arrays, which lasts until the call ends */
+    void *staging;      /* the block of copied arrays, which lasts until the call ends */
     size_t input_bytes; /* of a prefetch's arrays */
 };
 
