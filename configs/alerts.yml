@@ -23,6 +23,27 @@ groups:
           summary: The disk on {{ $labels.instance }} is full or failing.
           description: Free space, and do not restart. Uncommitted steps are safe while the daemon lives.
 
+      - alert: EmbcachedSpaceShort
+        expr: avg_over_time(embcache_model_space_short[15m]) > 0.5
+        labels: {severity: warning}
+        annotations:
+          summary: Model {{ $labels.model }} is short of disk space, which slows its training.
+
+      - alert: EmbcachedDiskFillingUp
+        expr: predict_linear(embcache_disk_free_bytes[6h], 24 * 3600) < 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: The disk on {{ $labels.instance }} will be full within a day.
+
+      - alert: EmbcachedCompactionFailing
+        expr: embcache_model_trouble == 1 and ignoring(file) embcache_model_compaction_failing == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Compactions of {{ $labels.model }} fail. {{ $labels.file }}
+          description: embctl status gives the cause.
+
       - alert: EmbcachedCommitFailed
         expr: increase(embcache_model_failed_commits_total[15m]) > 0
         labels: {severity: critical}

@@ -48,8 +48,19 @@ static uint64_t watchdog_period_us(void) {
     return period && (!pid || strtol(pid, NULL, 10) == getpid()) ? strtoull(period, NULL, 10) : 0;
 }
 
+/* A line of trouble is sent each time, since a reload replaces it. */
+static void show_trouble(struct notifier *notifier) {
+    embc_error cause;
+    bool troubled = engine_trouble(notifier->engine, &cause);
+    if (troubled || notifier->troubled)
+        notify_status(troubled ? cause.message : "serving");
+    notifier->troubled = troubled;
+}
+
 static void on_tick(uv_timer_t *timer) {
     struct notifier *notifier = timer->data;
+    if (!notifier->stopping)
+        show_trouble(notifier);
     struct engine_pulse pulse = engine_pulse(notifier->engine);
     bool advanced = pulse.progress != notifier->progress;
     notifier->progress = pulse.progress;

@@ -16,6 +16,7 @@ struct notifier {
     uint64_t patience_ms; /* how long it may be stuck before the log says what it waits for */
     bool stuck;           /* for longer than that */
     bool watchdog;
+    bool troubled; /* the status line shows trouble with the disk */
     bool stopping;
 };
 

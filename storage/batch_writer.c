@@ -1,6 +1,6 @@
 /* The batch writer. It writes each store's batches in the order that they were sealed, and captures
- * a checkpoint between the last batch before it and the first one after. A batch that cannot be
- * written stays in the buffer, and is tried again. */
+ * a checkpoint before the first batch that is not part of it. A batch that cannot be written stays
+ * in the buffer, and is tried again. */
 #include "storage/store.h"
 
 #include "protocol/base/fault.h"
@@ -9,9 +9,13 @@
 
 #include <stdlib.h>
 
-static bool capture_is_due(const struct store *store) {
-    return store->checkpoint.number && !store->checkpoint.captured &&
-           store->backlog.written_count == store->checkpoint.capture_at;
+/* The capture is as late as it can be, since compactions cannot free the files that it holds. */
+bool batch_writer_may_capture(const struct store *store) {
+    const struct store_checkpoint *checkpoint = &store->checkpoint;
+    const struct write_batch *next = STAILQ_FIRST(&store->backlog.sealed);
+    return checkpoint->number && !checkpoint->captured &&
+           store->backlog.written_count >= checkpoint->earlier_batches &&
+           (next ? next->checkpoint != checkpoint->number : checkpoint->ending);
 }
 
 static void capture(struct store *store) {
@@ -26,6 +30,8 @@ static void capture(struct store *store) {
     if (store->checkpoint.number == number) {
         store->checkpoint.manifest.files = files;
         store->checkpoint.captured = true;
+        store->checkpoint.levels = store->levels;
+        store_count_checkpoint_debt(store);
         if (status != EMBC_OK)
             store->checkpoint.error = error;
         return;
@@ -50,6 +56,24 @@ static struct stored_row row_at(void *context, size_t at) {
     return row;
 }
 
+/* They may be what has filled the disk. */
+static size_t leave_out_dropped(struct store *store, struct sortable_row *rows, size_t count) {
+    size_t kept = 0;
+    bool dropped = false;
+    for (size_t i = 0, table = 0; i < count; i++) {
+        if (rows[i].table != table) {
+            table = rows[i].table;
+            pthread_mutex_lock(&store->storage->lock);
+            dropped = watermarks_get(&store->watermarks, rows[i].table) == WATERMARK_DROPPED;
+            pthread_mutex_unlock(&store->storage->lock);
+        }
+        if (!dropped)
+            rows[kept++] = rows[i];
+    }
+    return kept;
+}
+
+/* It gives no file if no row is left to write. */
 static embc_status write_file(struct store *store, const struct write_batch *batch,
                               struct sst_file **file, embc_error *error) {
     struct writeback *buffer = store->storage->buffer;
@@ -57,19 +81,29 @@ static embc_status write_file(struct store *store, const struct write_batch *bat
     if (!rows)
         return FAIL_NO_MEMORY(error, "sorting rows");
     writeback_list(buffer, batch, rows);
-    struct sorted_batch sorted = {buffer, sort_rows(rows, batch->rows), batch->rows};
-    embc_status status =
-        database_add_file(store->database, batch->rows, batch->bytes, row_at, &sorted, file, error);
+    struct sortable_row *in_order = sort_rows(rows, batch->rows);
+    struct sorted_batch sorted = {buffer, in_order,
+                                  leave_out_dropped(store, in_order, batch->rows)};
+    embc_status status = sorted.count
+                             ? database_add_file(store->database, sorted.count, batch->bytes,
+                                                 row_at, &sorted, file, error)
+                             : EMBC_OK;
     free(rows);
-    if (status == EMBC_OK)
+    if (status == EMBC_OK) {
         store_update_levels(store);
+        space_update(store);
+    }
     return status;
 }
 
 static void note_file(struct store *store, const struct write_batch *batch, struct sst_file *file) {
-    if (batch->checkpoint && batch->checkpoint == store->checkpoint.number &&
-        !live_files_add(&store->checkpoint.manifest.files, file, NOT_IN_MANIFEST))
-        (void)FAIL_NO_MEMORY(&store->checkpoint.error, "a commit");
+    struct store_checkpoint *checkpoint = &store->checkpoint;
+    if (checkpoint->captured && batch->checkpoint == checkpoint->number) {
+        if (!live_files_add(&checkpoint->manifest.files, file, NOT_IN_MANIFEST))
+            (void)FAIL_NO_MEMORY(&checkpoint->error, "a commit");
+        checkpoint->on_top_bytes += sst_file_metadata(file).size;
+        store_count_checkpoint_debt(store);
+    }
     for (int kind = 0; kind < COMPACTION_KINDS; kind++) {
         store->compactions[kind].added_bytes += sst_file_metadata(file).size;
         store->compactions[kind].added_files++;
@@ -89,7 +123,8 @@ static void write_batch(struct store *store) {
     pthread_mutex_lock(&storage->lock);
     bool news = store_note_attempt(store, &store->writing, "writing rows", &error);
     if (status == EMBC_OK) {
-        note_file(store, batch, file);
+        if (file)
+            note_file(store, batch, file);
         while (writeback_retire_page(storage->buffer, &store->backlog)) {
             /* Lets puts and reads in between. */
             pthread_mutex_unlock(&storage->lock);
@@ -108,9 +143,10 @@ static struct store *next_store(struct storage *storage, uint64_t *until_ns) {
     TAILQ_FOREACH(store, &storage->stores, turn) {
         if (store->closing)
             continue;
-        if (capture_is_due(store) ||
-            (!STAILQ_EMPTY(&store->backlog.sealed) && retry_is_due(&store->writing, until_ns) &&
-             !compactor_holds_files(store)))
+        if (batch_writer_may_capture(store)
+                ? !reclaimer_delays_capture(store)
+                : !STAILQ_EMPTY(&store->backlog.sealed) &&
+                      retry_is_due(&store->writing, until_ns) && !compactor_holds_files(store))
             break;
     }
     return store;
@@ -128,7 +164,7 @@ void *batch_writer_main(void *argument) {
             continue;
         }
         store_enter(store);
-        if (capture_is_due(store))
+        if (batch_writer_may_capture(store))
             capture(store);
         else
             write_batch(store);

@@ -43,8 +43,7 @@ static char *append(char *at, const void *data, size_t size) {
     return size ? mempcpy(at, data, size) : at;
 }
 
-embc_status commit_manifest_encode(const struct commit_manifest *manifest, struct bytes *bytes,
-                                   embc_error *error) {
+static struct manifest_header header_of(const struct commit_manifest *manifest) {
     struct manifest_header header = {.format = STORAGE_FORMAT,
                                      .step_count = manifest->catalog.step_count,
                                      .unix_ns = manifest->unix_ns,
@@ -54,6 +53,17 @@ embc_status commit_manifest_encode(const struct commit_manifest *manifest, struc
                                      .manifest_bytes = manifest->files.manifest.size,
                                      .catalog_bytes = manifest->catalog.size};
     memcpy(header.magic, magic, sizeof magic);
+    return header;
+}
+
+uint64_t commit_manifest_bytes(const struct commit_manifest *manifest) {
+    struct manifest_header header = header_of(manifest);
+    return file_bytes(&header);
+}
+
+embc_status commit_manifest_encode(const struct commit_manifest *manifest, struct bytes *bytes,
+                                   embc_error *error) {
+    struct manifest_header header = header_of(manifest);
     *bytes = (struct bytes){memory_new(file_bytes(&header), 1), file_bytes(&header)};
     if (!bytes->data)
         return FAIL_NO_MEMORY(error, "a commit");
@@ -91,6 +101,7 @@ static bool decode_parts(const struct manifest_header *header, const char *at,
             return false;
     }
     manifest->watermarks.count = header->watermark_count;
+    manifest->watermarks.version = 1;
     manifest->watermarks.items =
         take(&at, header->watermark_count * sizeof(struct table_watermark));
     manifest->files.manifest =

@@ -15,10 +15,14 @@ struct commit_manifest {
     struct watermarks watermarks;
     struct catalog catalog;
     int64_t unix_ns;
+    /* These are not stored. See `struct holder`. */
+    uint64_t live_bytes, debt_bytes, origin;
 };
 
 void commit_manifest_free(struct commit_manifest *);
 
+/* The size of its file. */
+uint64_t commit_manifest_bytes(const struct commit_manifest *);
 /* The bytes of its file, checksum included. Release them with free(). */
 embc_status commit_manifest_encode(const struct commit_manifest *, struct bytes *, embc_error *);
 /* The caller has checked the checksum. `path` is for messages. */

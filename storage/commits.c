@@ -4,6 +4,7 @@
 #include "protocol/base/log.h"
 #include "protocol/base/memory.h"
 #include "storage/sst/sst_check.h"
+#include "storage/sst/sst_sync.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -21,6 +22,9 @@
 struct commit_record {
     char name[EMBC_MAX_NAME + 1];    /* of a snapshot; empty for the commit */
     struct commit_manifest manifest; /* only its SST files, step count and time */
+    struct holder holder;
+    /* Its file could not be read. It may yet be mended from a copy, so the record keeps every SST
+     * file that was there when the model opened. */
     bool damaged;
     /* Replaced or deleted, but a power loss could bring it back until the directory is synced. */
     bool retired;
@@ -28,7 +32,7 @@ struct commit_record {
 };
 
 struct commits {
-    struct sst_registry *registry;
+    struct commits_context context;
     pthread_mutex_t lock;
     LIST_HEAD(, commit_record) records;
     char directory[];
@@ -60,8 +64,13 @@ static embc_status read_manifest(struct commits *commits, const char *name,
     *manifest = (struct commit_manifest){0};
     TRY(disk_read_checksummed(path.text, &bytes, error));
     embc_status status =
-        commit_manifest_decode(bytes, path.text, commits->registry, manifest, error);
+        commit_manifest_decode(bytes, path.text, commits->context.registry, manifest, error);
     free(bytes.data);
+    manifest->live_bytes = commits->context.live_bytes_of && status == EMBC_OK
+                               ? commits->context.live_bytes_of(&manifest->catalog)
+                               : LIVE_BYTES_UNKNOWN;
+    /* Until the reclaimer has looked, all of its files may be in level 0. */
+    manifest->debt_bytes = live_files_bytes(&manifest->files);
     return status;
 }
 
@@ -92,6 +101,18 @@ static struct commit_record *new_record(const char *name, const struct commit_ma
         }
     }
     return record;
+}
+
+static void list_record(struct commits *commits, struct commit_record *record,
+                        const struct commit_manifest *manifest) {
+    LIST_INSERT_HEAD(&commits->records, record, all);
+    if (!record->damaged)
+        holders_put(commits->context.holders, &record->holder, manifest);
+}
+
+static void retire(struct commits *commits, struct commit_record *record) {
+    record->retired = true;
+    holders_remove(commits->context.holders, &record->holder);
 }
 
 static struct commit_record *find(struct commits *commits, const char *name) {
@@ -126,23 +147,55 @@ static embc_status settle(struct commits *commits, embc_error *error) {
 
 /* ---- Opening ---- */
 
-static embc_status load_snapshot(struct commits *commits, const char *name, bool *damaged,
-                                 embc_error *error) {
+static embc_status keep_all_files(struct commits *commits, const struct listing *listing,
+                                  struct live_files *files, embc_error *error) {
+    for (int i = 0; i < listing->count; i++) {
+        struct sst_file *sst;
+        TRY(sst_file_named(commits->context.registry, listing->entries[i]->d_name, &sst, error));
+        bool kept = !sst || live_files_add(files, sst, NOT_IN_MANIFEST);
+        sst_file_unref(sst);
+        if (!kept)
+            return FAIL_NO_MEMORY(error, "a snapshot");
+    }
+    return EMBC_OK;
+}
+
+static embc_status load_snapshot(struct commits *commits, const char *name,
+                                 const struct listing *listing, embc_error *error) {
     struct commit_manifest manifest;
     embc_error cause;
     embc_status status = read_manifest(commits, name, &manifest, &cause);
     if (status != EMBC_OK && status != EMBC_CORRUPT)
         return FAIL(error, status, "%s", cause.message);
     struct commit_record *record = new_record(name, &manifest);
+    if (record) {
+        record->damaged = status == EMBC_CORRUPT;
+        list_record(commits, record, &manifest);
+    }
     commit_manifest_free(&manifest);
     if (!record)
         return FAIL_NO_MEMORY(error, "a snapshot");
-    LIST_INSERT_HEAD(&commits->records, record, all);
-    if (status == EMBC_CORRUPT) {
-        log_line(LEVEL_WARNING, "%s", cause.message);
-        record->damaged = *damaged = true;
+    if (!record->damaged)
+        return EMBC_OK;
+    log_line(LEVEL_WARNING, "%s", cause.message);
+    return keep_all_files(commits, listing, &record->manifest.files, error);
+}
+
+/* Makes a damaged snapshot whole, if a good copy of its file has been put back. */
+static embc_status mend(struct commits *commits, struct commit_record *record, embc_error *error) {
+    struct commit_manifest manifest;
+    TRY(read_manifest(commits, record->name, &manifest, error));
+    struct commit_record *whole = new_record(record->name, &manifest);
+    if (whole) {
+        struct commit_manifest all_files = record->manifest;
+        record->manifest = whole->manifest;
+        whole->manifest = all_files;
+        free_record(whole);
+        record->damaged = false;
+        holders_put(commits->context.holders, &record->holder, &manifest);
     }
-    return EMBC_OK;
+    commit_manifest_free(&manifest);
+    return whole ? EMBC_OK : FAIL_NO_MEMORY(error, "a snapshot");
 }
 
 static embc_status load_newest(struct commits *commits, struct commit_manifest *newest,
@@ -151,7 +204,7 @@ static embc_status load_newest(struct commits *commits, struct commit_manifest *
     struct commit_record *record = new_record("", newest);
     if (!record)
         return FAIL_NO_MEMORY(error, "a commit");
-    LIST_INSERT_HEAD(&commits->records, record, all);
+    list_record(commits, record, newest);
     return EMBC_OK;
 }
 
@@ -162,30 +215,28 @@ static embc_status load(struct commits *commits, struct commit_manifest *newest,
     struct listing listing;
     TRY(disk_list(commits->directory, &listing, error));
     embc_status status = EMBC_OK;
-    bool damaged = false;
     for (int i = 0; i < listing.count && status == EMBC_OK; i++) {
         const char *file = listing.entries[i]->d_name, *dot = strrchr(file, '.');
         if (dot && dot > file && dot - file <= EMBC_MAX_NAME && strcmp(dot, SUFFIX) == 0)
-            status = load_snapshot(commits, path_of("%.*s", (int)(dot - file), file).text, &damaged,
+            status = load_snapshot(commits, path_of("%.*s", (int)(dot - file), file).text, &listing,
                                    error);
     }
     /* The last daemon may have died between a rename and its sync. */
     if (status == EMBC_OK)
         status = disk_sync(commits->directory, "sync-open", error);
-    /* A damaged snapshot may yet be mended from a copy, and its SST files are unknown. */
     if (status == EMBC_OK && newest)
-        sst_registry_sweep(commits->registry, &listing, damaged);
+        sst_registry_sweep(commits->context.registry, &listing);
     listing_free(&listing);
     return status;
 }
 
-embc_status commits_open(const char *directory, struct sst_registry *registry, struct commits **out,
-                         struct commit_manifest *newest, embc_error *error) {
+embc_status commits_open(const char *directory, struct commits_context context,
+                         struct commits **out, struct commit_manifest *newest, embc_error *error) {
     size_t size = strlen(directory) + 1;
     struct commits *commits = memory_new(1, sizeof *commits + size);
     if (!commits)
         return FAIL_NO_MEMORY(error, "a model");
-    commits->registry = registry;
+    commits->context = context;
     pthread_mutex_init(&commits->lock, NULL);
     memcpy(commits->directory, directory, size);
     embc_status status = load(commits, newest, error);
@@ -202,10 +253,11 @@ embc_status commits_open(const char *directory, struct sst_registry *registry, s
 void commits_close(struct commits *commits) {
     if (!commits)
         return;
-    sst_registry_keep_files(commits->registry);
+    sst_registry_keep_files(commits->context.registry);
     for (struct commit_record *record = LIST_FIRST(&commits->records), *next; record;
          record = next) {
         next = LIST_NEXT(record, all);
+        retire(commits, record);
         free_record(record);
     }
     pthread_mutex_destroy(&commits->lock);
@@ -231,9 +283,20 @@ static embc_status install(struct commits *commits, const char *name,
     }
     fault_point(*name ? "snapshot.renamed" : "commit.renamed");
     if (old)
-        old->retired = true;
-    LIST_INSERT_HEAD(&commits->records, record, all);
+        retire(commits, old);
+    list_record(commits, record, manifest);
     return settle(commits, error);
+}
+
+static embc_status sync_files(struct commits *commits, const struct live_files *files,
+                              struct progress_hook progress, embc_error *error) {
+    for (size_t i = 0; i < files->count; i++) {
+        TRY(sst_check_size(files->items[i].sst, error));
+        TRY(sst_sync(files->items[i].sst, progress, error));
+        progress.report(progress.context, 0);
+        fault_point("commit.syncing");
+    }
+    return disk_sync(commits->directory, "sync-run-names", error);
 }
 
 static embc_status add(struct commits *commits, struct commit_manifest *manifest,
@@ -241,13 +304,7 @@ static embc_status add(struct commits *commits, struct commit_manifest *manifest
                        embc_error *error) {
     if (snapshot && !replace && find(commits, snapshot))
         return FAIL(error, EMBC_CONFLICT, "there is already a snapshot \"%s\"", snapshot);
-    for (size_t i = 0; i < manifest->files.count; i++) {
-        TRY(sst_check_size(manifest->files.items[i].sst, error));
-        TRY(sst_file_sync(manifest->files.items[i].sst, error));
-        progress.report(progress.context, 0);
-        fault_point("commit.syncing");
-    }
-    TRY(disk_sync(commits->directory, "sync-run-names", error));
+    TRY(sync_files(commits, &manifest->files, progress, error));
     manifest->unix_ns = unix_ns();
     TRY(install(commits, "", manifest, error));
     return snapshot ? install(commits, snapshot, manifest, error) : EMBC_OK;
@@ -268,13 +325,53 @@ static embc_status delete_snapshot(struct commits *commits, const char *name, em
     struct path path = path_for(commits->directory, name);
     if (unlink(path.text) != 0 && errno != ENOENT)
         return disk_fail(error, errno, "delete", path.text);
-    record->retired = true;
+    retire(commits, record);
     return settle(commits, error);
 }
 
 embc_status commits_delete_snapshot(struct commits *commits, const char *name, embc_error *error) {
     pthread_mutex_lock(&commits->lock);
     embc_status status = delete_snapshot(commits, name, error);
+    pthread_mutex_unlock(&commits->lock);
+    return status;
+}
+
+/* ---- Shrinking ---- */
+
+static embc_status find_holder(struct commits *commits, uint64_t serial,
+                               struct commit_record **record, embc_error *error) {
+    LIST_FOREACH(*record, &commits->records, all) {
+        if ((*record)->holder.serial == serial)
+            return EMBC_OK;
+    }
+    return FAIL(error, EMBC_NOT_FOUND, "the commit or snapshot has changed");
+}
+
+embc_status commits_read_holder(struct commits *commits, uint64_t serial,
+                                struct commit_manifest *manifest, embc_error *error) {
+    pthread_mutex_lock(&commits->lock);
+    struct commit_record *record;
+    embc_status status = find_holder(commits, serial, &record, error);
+    if (status == EMBC_OK)
+        status = read_manifest(commits, record->name, manifest, error);
+    if (status == EMBC_OK) {
+        manifest->live_bytes = record->holder.live_bytes;
+        manifest->watermarks.version = record->holder.watermark_version;
+    }
+    pthread_mutex_unlock(&commits->lock);
+    return status;
+}
+
+embc_status commits_replace_holder(struct commits *commits, uint64_t serial,
+                                   const struct commit_manifest *manifest,
+                                   struct progress_hook progress, embc_error *error) {
+    pthread_mutex_lock(&commits->lock);
+    struct commit_record *record;
+    embc_status status = find_holder(commits, serial, &record, error);
+    if (status == EMBC_OK)
+        status = sync_files(commits, &manifest->files, progress, error);
+    if (status == EMBC_OK)
+        status = install(commits, record->name, manifest, error);
     pthread_mutex_unlock(&commits->lock);
     return status;
 }
@@ -287,8 +384,7 @@ embc_status commits_read_snapshot(struct commits *commits, const char *name,
     struct commit_record *record;
     embc_status status = find_snapshot(commits, name, &record, error);
     if (status == EMBC_OK && record->damaged)
-        status =
-            FAIL(error, EMBC_CORRUPT, "%s is damaged", path_for(commits->directory, name).text);
+        status = mend(commits, record, error);
     if (status == EMBC_OK)
         status = read_manifest(commits, name, manifest, error);
     pthread_mutex_unlock(&commits->lock);
@@ -327,8 +423,10 @@ embc_status commits_list_snapshots(struct commits *commits, embc_snapshot_info *
 }
 
 /* Checks a record's own file, and adds its SST files to `all`. */
-static embc_status gather(struct commits *commits, const struct commit_record *record,
+static embc_status gather(struct commits *commits, struct commit_record *record,
                           struct live_files *all, uint64_t *bytes, embc_error *error) {
+    if (record->damaged)
+        TRY(mend(commits, record, error));
     struct bytes file;
     TRY(disk_read_checksummed(path_for(commits->directory, record->name).text, &file, error));
     free(file.data);

@@ -4,7 +4,7 @@
 #ifndef EMBC_STORAGE_COMMITS_H
 #define EMBC_STORAGE_COMMITS_H
 
-#include "storage/commit_manifest.h"
+#include "storage/holders.h"
 #include "storage/io/progress.h"
 
 struct commits;
@@ -12,9 +12,16 @@ struct commits;
 /* Writes the commit of a model with no rows, durably but for its name. */
 embc_status commits_start(const char *directory, embc_error *);
 
+/* What the commits of a store work with. */
+struct commits_context {
+    struct sst_registry *registry;
+    struct holders *holders;
+    uint64_t (*live_bytes_of)(const struct catalog *); /* or NULL */
+};
+
 /* Gives the newest commit, takes references to its SST files and those of the snapshots, and
  * deletes the others. With `newest` NULL it leaves that commit unread, and deletes nothing. */
-embc_status commits_open(const char *directory, struct sst_registry *, struct commits **,
+embc_status commits_open(const char *directory, struct commits_context, struct commits **,
                          struct commit_manifest *newest, embc_error *);
 /* Call it after all others have dropped their references to SST files: from here on, files stay. */
 void commits_close(struct commits *);
@@ -24,6 +31,14 @@ embc_status commits_add(struct commits *, struct commit_manifest *, const char *
                         bool replace, struct progress_hook, embc_error *);
 embc_status commits_read_snapshot(struct commits *, const char *name, struct commit_manifest *,
                                   embc_error *);
+/* These two are for shrinking the commit or snapshot that is this holder, and give EMBC_NOT_FOUND
+ * once it has changed. The new manifest must have the same rows. */
+embc_status commits_read_holder(struct commits *, uint64_t serial, struct commit_manifest *,
+                                embc_error *);
+embc_status commits_replace_holder(struct commits *, uint64_t serial,
+                                   const struct commit_manifest *, struct progress_hook,
+                                   embc_error *);
+
 embc_status commits_delete_snapshot(struct commits *, const char *name, embc_error *);
 embc_status commits_list_snapshots(struct commits *, embc_snapshot_info **, uint32_t *count,
                                    embc_error *);

@@ -20,8 +20,11 @@ enum {
 enum compaction_kind { COMPACT_LEVEL0, COMPACT_BOTTOMMOST, COMPACTION_KINDS };
 
 /* The compaction of this kind that is due, or all zeros. `other` is the running one of the other
- * kind, whose inputs it must leave alone. A `forced` one is due if it has any input. */
+ * kind, whose inputs it must leave alone. */
 struct compaction pick_compaction(const struct level_sizes *, enum compaction_kind,
-                                  const struct compaction *other, bool forced);
+                                  const struct compaction *other);
+
+/* The bytes in levels that are waiting to be merged into the bottommost. */
+uint64_t pending_compaction_bytes(const struct level_sizes *);
 
 #endif

@@ -2,19 +2,30 @@
 
 #include "protocol/base/fault.h"
 #include "protocol/base/util.h"
-#include "storage/io/recycler.h"
 #include "storage/store.h"
 
 struct compaction_job {
     struct store *store;
     struct compaction_state *state;
-    bool forced;
 };
 
 static struct compaction next_compaction(const struct store *store, enum compaction_kind kind) {
     const struct compaction_state *other =
         &store->compactions[kind == COMPACT_LEVEL0 ? COMPACT_BOTTOMMOST : COMPACT_LEVEL0];
-    return pick_compaction(&store->levels, kind, &other->running, store->compactions[kind].forced);
+    return pick_compaction(&store->levels, kind, &other->running);
+}
+
+/* Its inputs may stay for a commit or a snapshot, so all of its output must fit. */
+static bool can_start(const struct store *store, enum compaction_kind kind, uint64_t *until_ns) {
+    struct compaction compaction = next_compaction(store, kind);
+    return compaction.output && !store->reclaim.running &&
+           compaction.most_bytes <= space_room_bytes(store) &&
+           retry_is_due(&store->compactions[kind].retry, until_ns);
+}
+
+bool compactor_lacks_room(const struct store *store) {
+    return !store->compactions[COMPACT_LEVEL0].running.output &&
+           next_compaction(store, COMPACT_LEVEL0).most_bytes > space_room_bytes(store);
 }
 
 /* A compaction that keeps failing holds nothing up. */
@@ -58,8 +69,11 @@ bool compactor_holds_files(const struct store *store) {
         return true;
     if (level0->retry.error.status != EMBC_OK)
         return false;
-    if (!level0->running.output)
-        return store->levels.level0_files >= 2 * LEVEL0_TRIGGER;
+    if (!level0->running.output) {
+        bool reclaiming = store->reclaim.busy && !store->checkpoint.captured;
+        return store->levels.level0_files >= 2 * LEVEL0_TRIGGER &&
+               store->levels.first_avoided > 1 && (reclaiming || !compactor_lacks_room(store));
+    }
     return level0->added_files > LEVEL0_TRIGGER * 2 / 3 + LEVEL0_TRIGGER * level0->read_bytes /
                                                               (level0->running.input_bytes + 1);
 }
@@ -80,70 +94,48 @@ static void count_bytes(void *context, uint64_t bytes) {
         storage_wake(storage);
 }
 
-static embc_status run_compaction(struct compaction_job *job, struct compaction compaction,
-                                  const struct watermarks *watermarks, embc_error *error) {
-    struct store *store = job->store;
-    const char *path = store->storage->directory.path;
-    /* Its output is seldom under half of its input, and filling the disk would stop the writer. */
-    uint64_t needed = compaction.input_bytes / 2;
-    if (!job->forced &&
-        disk_free_bytes(path) <
-            needed - min_u64(needed, recycler_usage(sst_registry_recycler(store->registry)).bytes))
-        return FAIL(error, EMBC_IO, "%s has no space left to compact %s", path,
-                    size_text(compaction.input_bytes).text);
-    embc_status status = database_compact(store->database, &compaction, watermarks,
-                                          (struct progress_hook){count_bytes, job}, error);
-    fault_point("compaction.done");
-    store_update_levels(store);
-    return status;
-}
-
-/* A compaction that failed may have read for long, so the next one waits ten times as long as it
- * took. */
-static void pause_after(struct retry *retry, uint64_t began_ns) {
-    if (retry->retry_ns)
-        retry->retry_ns += 10 * (monotonic_ns() - began_ns);
-}
-
 static void compact_store(struct store *store, enum compaction_kind kind) {
     struct storage *storage = store->storage;
     struct compaction_state *state = &store->compactions[kind];
     struct compaction compaction = next_compaction(store, kind);
-    bool forced = state->forced;
-    *state =
-        (struct compaction_state){.running = compaction, .forced = forced, .retry = state->retry};
-    /* Rows that have expired since a checkpoint began are still part of it. */
-    bool capturing = store->checkpoint.number && !store->checkpoint.captured;
+    *state = (struct compaction_state){.running = compaction, .retry = state->retry};
     struct watermarks watermarks;
     embc_error error = {0};
     uint64_t began_ns = monotonic_ns();
-    if (watermarks_copy(&watermarks,
-                        capturing ? &store->checkpoint.manifest.watermarks : &store->watermarks)) {
+    if (store_copy_watermarks(store, &watermarks)) {
         storage_announce(storage);
         pthread_mutex_unlock(&storage->lock);
-        run_compaction(&(struct compaction_job){store, state, forced}, compaction, &watermarks,
-                       &error);
+        struct compaction_job job = {store, state};
+        database_compact(store->database, &compaction, &watermarks,
+                         (struct progress_hook){count_bytes, &job}, &error);
+        fault_point("compaction.done");
+        store_update_levels(store);
+        space_update(store);
         watermarks_free(&watermarks);
         pthread_mutex_lock(&storage->lock);
     } else {
         (void)FAIL_NO_MEMORY(&error, "a compaction");
     }
     state->running = (struct compaction){0};
-    state->forced &= !forced;
-    store_note_attempt(store, &state->retry, "compaction", &error);
-    pause_after(&state->retry, began_ns);
+    store_note_compaction(store, &state->retry, &error, began_ns);
     pthread_mutex_unlock(&storage->lock);
     storage_wake(storage);
     pthread_mutex_lock(&storage->lock);
 }
 
+static bool can_reclaim(const struct store *store, uint64_t *until_ns) {
+    return !store->compactions[COMPACT_LEVEL0].running.output &&
+           !can_start(store, COMPACT_LEVEL0, until_ns) && reclaimer_is_due(store, until_ns);
+}
+
 static struct store *next_store(struct storage *storage, enum compaction_kind kind,
-                                uint64_t *until_ns) {
+                                bool *to_reclaim, uint64_t *until_ns) {
     struct store *store;
     TAILQ_FOREACH(store, &storage->stores, turn) {
-        const struct compaction_state *state = &store->compactions[kind];
-        if (!store->closing && next_compaction(store, kind).output &&
-            (state->forced || retry_is_due(&state->retry, until_ns)))
+        if (store->closing)
+            continue;
+        *to_reclaim = kind == COMPACT_BOTTOMMOST && can_reclaim(store, until_ns);
+        if (*to_reclaim || can_start(store, kind, until_ns))
             break;
     }
     return store;
@@ -156,30 +148,19 @@ void *compactor_main(void *argument) {
     pthread_mutex_lock(&storage->lock);
     while (!storage->stopping) {
         uint64_t until_ns = UINT64_MAX;
-        struct store *store = next_store(storage, compactor->kind, &until_ns);
+        bool to_reclaim;
+        struct store *store = next_store(storage, compactor->kind, &to_reclaim, &until_ns);
         if (!store) {
             storage_wait(storage, until_ns);
             continue;
         }
         store_enter(store);
-        compact_store(store, compactor->kind);
+        if (to_reclaim)
+            reclaimer_step(store);
+        else
+            compact_store(store, compactor->kind);
         store_leave(store);
     }
     pthread_mutex_unlock(&storage->lock);
     return NULL;
-}
-
-static bool has_input(const struct level_sizes *levels, enum compaction_kind kind) {
-    return kind == COMPACT_LEVEL0 ? levels->level0_files : level_bytes(levels, 1, LEVEL_COUNT);
-}
-
-void compactor_compact_all(struct store *store) {
-    for (enum compaction_kind kind = 0; kind < COMPACTION_KINDS; kind++) {
-        struct compaction_state *state = &store->compactions[kind];
-        state->forced = true;
-        storage_announce(store->storage);
-        while (state->forced && has_input(&store->levels, kind))
-            storage_wait(store->storage, UINT64_MAX);
-        state->forced = false;
-    }
 }

@@ -12,7 +12,6 @@ struct store;
 /* One store's compactions of one kind. */
 struct compaction_state {
     struct compaction running; /* all zeros while none is */
-    bool forced;               /* the next one is due if it has any input at all */
     struct retry retry;
     /* Since the running one began: */
     uint64_t read_bytes;  /* that it has read */
@@ -36,7 +35,7 @@ bool compactor_holds_puts(const struct store *);
  * looser limit of their own. */
 bool compactor_holds_files(const struct store *);
 
-/* Compacts all files into the bottommost level, and returns when that is done or has failed. */
-void compactor_compact_all(struct store *);
+/* Whether a level-0 compaction is due, but the disk has no room for it. */
+bool compactor_lacks_room(const struct store *);
 
 #endif

@@ -77,8 +77,38 @@ static embc_status clear_leftovers(const char *models, embc_error *error) {
     return EMBC_OK;
 }
 
+static embc_status take_lock(const char *store, const char *path, int flags, int *descriptor,
+                             embc_error *error) {
+    *descriptor = open(path, flags | O_CLOEXEC, 0600);
+    if (*descriptor < 0)
+        return disk_fail(error, errno, "open", path);
+    if (flock(*descriptor, LOCK_EX | LOCK_NB) == 0)
+        return EMBC_OK;
+    return errno == EWOULDBLOCK
+               ? FAIL(error, EMBC_CONFLICT, "the store %s is in use by another daemon", store)
+               : disk_fail(error, errno, "lock", path);
+}
+
+/* NFS shows other hosts a lock only on a regular file that is open for writing. A copy of the store
+ * that was made with hard links shares that file, so whoever has locked a shared one replaces it.
+ */
+static embc_status lock_file(struct directory *directory, embc_error *error) {
+    struct path path = path_of("%s/lock", directory->path);
+    for (;;) {
+        TRY(take_lock(directory->path, path.text, O_RDWR | O_CREAT, &directory->file_lock, error));
+        struct stat locked, named;
+        if (fstat(directory->file_lock, &locked) != 0 || stat(path.text, &named) != 0)
+            return disk_fail(error, errno, "lock", path.text);
+        if (locked.st_ino == named.st_ino && named.st_nlink <= 1)
+            return EMBC_OK;
+        if (locked.st_ino == named.st_ino && unlink(path.text) != 0)
+            return disk_fail(error, errno, "delete", path.text);
+        close(directory->file_lock);
+    }
+}
+
 embc_status directory_open(struct directory *directory, const char *path, embc_error *error) {
-    directory->lock = -1;
+    directory->lock = directory->file_lock = -1;
     size_t length = strlen(path);
     while (length > 1 && path[length - 1] == '/')
         length--;
@@ -87,18 +117,14 @@ embc_status directory_open(struct directory *directory, const char *path, embc_e
     snprintf(directory->path, sizeof directory->path, "%.*s", (int)length, path);
     path = directory->path;
     TRY(make_path(path, error));
-    directory->lock = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (directory->lock < 0)
-        return disk_fail(error, errno, "open", path);
-    if (flock(directory->lock, LOCK_EX | LOCK_NB) != 0)
-        return errno == EWOULDBLOCK
-                   ? FAIL(error, EMBC_CONFLICT, "the store %s is in use by another daemon", path)
-                   : disk_fail(error, errno, "lock", path);
+    /* This is the only lock that embcache 0.1.0 takes. */
+    TRY(take_lock(path, path, O_RDONLY | O_DIRECTORY, &directory->lock, error));
 
     struct path format = path_of("%s/format", path), models = path_of("%s/models", path);
     if (disk_exists(format.text) || disk_exists(models.text))
         TRY(check_format(format.text, error));
-    else
+    TRY(lock_file(directory, error));
+    if (!disk_exists(format.text))
         TRY(write_format(path, format.text, error));
     fault_point("start.formatted");
     TRY(disk_make_directory(models.text, error));
@@ -109,6 +135,8 @@ embc_status directory_open(struct directory *directory, const char *path, embc_e
 void directory_close(struct directory *directory) {
     if (directory->lock >= 0)
         close(directory->lock);
+    if (directory->file_lock >= 0)
+        close(directory->file_lock);
 }
 
 struct path directory_of_model(const struct directory *directory, const char *name) {

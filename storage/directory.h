@@ -7,7 +7,7 @@
 #include "storage/storage.h"
 
 struct directory {
-    int lock; /* a descriptor, or -1 */
+    int lock, file_lock; /* descriptors, or -1 */
     char path[PATH_MAX];
 };
 

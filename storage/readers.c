@@ -1,6 +1,6 @@
 /* The readers. One of them takes a part of a read, serves what the write-back buffer has, and
  * sorts the rest, so that neighbours share trips to the disk. Then all take slices of it to the
- * point reader. */
+ * point reader. Stores take turns, a part or a slice at a time. */
 #include "storage/store.h"
 
 #include "protocol/base/memory.h"
@@ -34,8 +34,7 @@ struct read_part {
 struct readers {
     pthread_mutex_t lock;
     pthread_cond_t work;
-    STAILQ_HEAD(, read_progress) readings;
-    STAILQ_HEAD(, read_part) parts;
+    STAILQ_HEAD(, read_queue) queues; /* that have work; the next to be served comes first */
     bool stopping;
     unsigned count;
     pthread_t threads[MOST_READERS];
@@ -43,6 +42,14 @@ struct readers {
 
 static struct store_read *read_of(struct read_progress *reading) {
     return CONTAINER_OF(reading, struct store_read, private_words);
+}
+
+/* Lists a queue behind the others, if it has work and is not listed. */
+static void await_turn(struct readers *readers, struct read_queue *queue) {
+    if (queue->listed || (STAILQ_EMPTY(&queue->readings) && STAILQ_EMPTY(&queue->parts)))
+        return;
+    queue->listed = true;
+    STAILQ_INSERT_TAIL(&readers->queues, queue, turn);
 }
 
 static void finish_rows(struct readers *readers, struct read_progress *reading, uint32_t count,
@@ -80,14 +87,15 @@ static struct read_part *make_part(struct read_progress *reading, uint32_t first
     return part;
 }
 
-static void take_part(struct readers *readers) {
-    struct read_progress *reading = STAILQ_FIRST(&readers->readings);
+static void take_part(struct readers *readers, struct read_queue *queue) {
+    struct read_progress *reading = STAILQ_FIRST(&queue->readings);
     uint32_t first = reading->taken, total = read_of(reading)->count;
     uint32_t count = (uint32_t)min_u64(total - first, PART_ROWS);
-    STAILQ_REMOVE_HEAD(&readers->readings, queue);
+    STAILQ_REMOVE_HEAD(&queue->readings, queue);
     reading->taken += count;
     if (reading->taken < total) /* behind the others, so that a long read does not hold them up */
-        STAILQ_INSERT_TAIL(&readers->readings, reading, queue);
+        STAILQ_INSERT_TAIL(&queue->readings, reading, queue);
+    await_turn(readers, queue);
     pthread_mutex_unlock(&readers->lock);
     struct read_part *part = make_part(reading, first, count);
     pthread_mutex_lock(&readers->lock);
@@ -96,22 +104,24 @@ static void take_part(struct readers *readers) {
         (void)FAIL_NO_MEMORY(&error, "reading rows");
     } else if (part->count) {
         count -= part->count;
-        STAILQ_INSERT_TAIL(&readers->parts, part, queue);
+        STAILQ_INSERT_TAIL(&queue->parts, part, queue);
+        await_turn(readers, queue);
     } else {
         free(part);
     }
     finish_rows(readers, reading, count, &error);
 }
 
-static void take_slice(struct readers *readers) {
-    struct read_part *part = STAILQ_FIRST(&readers->parts);
+static void take_slice(struct readers *readers, struct read_queue *queue) {
+    struct read_part *part = STAILQ_FIRST(&queue->parts);
     struct read_progress *reading = part->reading;
     const struct sortable_row *slice = part->sorted + part->taken;
     uint32_t count = (uint32_t)min_u64(part->count - part->taken, POINT_READ_ROWS);
     part->taken += count;
     if (part->taken == part->count)
-        STAILQ_REMOVE_HEAD(&readers->parts, queue);
-    bool more = !STAILQ_EMPTY(&readers->parts) || !STAILQ_EMPTY(&readers->readings);
+        STAILQ_REMOVE_HEAD(&queue->parts, queue);
+    await_turn(readers, queue);
+    bool more = !STAILQ_EMPTY(&readers->queues);
     pthread_mutex_unlock(&readers->lock);
     if (more)
         pthread_cond_signal(&readers->work);
@@ -136,12 +146,17 @@ static void *reader_main(void *argument) {
     pthread_setname_np(pthread_self(), "embc-reader");
     pthread_mutex_lock(&readers->lock);
     while (!readers->stopping) {
-        if (!STAILQ_EMPTY(&readers->parts))
-            take_slice(readers);
-        else if (!STAILQ_EMPTY(&readers->readings))
-            take_part(readers);
-        else
+        struct read_queue *queue = STAILQ_FIRST(&readers->queues);
+        if (!queue) {
             pthread_cond_wait(&readers->work, &readers->lock);
+            continue;
+        }
+        STAILQ_REMOVE_HEAD(&readers->queues, turn);
+        queue->listed = false;
+        if (STAILQ_EMPTY(&queue->parts))
+            take_part(readers, queue);
+        else
+            take_slice(readers, queue);
     }
     pthread_mutex_unlock(&readers->lock);
     return NULL;
@@ -153,7 +168,8 @@ void store_read(struct store *store, struct store_read *read) {
     *reading = (struct read_progress){.store = store, .unfinished = read->count};
     read->error.status = EMBC_OK;
     pthread_mutex_lock(&readers->lock);
-    STAILQ_INSERT_TAIL(&readers->readings, reading, queue);
+    STAILQ_INSERT_TAIL(&store->reads.readings, reading, queue);
+    await_turn(readers, &store->reads);
     pthread_mutex_unlock(&readers->lock);
     pthread_cond_signal(&readers->work);
 }
@@ -164,8 +180,7 @@ embc_status readers_start(struct storage *storage, embc_error *error) {
         return FAIL_NO_MEMORY(error, "storage");
     pthread_mutex_init(&readers->lock, NULL);
     pthread_cond_init(&readers->work, NULL);
-    STAILQ_INIT(&readers->readings);
-    STAILQ_INIT(&readers->parts);
+    STAILQ_INIT(&readers->queues);
     /* With rings, two for each CPU keep it busy, and more would overfill the disk's queue. */
     uint64_t cpus = max_u64((uint64_t)get_nprocs(), 2);
     uint64_t wanted = io_has_rings(storage->io) ? min_u64(2 * cpus, MOST_READERS) : MOST_READERS;

@@ -22,6 +22,7 @@ static embc_status start_thread(struct storage *storage, void *(*main)(void *), 
 static embc_status start(struct storage *storage, embc_error *error) {
     TRY(directory_open(&storage->directory, storage->options.path, error));
     TRY(io_create(storage->directory.path, &storage->io, error));
+    storage->free_bytes = disk_space(storage->directory.path).free_bytes;
     storage->indexes = index_cache_create(storage->options.index_bytes);
     if (!storage->indexes)
         return FAIL_NO_MEMORY(error, "storage.index_size");
@@ -43,6 +44,8 @@ embc_status storage_open(const struct storage_options *options, struct storage *
     if (!storage)
         return FAIL_NO_MEMORY(error, "storage");
     storage->options = *options;
+    storage->ballast = -1;
+    pthread_mutex_init(&storage->sample_lock, NULL);
     TAILQ_INIT(&storage->stores);
     pthread_mutex_init(&storage->lock, NULL);
     pthread_condattr_t monotonic;
@@ -72,10 +75,20 @@ void storage_close(struct storage *storage) {
     writeback_destroy(storage->buffer);
     index_cache_destroy(storage->indexes);
     io_destroy(storage->io);
+    janitor_drop_ballast(storage);
     directory_close(&storage->directory);
     pthread_cond_destroy(&storage->changed);
     pthread_mutex_destroy(&storage->lock);
+    pthread_mutex_destroy(&storage->sample_lock);
     free(storage);
+}
+
+void storage_set_limits(struct storage *storage, struct storage_limits limits) {
+    pthread_mutex_lock(&storage->lock);
+    storage->limits = limits;
+    storage_announce(storage);
+    pthread_mutex_unlock(&storage->lock);
+    storage_wake_refused(storage);
 }
 
 uint64_t storage_memory_bound(const struct storage_options *options) {
@@ -102,23 +115,11 @@ struct storage_stats storage_stats(struct storage *storage) {
     struct io_counts counts = io_counts(storage->io);
     return (struct storage_stats){.buffered_bytes = writeback_used_bytes(storage->buffer),
                                   .index_bytes = index_cache_used_bytes(storage->indexes),
+                                  .disk_free_bytes = storage->free_bytes,
                                   .disk_read_bytes = counts.read_bytes,
                                   .disk_written_bytes = counts.written_bytes,
                                   .ring_reads = counts.ring_reads,
                                   .ring_writes = counts.ring_writes,
                                   .io_uring = io_has_rings(storage->io),
                                   .direct_io = io_is_direct(storage->io)};
-}
-
-embc_status storage_health(struct storage *storage, embc_error *error) {
-    embc_status status = EMBC_OK;
-    struct store *store;
-    pthread_mutex_lock(&storage->lock);
-    TAILQ_FOREACH(store, &storage->stores, turn) {
-        const embc_error *cause = &store->writing.error;
-        if (status == EMBC_OK && retry_is_failing(&store->writing) && !store->closing)
-            status = FAIL(error, cause->status, "%s", cause->message);
-    }
-    pthread_mutex_unlock(&storage->lock);
-    return status;
 }

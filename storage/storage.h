@@ -19,6 +19,10 @@ struct storage;    /* the directory, its threads, and the budgets that all store
 struct store;      /* one model's rows */
 struct store_view; /* the rows of one checkpoint, read-only */
 
+struct catalog;
+
+#define LIVE_BYTES_UNKNOWN UINT64_MAX
+
 struct storage_options {
     const char *path;            /* made, private to the user, if it is missing */
     uint64_t write_buffer_bytes; /* for all stores together; 128 KiB at least */
@@ -26,6 +30,8 @@ struct storage_options {
     /* Called from any thread when the write-back buffer has gained room, or a store has failed. */
     void (*wake)(void *context);
     void *wake_context;
+    /* Any thread. What store_set_live_bytes() was when this catalog was made. It may be NULL. */
+    uint64_t (*live_bytes_of)(const struct catalog *);
 };
 
 /* Release `bytes` with free(). */
@@ -40,6 +46,14 @@ embc_status storage_open(const struct storage_options *, struct storage **, embc
 /* Slow. Every store must be closed. */
 void storage_close(struct storage *);
 
+struct storage_limits {
+    uint64_t model_bytes; /* the most disk that one model may take, or 0 */
+    uint64_t cache_bytes; /* the most that the dirty rows of a checkpoint can be */
+};
+
+/* Quick. Both are 0 at first. */
+void storage_set_limits(struct storage *, struct storage_limits);
+
 /* The most RAM that storage takes with these options. */
 uint64_t storage_memory_bound(const struct storage_options *);
 
@@ -50,6 +64,7 @@ embc_status storage_list_models(struct storage *, embc_model_info **, uint32_t *
 struct storage_stats {
     uint64_t buffered_bytes; /* of write_buffer_bytes */
     uint64_t index_bytes;    /* in use */
+    uint64_t disk_free_bytes;
     uint64_t disk_read_bytes;
     uint64_t disk_written_bytes; /* compaction included */
     uint64_t ring_reads;         /* operations done through io_uring */
@@ -91,6 +106,34 @@ struct store_stats {
 /* Any thread; never waits. */
 struct store_stats store_stats(struct store *);
 
+/* From the mildest to the worst. */
+enum store_trouble {
+    TROUBLE_NONE,
+    TROUBLE_SPACE_SHORT, /* it compacts harder, and slows its writers */
+    TROUBLE_COMPACTION,  /* one has failed, or goes round a file that it cannot read */
+    TROUBLE_LIMIT,       /* it has reached storage.model_limit */
+    TROUBLE_DISK,        /* its disk is full or failing */
+};
+
+struct store_status {
+    uint64_t disk_bytes, files; /* its SST files, with those of snapshots and views */
+    uint64_t live_bytes;
+    uint64_t pending_compaction_bytes;
+    uint64_t failed_compactions;
+    bool space_short, compaction_failing, writes_failing;
+    enum store_trouble trouble;
+    embc_error cause;      /* of that, with paths from the storage's directory */
+    char failing_file[32]; /* the name of a file that compactions cannot read, or empty */
+};
+
+/* Quick. The second is that of the store with the worst trouble, or all zeros. */
+struct store_status store_status(struct store *);
+struct store_status storage_worst_status(struct storage *);
+
+/* Quick. Tells the store what its live rows take, cached ones included, each with
+ * ROW_OVERHEAD_BYTES. It is a hint, by which the store knows how much compactions can free. */
+void store_set_live_bytes(struct store *, uint64_t bytes);
+
 /* ---- Rows ---- */
 
 /* Rows on their way into the write-back buffer. Room is reserved first, so that whoever holds the
@@ -105,7 +148,8 @@ struct store_write {
 };
 
 /* Quick. Lowers `count` to what there is room for, and sets that room aside. It returns false if
- * there is none, or compactions are behind: `wake` follows when that may have changed. */
+ * there is none in the buffer or on the disk, or compactions are behind: `wake` follows when that
+ * may have changed. On a short disk, an open checkpoint's rows go before all others. */
 bool store_reserve(struct store *, struct store_write *);
 
 /* Ends a reservation by copying `count` rows in, which the caller may have lowered, even to 0. It
@@ -114,7 +158,8 @@ bool store_reserve(struct store *, struct store_write *);
 void store_put(struct store *, const struct store_write *, const struct stored_row *rows);
 
 /* Quick. EMBC_OK, or why this store's rows cannot be written at present. Storage keeps trying by
- * itself, and calls `wake` when the answer changes. */
+ * itself, and calls `wake` when the answer changes. While a checkpoint is open, the answer is for
+ * its rows, which may use space that others may not. */
 embc_status store_health(struct store *, embc_error *);
 /* Quick. The same for the first store that has a failure, if any has. */
 embc_status storage_health(struct storage *, embc_error *);

@@ -1,4 +1,4 @@
-/* One model: opening and closing it, putting rows, and its snapshots. */
+/* One model: opening and closing it, its tables, and its snapshots. */
 #include "storage/store.h"
 
 #include "protocol/base/fault.h"
@@ -15,6 +15,9 @@ static void free_store(struct store *store) {
     commits_close(store->commits);
     sst_registry_destroy(store->registry);
     watermarks_free(&store->watermarks);
+    reclaimer_free(&store->reclaim);
+    pthread_mutex_destroy(&store->views_lock);
+    pthread_mutex_destroy(&store->holders.lock);
     pthread_mutex_destroy(&store->levels_lock);
     free(store);
 }
@@ -27,14 +30,18 @@ static embc_status load(struct store *store, struct store_opening *opening, embc
     if (!store->registry || !store->reader)
         return FAIL_NO_MEMORY(error, "a model");
     struct commit_manifest manifest = {0};
-    TRY(commits_open(path.text, store->registry, &store->commits,
-                     opening->salvage ? NULL : &manifest, error));
+    struct commits_context context = {store->registry, &store->holders,
+                                      storage->options.live_bytes_of};
+    TRY(commits_open(path.text, context, &store->commits, opening->salvage ? NULL : &manifest,
+                     error));
     fault_point("open.swept");
     embc_status status =
         database_open(store->registry, &manifest.files, store->reader, &store->database, error);
     if (status == EMBC_OK) {
         database_level_sizes(store->database, &store->levels);
         store->watermarks = manifest.watermarks;
+        store->space.live_bytes = manifest.live_bytes;
+        store->space.manifest_bytes = commit_manifest_bytes(&manifest);
         opening->catalog = manifest.catalog;
         opening->committed_unix_ns = manifest.unix_ns;
         manifest.watermarks = (struct watermarks){0};
@@ -51,13 +58,19 @@ embc_status store_open(struct storage *storage, struct store_opening *opening, s
     if (!store)
         return FAIL_NO_MEMORY(error, "a model");
     store->storage = storage;
+    store->salvage = opening->salvage;
     pthread_mutex_init(&store->levels_lock, NULL);
+    pthread_mutex_init(&store->holders.lock, NULL);
+    pthread_mutex_init(&store->views_lock, NULL);
+    STAILQ_INIT(&store->reads.readings);
+    STAILQ_INIT(&store->reads.parts);
     snprintf(store->name, sizeof store->name, "%s", opening->name);
     embc_status status = load(store, opening, error);
     if (status != EMBC_OK) {
         free_store(store);
         return status;
     }
+    space_update(store);
     pthread_mutex_lock(&storage->lock);
     writeback_join(storage->buffer, &store->backlog);
     TAILQ_INSERT_TAIL(&storage->stores, store, turn);
@@ -90,60 +103,17 @@ struct store_stats store_stats(struct store *store) {
     return (struct store_stats){store->rows_read, store->rows_written, store->progress};
 }
 
-static uint64_t checkpoint_of(const struct store *store, const struct store_write *write) {
-    return write->for_checkpoint ? store->checkpoint.number : 0;
-}
-
-bool store_reserve(struct store *store, struct store_write *write) {
-    struct storage *storage = store->storage;
-    uint32_t page_rows = writeback_page_rows(write->largest_size);
-    uint32_t pages = (uint32_t)divide_up(write->count, page_rows);
-    pthread_mutex_lock(&storage->lock);
-    if (!checkpoint_of(store, write) && compactor_holds_puts(store))
-        pages = 0;
-    write->private_pages = writeback_reserve(storage->buffer, pages, write->background);
-    pthread_mutex_unlock(&storage->lock);
-    write->count = (uint32_t)min_u64(write->count, (uint64_t)write->private_pages * page_rows);
-    return write->count > 0;
-}
-
-/* A page's worth of rows goes in at a time, so it takes one of the reserved pages at most, and
- * readers do not wait long for the lock. */
-void store_put(struct store *store, const struct store_write *write,
-               const struct stored_row *rows) {
-    struct storage *storage = store->storage;
-    uint32_t page_rows = writeback_page_rows(write->largest_size);
-    bool sealed = false;
-    for (uint32_t page = 0, i = 0; page < write->private_pages; page++) {
-        pthread_mutex_lock(&storage->lock);
-        writeback_unreserve(storage->buffer, 1);
-        uint64_t checkpoint = checkpoint_of(store, write);
-        for (uint64_t end = min_u64(write->count, (uint64_t)i + page_rows); i < end; i++) {
-            sealed |= writeback_put(storage->buffer, &store->backlog, &rows[i], checkpoint);
-            for (int kind = 0; !checkpoint && kind < COMPACTION_KINDS; kind++)
-                store->compactions[kind].put_bytes += sizeof *rows + rows[i].size;
-        }
-        if (sealed)
-            storage_announce(storage);
-        sealed = false;
-        pthread_mutex_unlock(&storage->lock);
+/* An open checkpoint keeps the rows that have expired since it began. */
+void store_set_live_bytes(struct store *store, uint64_t bytes) {
+    struct space_account *space = &store->space;
+    pthread_mutex_lock(&store->storage->lock);
+    if (store->checkpoint.number)
+        bytes = max_u64(bytes, store->checkpoint.manifest.live_bytes);
+    if (bytes < space->live_bytes) {
+        space->changes++;
+        storage_announce(store->storage);
     }
-}
-
-embc_status store_health(struct store *store, embc_error *error) {
-    embc_status status = EMBC_OK;
-    pthread_mutex_lock(&store->storage->lock);
-    if (retry_is_failing(&store->writing))
-        status = FAIL(error, store->writing.error.status, "%s", store->writing.error.message);
-    pthread_mutex_unlock(&store->storage->lock);
-    return status;
-}
-
-void store_retry(struct store *store) {
-    pthread_mutex_lock(&store->storage->lock);
-    if (retry_is_failing(&store->writing))
-        retry_at_once(&store->writing);
-    storage_announce(store->storage);
+    space->live_bytes = bytes;
     pthread_mutex_unlock(&store->storage->lock);
 }
 
@@ -158,16 +128,19 @@ void store_expire(struct store *store, uint32_t table, uint64_t stamp) {
 embc_status store_drop_table(struct store *store, uint32_t table, embc_error *error) {
     enum { SMALL_MODEL_BYTES = 256 << 20 };
     struct storage *storage = store->storage;
+    if (disk_space(storage->directory.path).free_bytes < 4 * MIB)
+        janitor_drop_ballast(storage);
+    space_update(store);
     pthread_mutex_lock(&storage->lock);
     bool noted = watermarks_raise(&store->watermarks, table, WATERMARK_DROPPED);
     writeback_seal(storage->buffer, &store->backlog);
-    bool written = noted && batch_writer_drain(store, NULL) == EMBC_OK;
+    (void)batch_writer_drain(store, NULL); /* rows that stay in the buffer are left out later */
     uint64_t all_bytes = level_bytes(&store->levels, 0, LEVEL_COUNT);
     pthread_mutex_unlock(&storage->lock);
-    if (written && (all_bytes <= SMALL_MODEL_BYTES ||
-                    database_table_bytes(store->database, table) >= all_bytes / 8)) {
+    if (noted && (all_bytes <= SMALL_MODEL_BYTES ||
+                  database_table_bytes(store->database, table) >= all_bytes / 8)) {
         pthread_mutex_lock(&storage->lock);
-        compactor_compact_all(store);
+        reclaimer_compact_all(store);
         pthread_mutex_unlock(&storage->lock);
     }
     return noted ? EMBC_OK : FAIL_NO_MEMORY(error, "dropping a table");
@@ -179,7 +152,9 @@ embc_status store_list_snapshots(struct store *store, embc_snapshot_info **list,
 }
 
 embc_status store_delete_snapshot(struct store *store, const char *name, embc_error *error) {
-    return commits_delete_snapshot(store->commits, name, error);
+    embc_status status = commits_delete_snapshot(store->commits, name, error);
+    space_update(store);
+    return status;
 }
 
 embc_status store_promote_snapshot(struct store *store, const char *name, embc_error *error) {

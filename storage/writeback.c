@@ -9,7 +9,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { PAGE_BYTES = 64 << 10, PLACE_BYTES = 8, BYTES_PER_BUCKET = 128 };
+enum { PAGE_BYTES = WRITEBACK_PAGE_BYTES, PLACE_BYTES = 8, BYTES_PER_BUCKET = 128 };
+/* Beyond the buffer's size, for stores that have no page when others have taken all. */
+enum { EXTRA_PAGES = 16 };
 #define MAX_BYTES (16 * GIB)              /* so that a place fits in 32 bits */
 #define MAX_OPEN_PAGES (GIB / PAGE_BYTES) /* so that an offset in an SST file fits in 32 bits */
 #define NOWHERE UINT32_MAX
@@ -36,7 +38,8 @@ struct writeback {
     uint32_t *buckets;
     uint64_t bucket_count;
     struct buffer_page *pages, *free_pages;
-    uint32_t page_count, open_pages, reserved_pages;
+    uint32_t page_count; /* with the extra ones */
+    uint32_t open_pages, reserved_pages;
     _Atomic uint32_t used_pages;
     struct write_batch *batches; /* as many as pages */
     STAILQ_HEAD(, write_batch) free_batches;
@@ -44,11 +47,11 @@ struct writeback {
 };
 
 static uint32_t pages_in(uint64_t bytes) {
-    return (uint32_t)max_u64(min_u64(bytes, MAX_BYTES) / PAGE_BYTES, 2);
+    return (uint32_t)max_u64(min_u64(bytes, MAX_BYTES) / PAGE_BYTES, 2) + EXTRA_PAGES;
 }
 
 static uint64_t most_open_pages(uint64_t pages) {
-    return min_u64(pages / 2, MAX_OPEN_PAGES);
+    return min_u64((pages - EXTRA_PAGES) / 2, MAX_OPEN_PAGES);
 }
 
 uint64_t writeback_memory_bound(uint64_t bytes) {
@@ -100,16 +103,37 @@ uint64_t writeback_used_bytes(const struct writeback *buffer) {
     return (uint64_t)buffer->used_pages * PAGE_BYTES;
 }
 
-/* Open batches take half of the pages at most, so they alone never keep a writer waiting. */
-uint32_t writeback_reserve(struct writeback *buffer, uint32_t pages, bool background) {
-    uint32_t limit = buffer->page_count - (background ? buffer->page_count / 4 : 0);
-    pages = min_u64(pages, limit - min_u64(buffer->used_pages + buffer->reserved_pages, limit));
-    buffer->reserved_pages += pages;
-    return pages;
+static uint32_t pages_to_grant(const struct writeback *buffer, const struct backlog *backlog,
+                               bool background) {
+    uint32_t own = backlog->pages + backlog->reserved_pages;
+    uint32_t taken = buffer->used_pages + buffer->reserved_pages;
+    uint32_t size = buffer->page_count - EXTRA_PAGES;
+    uint32_t share = size - (uint32_t)min_u64(taken - own, size);
+    bool alone = LIST_FIRST(&buffer->backlogs) == backlog && !LIST_NEXT(backlog, all);
+    share -= share / (alone ? 16 : 4);
+    share -= background ? share / 4 : 0;
+    if (share > own)
+        return share - own;
+    return !own && taken < buffer->page_count;
 }
 
-void writeback_unreserve(struct writeback *buffer, uint32_t pages) {
+uint32_t writeback_reserve(struct writeback *buffer, struct backlog *backlog, uint32_t pages,
+                           bool background) {
+    uint32_t granted = (uint32_t)min_u64(pages, pages_to_grant(buffer, backlog, background));
+    buffer->reserved_pages += granted;
+    backlog->reserved_pages += granted;
+    if (pages && !granted && !backlog->reserved_pages && STAILQ_EMPTY(&backlog->sealed)) {
+        if (backlog->open_for_checkpoint)
+            writeback_seal_checkpoint(buffer, backlog);
+        else
+            writeback_seal(buffer, backlog);
+    }
+    return granted;
+}
+
+void writeback_unreserve(struct writeback *buffer, struct backlog *backlog, uint32_t pages) {
     buffer->reserved_pages -= pages;
+    backlog->reserved_pages -= pages;
 }
 
 static struct buffered_row *entry_at(const struct writeback *buffer, uint32_t place) {
@@ -208,6 +232,7 @@ static void add_page(struct writeback *buffer, struct backlog *backlog, struct w
     (*open)->pages++;
     buffer->open_pages++;
     buffer->used_pages++;
+    backlog->pages++;
 }
 
 bool writeback_put(struct writeback *buffer, struct backlog *backlog, const struct stored_row *row,
@@ -291,6 +316,7 @@ bool writeback_retire_page(struct writeback *buffer, struct backlog *backlog) {
     page->next = buffer->free_pages;
     buffer->free_pages = page;
     buffer->used_pages--;
+    backlog->pages--;
     if (batch->first)
         return true;
     STAILQ_REMOVE_HEAD(&backlog->sealed, queue);

@@ -10,6 +10,8 @@
 
 #include <sys/queue.h>
 
+enum { WRITEBACK_PAGE_BYTES = 64 << 10 };
+
 struct writeback;
 struct buffer_page;
 
@@ -29,6 +31,7 @@ struct backlog {
     struct write_batch *open, *open_for_checkpoint;
     STAILQ_HEAD(, write_batch) sealed;
     uint64_t sealed_count, written_count; /* ever */
+    uint32_t pages, reserved_pages;
     LIST_ENTRY(backlog) all;
 };
 
@@ -41,10 +44,12 @@ uint64_t writeback_memory_bound(uint64_t bytes);
 uint64_t writeback_used_bytes(const struct writeback *);
 uint32_t writeback_page_rows(uint32_t row_size);
 
-/* Sets up to `pages` free pages aside, and returns how many. While there are none, some batch is
- * sealed or some page is reserved. In the `background`, a quarter of the buffer stays free. */
-uint32_t writeback_reserve(struct writeback *, uint32_t pages, bool background);
-void writeback_unreserve(struct writeback *, uint32_t pages);
+/* Sets up to `pages` free pages aside, and returns how many. A store's share is three quarters of
+ * what the others leave, or 15/16 if it is alone, and in the `background` a quarter less. One that
+ * has no page gets one even from a full buffer. While a store gets none, some batch is sealed or
+ * some page is reserved. */
+uint32_t writeback_reserve(struct writeback *, struct backlog *, uint32_t pages, bool background);
+void writeback_unreserve(struct writeback *, struct backlog *, uint32_t pages);
 
 void writeback_join(struct writeback *, struct backlog *);
 /* Forgets its rows. */

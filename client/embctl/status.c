@@ -57,6 +57,11 @@ static void print_gauge(const json_t *sample, const char *label, const char *use
     putchar('\n');
 }
 
+static void print_trouble(const json_t *now, const char *name) {
+    if (*text_of(now, name))
+        printf("Trouble      %s\n", text_of(now, name));
+}
+
 static void print_model(const json_t *now) {
     printf("Model        %s, at step %" PRIu64 "; %" PRIu64 " tickets held\n",
            text_of(now, "model"), count_of(now, "step_count"), count_of(now, "tickets"));
@@ -64,6 +69,12 @@ static void print_model(const json_t *now) {
            count_of(now, "committed_step_count"),
            seconds_figure(number_of(now, "commit_age_seconds")).text,
            count_figure(count_of(now, "dirty_rows")).text);
+    printf("Disk         %s in %s files, for %s of live rows; %s to compact\n",
+           bytes_figure(count_of(now, "disk_bytes")).text,
+           count_figure(count_of(now, "sst_files")).text,
+           bytes_figure(count_of(now, "live_bytes")).text,
+           bytes_figure(count_of(now, "pending_compaction_bytes")).text);
+    print_trouble(now, "trouble");
 }
 
 static void print_daemon(const json_t *now) {
@@ -73,6 +84,8 @@ static void print_daemon(const json_t *now) {
     printf("Storage      %s, %s%s\n", count_of(now, "io_uring") ? "io_uring" : "no io_uring",
            count_of(now, "direct_io") ? "direct I/O" : "no direct I/O",
            count_of(now, "storage_failing") ? "; FAILING: see the daemon's log" : "");
+    printf("Free disk    %s\n", bytes_figure(count_of(now, "disk_free_bytes")).text);
+    print_trouble(now, "storage_trouble");
 }
 
 static void print_connections(const json_t *now) {
@@ -105,6 +118,7 @@ static const struct flow own_flows[] = {
     {"refusals", "refusals", EVENTS, NULL},
     {"commits", "commits", EVENTS, NULL},
     {"failed commits", "failed_commits", EVENTS, NULL},
+    {"failed compactions", "failed_compactions", EVENTS, NULL},
     {"rows prefetched", "prefetched_rows", EVENTS, NULL},
     {"evictions", "evictions", EVENTS, NULL},
     {"rows read", "rows_read", EVENTS, NULL},

@@ -33,6 +33,7 @@ static const struct key keys[] = {
     {"cache.host_size", &tier_size_value, FIELD(host_bytes), AT_RELOAD},
     {"storage.path", &path_value, FIELD(storage_path), AT_RESTART},
     {"storage.commit_interval", &interval_value, FIELD(commit_interval_ms), AT_RELOAD},
+    {"storage.model_limit", &tier_size_value, FIELD(model_limit_bytes), AT_RELOAD},
     {"storage.write_buffer_size", &write_buffer_value, FIELD(write_buffer_bytes), AT_RESTART},
     {"storage.index_size", &budget_value, FIELD(index_bytes), AT_RESTART},
     {"log.level", &level_value, FIELD(log_level), AT_RELOAD},
@@ -66,6 +67,7 @@ struct engine_options config_engine_options(const struct config *config) {
         .host_bytes = config->host_bytes,
         .request_bytes = config->request_bytes,
         .commit_interval_ms = config->commit_interval_ms,
+        .model_limit_bytes = config->model_limit_bytes,
     };
 }
 

@@ -37,6 +37,7 @@ struct config {
     uint64_t host_bytes;
     char storage_path[PATH_MAX];
     uint64_t commit_interval_ms;
+    uint64_t model_limit_bytes;  /* 0: none */
     uint64_t write_buffer_bytes; /* 0: auto */
     uint64_t index_bytes;
     enum log_level log_level;

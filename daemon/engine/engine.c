@@ -2,6 +2,7 @@
 #include "daemon/engine/commit.h"
 #include "daemon/engine/sizing.h"
 #include "daemon/engine/state.h"
+#include "daemon/model/live_bytes.h"
 #include "protocol/base/log.h"
 #include "protocol/base/memory.h"
 
@@ -62,8 +63,23 @@ static void wake(void *context) {
     uv_async_send(&engine->wake);
 }
 
+/* A model that is closing has no tables, and its store would take all its rows for dead. */
+static void report_live_bytes(struct engine *engine) {
+    enum { PAUSE_NS = 2 * 1000 * 1000 };
+    uint64_t now_ns = monotonic_ns();
+    if (now_ns - engine->live_bytes_ns < PAUSE_NS || engine->stop.closing)
+        return;
+    engine->live_bytes_ns = now_ns;
+    const struct served_model *served;
+    TAILQ_FOREACH(served, &engine->models, link) {
+        if (served->model.store && !served->changing)
+            model_report_live_bytes(&served->model);
+    }
+}
+
 static void on_wake(uv_async_t *handle) {
     struct engine *engine = CONTAINER_OF(handle, struct engine, wake);
+    report_live_bytes(engine);
     tiering_unblock(engine->tiering);
     engine_pump(engine);
 }
@@ -90,6 +106,14 @@ struct engine_pulse engine_pulse(const struct engine *engine) {
         pulse.progress += served_progress(engine, served);
     }
     return pulse;
+}
+
+bool engine_trouble(const struct engine *engine, embc_error *cause) {
+    if (engine->stop.closing)
+        return false;
+    struct store_status worst = storage_worst_status(engine->storage);
+    *cause = worst.cause;
+    return worst.trouble != TROUBLE_NONE;
 }
 
 /* ---- Stopping ---- */
@@ -189,6 +213,7 @@ static embc_status start(struct engine *engine, const struct engine_options *opt
     TRY(cache_bytes_for(options, backend, &cache_bytes, error));
 
     struct storage_options storage_options = storage_options_for(options, cache_bytes);
+    storage_options.live_bytes_of = catalog_live_bytes;
     storage_options.wake = wake;
     storage_options.wake_context = engine;
     struct storage *storage;

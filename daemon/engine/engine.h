@@ -31,6 +31,7 @@ struct engine_options {
     uint64_t host_bytes;
     uint64_t request_bytes;
     uint64_t commit_interval_ms;
+    uint64_t model_limit_bytes; /* 0: none */
 };
 
 /* The most memory that a daemon with these options takes. */
@@ -75,6 +76,8 @@ struct engine_pulse {
     bool busy;
 };
 struct engine_pulse engine_pulse(const struct engine *);
+/* Whether any model has trouble with its disk. If so, `cause` says what the worst is. */
+bool engine_trouble(const struct engine *, embc_error *cause);
 /* Logs what each job waits for. */
 void engine_log_waiting(const struct engine *);
 

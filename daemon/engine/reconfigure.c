@@ -19,7 +19,11 @@ static embc_status choose_sizes(const struct engine *engine, const struct engine
     return cache_bytes_for(options, engine->backend, &resize->bytes[TIER_DEVICE], error);
 }
 
-static void apply_limits(struct engine *engine, const struct engine_options *options) {
+static void apply_limits(struct engine *engine, const struct engine_options *options,
+                         const struct tier_resize *sizes) {
+    storage_set_limits(engine->storage, (struct storage_limits){options->model_limit_bytes,
+                                                                sizes->bytes[TIER_DEVICE] +
+                                                                    sizes->bytes[TIER_HOST]});
     engine->budget.limit = options->request_bytes;
     engine->backend->request_limit = options->request_bytes;
     engine->commit_interval_ms = options->commit_interval_ms;
@@ -35,7 +39,7 @@ embc_status engine_configure(struct engine *engine, const struct engine_options 
     embc_status status = tiering_resize(engine->tiering, &resize, &done, error);
     assert(done || status != EMBC_OK); /* empty tiers have nothing to wait for */
     tiering_end_resize(engine->tiering, &resize);
-    apply_limits(engine, options);
+    apply_limits(engine, options, &resize);
     return status;
 }
 
@@ -56,7 +60,7 @@ static embc_status resize_tiers(struct job *job) {
     if (!done)
         return job_wait(job, "rows to leave the part of the cache that goes");
     warn_of_small_buffer(change);
-    apply_limits(job->engine, &change->options);
+    apply_limits(job->engine, &change->options, &change->resize);
     return job_finish(job);
 }
 

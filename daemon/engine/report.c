@@ -3,7 +3,6 @@
 #include "daemon/engine/state.h"
 
 struct engine_report engine_report(const struct engine *engine) {
-    embc_error ignored;
     struct engine_report report = {
         .statistics = engine->statistics,
         .device = engine->backend->name,
@@ -15,9 +14,10 @@ struct engine_report engine_report(const struct engine *engine) {
         .request_limit_bytes = engine->budget.limit,
         .write_buffer_limit_bytes = engine->write_buffer_bytes,
         .back_pressure_ns = tiering_back_pressure_ns(engine->tiering),
-        .storage_failing = storage_health(engine->storage, &ignored) != EMBC_OK,
+        .worst_store = storage_worst_status(engine->storage),
         .storage = storage_stats(engine->storage),
     };
+    report.storage_failing = report.worst_store.trouble == TROUBLE_DISK;
     for (enum tier tier = 0; tier < TIER_COUNT; tier++)
         report.tiers[tier] = tiering_usage(engine->tiering, tier);
     const struct served_model *served;
@@ -39,6 +39,7 @@ struct model_report model_report(const struct served_model *served) {
         .step_count = model->step_count,
         .committed_step_count = served->committed_step_count,
         .committed_unix_ns = served->committed_unix_ns,
+        .store = store_status(model->store),
         .uncommitted = !served_is_committed(served),
     };
     struct store_stats stats = store_stats(model->store);

@@ -21,6 +21,7 @@ struct engine_report {
     uint64_t write_buffer_limit_bytes;
     uint64_t back_pressure_ns; /* for which rows waited for room in the write-back buffer */
     bool storage_failing;
+    struct store_status worst_store; /* of the model that has the worst trouble */
     struct storage_stats storage;
 };
 
@@ -31,6 +32,7 @@ struct model_report {
     uint64_t committed_step_count;
     int64_t committed_unix_ns;
     bool uncommitted; /* it has changed since then */
+    struct store_status store;
     uint64_t dirty_rows;
     uint32_t tickets;
     uint32_t connections;

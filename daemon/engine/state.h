@@ -18,6 +18,7 @@ struct engine {
     struct budget budget;
     struct row_stagings stagings;
     uint64_t write_buffer_bytes;
+    uint64_t live_bytes_ns; /* when the stores were last told theirs */
     uint64_t commit_interval_ms;
 
     struct job_list jobs;

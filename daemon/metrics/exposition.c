@@ -54,6 +54,7 @@ static const struct family families[] = {
     {"disk_read_bytes_total", ENGINE(storage.disk_read_bytes), U64, 0, "Read from the store."},
     {"disk_written_bytes_total", ENGINE(storage.disk_written_bytes), U64, 0,
      "Written to the store, compaction included."},
+    {"disk_free_bytes", ENGINE(storage.disk_free_bytes), U64, 0, "Free on the store's disk."},
     {"storage_index_bytes", ENGINE(storage.index_bytes), U64, 0,
      "Indexes of the rows on disk, in RAM."},
     {"storage_failing", ENGINE(storage_failing), FLAG, 0, "1 while the disk is full or failing."},
@@ -81,6 +82,18 @@ static const struct family families[] = {
     {"model_rows_read_total", MODEL(statistics.rows_read), U64, 0, "Rows read from RocksDB."},
     {"model_rows_written_total", MODEL(statistics.rows_written), U64, 0,
      "Rows written to RocksDB."},
+    {"model_disk_bytes", MODEL(store.disk_bytes), U64, 0, "Its SST files, with snapshots."},
+    {"model_live_bytes", MODEL(store.live_bytes), U64, 0, "What its live rows take on disk."},
+    {"model_sst_files", MODEL(store.files), U64, 0, "The count of its SST files."},
+    {"model_pending_compaction_bytes", MODEL(store.pending_compaction_bytes), U64, 0,
+     "Not yet merged into the bottommost level."},
+    {"model_failed_compactions_total", MODEL(store.failed_compactions), U64, 0,
+     "Compactions that failed."},
+    {"model_space_short", MODEL(store.space_short), FLAG, 0, "1 while it is short of disk space."},
+    {"model_compaction_failing", MODEL(store.compaction_failing), FLAG, 0,
+     "1 while a compaction fails, or goes round a file."},
+    {"model_writes_failing", MODEL(store.writes_failing), FLAG, 0,
+     "1 while its rows cannot be written."},
 
     {"table_rows", TABLE(rows), U64, 0, "Rows that exist."},
     {"table_step", TABLE(step), U64, 0, "The table's step count."},
@@ -189,10 +202,18 @@ static void visit_engine(void *context, const struct engine_report *counters) {
     begin_family(pass, "stage_duration_seconds", "histogram", "Time in each stage of a request.");
     for (int stage = 0; stage < STAGE_COUNT; stage++)
         put_histogram(pass, stage_names[stage], &counters->statistics.stages[stage]);
+    begin_family(pass, "model_trouble", "gauge", "1 with any trouble, and the file to blame.");
 }
 
 static void visit_model(void *context, const struct model_report *counters) {
-    put_samples(context, OF_MODEL, counters, counters->name, NULL);
+    struct pass *pass = context;
+    put_samples(pass, OF_MODEL, counters, counters->name, NULL);
+    if (pass->family)
+        return;
+    begin_sample(pass, "model_trouble");
+    put_label(pass, "model", counters->name);
+    put_label(pass, "file", *counters->store.failing_file ? counters->store.failing_file : NULL);
+    end_sample(pass, FLAG, &(bool){counters->store.trouble != TROUBLE_NONE});
 }
 
 static void visit_table(void *context, const char *model, const embc_table_info *table,

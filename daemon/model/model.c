@@ -1,5 +1,6 @@
 #include "daemon/model/model.h"
 
+#include "daemon/model/live_bytes.h"
 #include "daemon/model/row_count.h"
 #include "protocol/base/memory.h"
 
@@ -89,6 +90,7 @@ embc_status model_encode(const struct model *model, struct catalog *catalog, emb
         return FAIL_NO_MEMORY(error, "the list of tables");
     for (uint32_t i = 0; i < model->table_count; i++)
         record.tables[i] = model->tables[i]->record;
+    model_report_live_bytes(model);
     embc_status status = catalog_encode(&record, catalog, error);
     free(record.tables);
     return status;

@@ -6,7 +6,7 @@
 #include <assert.h>
 #include <stdio.h>
 
-enum { MOST_STATS = 64 };
+enum { MOST_STATS = 80 };
 
 struct stats {
     struct job job;
@@ -41,6 +41,21 @@ static void add_rows(struct job *job, const struct row_counters *rows, uint64_t 
     add_count(job, "rows_written", rows_written);
 }
 
+static void add_trouble(struct job *job, const char *name, const struct store_status *store) {
+    embc_stat *stat = add(job, "", name, EMBC_TEXT);
+    snprintf(stat->text, sizeof stat->text, "%.*s", (int)sizeof stat->text - 1,
+             store->trouble ? store->cause.message : "");
+}
+
+static void add_store(struct job *job, const struct store_status *store) {
+    add_count(job, "disk_bytes", store->disk_bytes);
+    add_count(job, "live_bytes", store->live_bytes);
+    add_count(job, "sst_files", store->files);
+    add_count(job, "pending_compaction_bytes", store->pending_compaction_bytes);
+    add_count(job, "failed_compactions", store->failed_compactions);
+    add_trouble(job, "trouble", store);
+}
+
 static void add_model(struct job *job, const struct model_report *model) {
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
@@ -59,6 +74,7 @@ static void add_model(struct job *job, const struct model_report *model) {
     add_count(job, "commits", model->statistics.commits);
     add_count(job, "failed_commits", model->statistics.failed_commits);
     add_count(job, "committed_step_count", model->committed_step_count);
+    add_store(job, &model->store);
     add_seconds(job, "commit_age", age_ns > 0 ? (uint64_t)age_ns : 0);
     for (enum stage stage = 0; stage < STAGE_COUNT; stage++)
         add_seconds(job, stage_names[stage], model->statistics.stage_ns[stage]);
@@ -99,6 +115,8 @@ static void add_shared(struct job *job, const struct engine_report *engine) {
     add_count(job, "io_uring", engine->storage.io_uring);
     add_count(job, "direct_io", engine->storage.direct_io);
     add_count(job, "storage_failing", engine->storage_failing);
+    add_trouble(job, "storage_trouble", &engine->worst_store);
+    add_count(job, "disk_free_bytes", engine->storage.disk_free_bytes);
 }
 
 static embc_status give_stats(struct job *job) {

@@ -1,4 +1,5 @@
 /* Requests that declare, describe, advance and drop tables. */
+#include "daemon/model/live_bytes.h"
 #include "daemon/model/row_count.h"
 #include "daemon/requests/requests.h"
 #include "protocol/base/log.h"
@@ -170,6 +171,7 @@ static embc_status free_rows(struct job *job) {
 }
 
 static embc_status purged(struct job *job) {
+    model_report_live_bytes(&job->served->model);
     return job_offload(job, free_rows, job_conclude);
 }
 

@@ -87,10 +87,20 @@ uint64_t disk_usage(const char *path) {
     return bytes;
 }
 
-uint64_t disk_free_bytes(const char *path) {
+struct disk_space disk_space(const char *path) {
+    struct stat file;
     struct statvfs about;
-    return statvfs(path, &about) == 0 && about.f_blocks ? (uint64_t)about.f_bavail * about.f_frsize
-                                                        : UINT64_MAX;
+    if (stat(path, &file) != 0 || statvfs(path, &about) != 0 || !about.f_blocks)
+        return (struct disk_space){0, UINT64_MAX};
+    return (struct disk_space){file.st_dev, (uint64_t)about.f_bavail * about.f_frsize};
+}
+
+int disk_set_aside(const char *directory, uint64_t bytes) {
+    int descriptor = open(directory, O_TMPFILE | O_WRONLY | O_CLOEXEC, 0600);
+    if (descriptor < 0 || fallocate(descriptor, 0, 0, (off_t)bytes) == 0)
+        return descriptor;
+    close(descriptor);
+    return -1;
 }
 
 embc_status disk_sync(const char *path, const char *safeguard, embc_error *error) {

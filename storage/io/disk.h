@@ -31,8 +31,15 @@ embc_status disk_rename(const char *from, const char *to, embc_error *);
 void disk_remove(const char *path);
 /* The total size of the files under a directory. */
 uint64_t disk_usage(const char *path);
-/* The free space on the path's file system, or UINT64_MAX if the file system does not report it. */
-uint64_t disk_free_bytes(const char *path);
+struct disk_space {
+    uint64_t device;     /* tells file systems apart */
+    uint64_t free_bytes; /* UINT64_MAX if the file system does not report it */
+};
+struct disk_space disk_space(const char *path);
+
+/* Takes `bytes` of the directory's file system with a file that has no name. Returns a descriptor,
+ * whose closing frees them, or -1. */
+int disk_set_aside(const char *directory, uint64_t bytes);
 
 /* Makes a file or a directory durable. `safeguard` names this sync, so that a test can leave it out
  * and show that a power loss then does harm. */

@@ -13,6 +13,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 struct io {
@@ -27,7 +28,19 @@ struct io {
     unsigned pool_count;
 };
 
-/* The smallest read that direct I/O takes in the directory, or 0 where it is refused. */
+static bool first_page_is_cached(int descriptor) {
+    unsigned char resident = 0;
+    void *page = mmap(NULL, IO_PAGE_BYTES, PROT_READ, MAP_SHARED, descriptor, 0);
+    if (page == MAP_FAILED)
+        return false;
+    mincore(page, IO_PAGE_BYTES, &resident);
+    munmap(page, IO_PAGE_BYTES);
+    return resident & 1;
+}
+
+/* The smallest read that direct I/O takes in the directory, or 0 where it is refused. Some file
+ * systems accept O_DIRECT and use the page cache all the same: ext4 with data=journal always, and
+ * btrfs for less than a block. That counts as a refusal. */
 static uint32_t probe_direct(const char *directory) {
     static _Alignas(IO_PAGE_BYTES) char page[IO_PAGE_BYTES];
     struct path path = path_of("%s/probe", directory);
@@ -36,9 +49,10 @@ static uint32_t probe_direct(const char *directory) {
     if (descriptor >= 0) {
         /* A full disk says nothing about direct I/O, and leaves the size that always works. */
         ssize_t written = pwrite(descriptor, page, sizeof page, 0);
-        if (written < 0 && errno == EINVAL)
+        if (written < 0 ? errno == EINVAL : first_page_is_cached(descriptor))
             sector = 0;
-        else if (written > 0 && pread(descriptor, page + 512, 512, 512) == 512)
+        else if (written > 0 && pread(descriptor, page + 512, 512, 512) == 512 &&
+                 !first_page_is_cached(descriptor))
             sector = 512;
         close(descriptor);
     }

@@ -1,11 +1,6 @@
-/* Carries out the compactions that storage/compaction_picker.c chooses, through CompactFiles().
- *
- * A bottommost compaction takes one key range at a time, round-robin, and frees each range's inputs
- * as it ends. So it needs little free disk, and the ranges never all have their most stale rows at
- * once. For such ranges to exist, every compaction ends its output files at the same few boundary
- * keys. The boundaries are only a hint, and are not stored: a file that crosses one just joins two
- * ranges into a larger one. */
-#include "storage/rocksdb/database_internal.h"
+/* Carries out the compactions that storage chooses, through CompactFiles(). One that takes nothing
+ * from level 0 goes through the key ranges in turn. */
+#include "storage/rocksdb/key_ranges.h"
 
 #include "protocol/base/fault.h"
 #include "storage/io/readahead.h"
@@ -22,10 +17,8 @@ namespace {
 
 using rocksdb::Slice;
 
-constexpr uint64_t KEY_RANGES = 12;
-
 /* An output file is a 32nd of the database, within these bounds. So a key range has two or three
- * files in the bottommost level, and there are enough first keys to choose boundaries from. */
+ * files in the bottommost level. */
 constexpr uint64_t OUTPUT_FILES = 32;
 constexpr uint64_t SMALLEST_OUTPUT_BYTES = 256 << 10, LARGEST_OUTPUT_BYTES = 128 << 20;
 
@@ -34,20 +27,26 @@ constexpr uint64_t SMALLEST_OUTPUT_BYTES = 256 << 10, LARGEST_OUTPUT_BYTES = 128
 /* Of the compaction that this thread is running. */
 thread_local const watermarks *active_watermarks;
 thread_local bool writes_bottommost;
+thread_local std::vector<std::string> active_boundaries;
 
 /* Above the bottommost level, RocksDB turns a filtered row into a deletion, to hide its older
  * versions. Hash indexes list no deletions, so a point read would find one of those versions.
  * Expired rows are therefore dropped only in the bottommost level. The rows of a dropped table can
- * go at any level, because they are never read again. */
+ * go at any level, because they are never read again, and are skipped without being read. */
 class ExpiryFilter final : public rocksdb::CompactionFilter {
   public:
     const char *Name() const override {
         return "embcache.expiry";
     }
-    bool Filter(int, const Slice &key, const Slice &value, std::string *, bool *) const override {
+    Decision FilterV2(int, const Slice &key, ValueType, const Slice &value, std::string *,
+                      std::string *skip_until) const override {
         stored_row row = row_of(key, value);
         uint64_t watermark = watermarks_get(active_watermarks, row.table);
-        return row.stamp < watermark && (writes_bottommost || watermark == WATERMARK_DROPPED);
+        if (watermark == WATERMARK_DROPPED && row.table < UINT32_MAX) {
+            skip_until->assign(entry_key_of(row.table + 1, 0).bytes, sizeof(entry_key));
+            return Decision::kRemoveAndSkipUntil;
+        }
+        return row.stamp < watermark && writes_bottommost ? Decision::kRemove : Decision::kKeep;
     }
 };
 
@@ -63,7 +62,7 @@ class ExpiryFilterFactory final : public rocksdb::CompactionFilterFactory {
     }
 };
 
-/* ---- Key ranges ---- */
+/* ---- Ending output files ---- */
 
 /* Ends an output file at each boundary, and after MOST_COMPACTED_ROWS rows. */
 class Partitioner final : public rocksdb::SstPartitioner {
@@ -92,108 +91,86 @@ class Partitioner final : public rocksdb::SstPartitioner {
     uint64_t rows_ = 0, file_bytes_ = 0; /* of the file that is being written */
 };
 
-/* Files from several levels, whose keys overlap those of no other range. */
-struct KeyRange {
-    std::vector<std::string> files;
-    uint64_t newer_bytes = 0; /* in the files above the bottommost level */
-    std::string last_key;
-};
-
-/* Groups the files of the levels from `first` on into ranges. They come in key order, beginning
- * with the first that ends after `done_key`, and wrapping around. */
-std::vector<KeyRange> ranges_of(const Levels &levels, unsigned first, const std::string &done_key) {
-    std::vector<std::pair<const rocksdb::SstFileMetaData *, bool>> files;
-    for (size_t level = first; level < levels.size(); level++)
-        for (const auto &file : levels[level].files)
-            files.emplace_back(&file, level < BOTTOMMOST_LEVEL);
-    std::sort(files.begin(), files.end(), [](const auto &a, const auto &b) {
-        return a.first->smallestkey < b.first->smallestkey;
-    });
-    std::vector<KeyRange> ranges;
-    std::string largest;
-    for (auto [file, newer] : files) {
-        if (file->smallestkey > largest)
-            ranges.emplace_back();
-        largest = std::max(largest, file->largestkey);
-        ranges.back().files.push_back(file->name);
-        ranges.back().newer_bytes += newer ? file->size : 0;
-        ranges.back().last_key = largest;
-    }
-    auto next = std::find_if(ranges.begin(), ranges.end(),
-                             [&](const auto &range) { return range.last_key > done_key; });
-    std::rotate(ranges.begin(), next, ranges.end());
-    return ranges;
-}
-
-} // namespace
-
-/* The boundaries between a database's key ranges, and which range is next. */
-class KeyRanges final : public rocksdb::SstPartitionerFactory {
+class PartitionerFactory final : public rocksdb::SstPartitionerFactory {
   public:
-    /* Chooses boundaries that split the bottommost level evenly, from the first keys of its files.
-     * They then stay until that level has grown or shrunk by a factor of 1.5, because after a move
-     * the existing files cross them, and one compaction has to take all keys. */
-    void update_boundaries(const Level &bottommost) {
-        std::lock_guard<std::mutex> guard(lock_);
-        if (bottommost.size <= level_bytes_ / 2 * 3 && level_bytes_ <= bottommost.size / 2 * 3)
-            return;
-        level_bytes_ = bottommost.size;
-        boundaries_.clear();
-        uint64_t before = 0;
-        for (const auto &file : bottommost.files) {
-            if (before * KEY_RANGES >= (boundaries_.size() + 1) * bottommost.size)
-                boundaries_.push_back(file.smallestkey);
-            before += file.size;
-        }
-    }
-
     const char *Name() const override {
         return "embcache.key_ranges";
     }
     std::unique_ptr<rocksdb::SstPartitioner>
     CreatePartitioner(const rocksdb::SstPartitioner::Context &) const override {
-        std::lock_guard<std::mutex> guard(lock_);
-        return std::make_unique<Partitioner>(boundaries_);
+        return std::make_unique<Partitioner>(active_boundaries);
     }
-
-    /* The last key of the range that was compacted last. Only bottommost compactions use it, and
-     * they run one at a time. */
-    std::string done_key;
-
-  private:
-    mutable std::mutex lock_;
-    std::vector<std::string> boundaries_;
-    uint64_t level_bytes_ = 0; /* of the bottommost level when they were chosen */
 };
-
-void set_up_compaction(database *self) {
-    self->key_ranges = std::make_shared<KeyRanges>();
-    self->options.sst_partitioner_factory = self->key_ranges;
-    self->options.compaction_filter_factory = std::make_shared<ExpiryFilterFactory>();
-}
 
 /* ---- Running a compaction ---- */
 
-namespace {
-
-std::vector<std::string> inputs_of(const Levels &levels, const compaction *job) {
-    std::vector<std::string> all;
+std::vector<const LevelFile *> inputs_of(const Levels &levels, const compaction *job) {
+    std::vector<const LevelFile *> all;
     const auto &newest_first = levels[0].files;
     assert(job->level0_files <= newest_first.size());
     for (unsigned i = 1; i <= job->level0_files; i++)
-        all.push_back(newest_first[newest_first.size() - i].name);
+        all.push_back(&newest_first[newest_first.size() - i]);
     for (unsigned level = job->first; level < job->end; level++)
         for (const auto &file : levels[level].files)
-            all.push_back(file.name);
+            all.push_back(&file);
     return all;
 }
 
+void note_unreadable(database *self, const std::vector<std::string> &inputs,
+                     const embc_error *error) {
+    for (const auto &name : inputs) {
+        auto sst = self->files->sst_at(name);
+        if (sst && error->status != EMBC_NO_MEMORY &&
+            strstr(error->message, sst_file_path(sst.get()).text))
+            sst_file_note_read_failure(sst.get());
+    }
+}
+
 embc_status compact_files(database *self, const rocksdb::CompactionOptions &options,
-                          const std::vector<std::string> &files, const compaction *job,
+                          const std::vector<const LevelFile *> &files, unsigned level,
                           embc_error *error) {
-    TRY(checked(self, self->db->CompactFiles(options, files, int(job->output)), error));
+    std::vector<std::string> inputs, outputs;
+    inputs.reserve(files.size());
+    for (const auto *file : files)
+        inputs.push_back(file->name);
+    writes_bottommost = level == BOTTOMMOST_LEVEL;
+    rocksdb::Status status = self->db->CompactFiles(options, inputs, int(level), -1, &outputs);
+    if (checked(self, status, error) != EMBC_OK) {
+        note_unreadable(self, inputs, error);
+        return error->status;
+    }
+    for (const auto &name : outputs)
+        if (auto sst = self->files->sst_at(name); sst && writes_bottommost)
+            sst_file_note_filtered(sst.get(), active_watermarks->version);
     TRY(publish_files(self, error));
     fault_point("compaction.installed");
+    return EMBC_OK;
+}
+
+embc_status compact_ranges(database *self, const rocksdb::CompactionOptions &options,
+                           const Levels &levels, const compaction *job, embc_error *error) {
+    std::vector<KeyRange> ranges = ranges_of(levels, job->first, job->end);
+    if (job->only_key) {
+        std::string key(job->only_key->bytes, sizeof *job->only_key);
+        for (const auto &range : ranges)
+            if (range.last_key >= key)
+                return compact_files(self, options, range.files, range.output, error);
+        return EMBC_OK;
+    }
+    auto next = std::find_if(ranges.begin(), ranges.end(),
+                             [&](const auto &range) { return range.last_key > self->done_key; });
+    std::rotate(ranges.begin(), next, ranges.end());
+    uint64_t newer_bytes = 0, bytes = 0;
+    for (const auto &range : ranges) {
+        if (!range.newer_bytes && !may_expire(range, active_watermarks))
+            continue;
+        if (bytes && (newer_bytes > job->enough_bytes || bytes + range.bytes > job->most_bytes))
+            break;
+        self->done_key = range.last_key;
+        TRY(compact_files(self, options, range.files, range.output, error));
+        newer_bytes += range.newer_bytes;
+        bytes += range.bytes;
+    }
     return EMBC_OK;
 }
 
@@ -207,29 +184,27 @@ embc_status compact(database *self, const Levels &levels, const compaction *job,
     options.output_file_size_limit =
         std::clamp(bytes / OUTPUT_FILES, SMALLEST_OUTPUT_BYTES, LARGEST_OUTPUT_BYTES);
     thread_io().likely_bytes = std::min(options.output_file_size_limit, job->input_bytes);
-    if (job->level0_files)
-        return compact_files(self, options, inputs_of(levels, job), job, error);
-    uint64_t taken_bytes = 0;
-    for (const auto &range : ranges_of(levels, job->first, self->key_ranges->done_key)) {
-        /* A range with nothing newer is rewritten only if a watermark may drop rows from it. */
-        if (range.newer_bytes || active_watermarks->count)
-            TRY(compact_files(self, options, range.files, job, error));
-        self->key_ranges->done_key = range.last_key;
-        if ((taken_bytes += range.newer_bytes) > job->enough_bytes)
-            break;
-    }
-    return EMBC_OK;
+    active_boundaries.clear();
+    if (job->output != BOTTOMMOST_LEVEL)
+        active_boundaries = boundaries_of(levels);
+    return job->level0_files
+               ? compact_files(self, options, inputs_of(levels, job), job->output, error)
+               : compact_ranges(self, options, levels, job, error);
 }
 
 } // namespace
+
+void set_up_compaction(database *self) {
+    self->options.sst_partitioner_factory = std::make_shared<PartitionerFactory>();
+    self->options.compaction_filter_factory = std::make_shared<ExpiryFilterFactory>();
+}
+
 } // namespace embc
 
 embc_status database_compact(database *self, const compaction *job, const watermarks *limits,
                              progress_hook progress, embc_error *error) {
     assert(job->first >= 1 && job->output >= 1 && job->output + 1 == job->end);
-    assert(job->level0_files || job->output == BOTTOMMOST_LEVEL);
     embc::Levels levels = embc::levels_of(self);
-    self->key_ranges->update_boundaries(levels[BOTTOMMOST_LEVEL]);
     unsigned sorted_runs = job->level0_files;
     for (unsigned level = job->first; level < job->end; level++)
         sorted_runs += !levels[level].files.empty();
@@ -240,7 +215,6 @@ embc_status database_compact(database *self, const compaction *job, const waterm
     rocksdb::SetPerfLevel(rocksdb::kDisable);
     embc::thread_io().clear_error();
     embc::active_watermarks = limits;
-    embc::writes_bottommost = job->output == BOTTOMMOST_LEVEL;
     readahead_use(ahead);
     embc_status status = embc::compact(self, levels, job, error);
     readahead_use(nullptr);

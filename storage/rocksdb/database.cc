@@ -2,6 +2,7 @@
 
 #include "protocol/base/fault.h"
 #include "protocol/base/memory.h"
+#include "protocol/base/util.h"
 #include "storage/io/readahead.h"
 #include "storage/rocksdb/options.h"
 #include "storage/sst/point_reader.h"
@@ -163,6 +164,30 @@ bool capture_file(database *self, const std::string &name, uint64_t manifest_byt
     return data != nullptr;
 }
 
+/* Returns false if a compaction has deleted a file meanwhile. */
+bool try_listing(database *self, embc::Levels *levels) {
+    rocksdb::ColumnFamilyMetaData all;
+    self->db->GetColumnFamilyMetaData(&all);
+    levels->assign(all.levels.size(), {});
+    for (const auto &level : all.levels) {
+        for (const auto &file : level.files) {
+            if (self->files->in_memory(file.name))
+                continue;
+            auto sst = self->files->sst_at(file.name);
+            if (!sst)
+                return false;
+            sst_metadata metadata = sst_file_metadata(sst.get());
+            sst_notes notes = sst_file_notes(sst.get());
+            (*levels)[level.level].size += metadata.size;
+            (*levels)[level.level].files.push_back(
+                {file.name, file.smallestkey, file.largestkey, unsigned(level.level), metadata.id,
+                 metadata.size, notes,
+                 notes.read_failures && notes.avoid_until_ns > monotonic_ns()});
+        }
+    }
+    return true;
+}
+
 /* Lists the files by sorted run, newest first, and keeps a reference to each in `references`.
  * Returns false if a compaction has deleted one of them meanwhile; the caller then tries again. */
 bool list_files(database *self, std::vector<listed_sst> &files,
@@ -178,8 +203,8 @@ bool list_files(database *self, std::vector<listed_sst> &files,
                 references.emplace_back(self->files->sst_at(file.name)).get(), runs - 1, {}, {}};
             if (!listed.sst)
                 return false;
-            file.smallestkey.copy(listed.first.bytes, sizeof listed.first);
-            file.largestkey.copy(listed.last.bytes, sizeof listed.last);
+            file.first_key.copy(listed.first.bytes, sizeof listed.first);
+            file.last_key.copy(listed.last.bytes, sizeof listed.last);
             files.push_back(listed);
         }
     }
@@ -195,15 +220,9 @@ embc_status after_reading(database *self, const Status &status, embc_error *erro
 } // namespace
 
 embc::Levels embc::levels_of(database *self) {
-    rocksdb::ColumnFamilyMetaData all;
-    self->db->GetColumnFamilyMetaData(&all);
-    Levels levels(all.levels.size());
-    for (const auto &level : all.levels)
-        for (const auto &file : level.files)
-            if (level.level || !self->files->in_memory(file.name)) {
-                levels[level.level].files.push_back(file);
-                levels[level.level].size += file.size;
-            }
+    Levels levels;
+    while (!try_listing(self, &levels)) {
+    }
     return levels;
 }
 
@@ -299,13 +318,6 @@ embc_status database_add_file(database *self, size_t count, uint64_t bytes,
     return result;
 }
 
-void database_level_sizes(database *self, level_sizes *out) {
-    embc::Levels levels = embc::levels_of(self);
-    out->level0_files = levels[0].files.size();
-    for (unsigned level = 0; level < LEVEL_COUNT; level++)
-        out->bytes[level] = levels[level].size;
-}
-
 /* A cursor holds a block and a piece of the block index for each sorted run. */
 uint64_t database_memory_bound(database *self) {
     constexpr uint64_t EMPTY_BYTES = 512 << 10, RUN_BYTES = 128 << 10, FILE_BYTES = 2 << 10;
@@ -340,10 +352,11 @@ embc_status database_cursor_open(database *self, progress_hook progress, databas
     return EMBC_OK;
 }
 
-embc_status database_cursor_seek(database_cursor *cursor, uint32_t table, embc_error *error) {
+embc_status database_cursor_seek(database_cursor *cursor, uint32_t table, uint64_t key,
+                                 embc_error *error) {
     thread_io().clear_error();
     readahead_use(cursor->ahead);
-    cursor->rows->Seek(slice_of(entry_key_of(table, 0)));
+    cursor->rows->Seek(slice_of(entry_key_of(table, key)));
     readahead_use(nullptr);
     cursor->table = table;
     cursor->returned = false;

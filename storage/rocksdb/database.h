@@ -8,8 +8,8 @@
 #define EMBC_STORAGE_ROCKSDB_DATABASE_H
 
 #include "storage/io/progress.h"
-#include "storage/rocksdb/levels.h"
 #include "storage/rocksdb/live_files.h"
+#include "storage/rocksdb/survey.h"
 #include "storage/rocksdb/watermarks.h"
 #include "storage/sst/row.h"
 
@@ -40,13 +40,17 @@ embc_status database_add_file(struct database *, size_t count, uint64_t bytes,
                               struct sst_file **, embc_error *);
 
 void database_level_sizes(struct database *, struct level_sizes *);
+/* Free the survey even after a failure. */
+embc_status database_survey(struct database *, const struct watermarks *, struct survey *,
+                            embc_error *);
 /* The most RAM that it takes as it is, with one cursor but without readahead. */
 uint64_t database_memory_bound(struct database *);
 /* RocksDB's estimate of the disk space that a table's rows take. */
 uint64_t database_table_bytes(struct database *, uint32_t table);
 
 /* Runs a compaction. It drops overwritten rows and the rows of dropped tables, and if it writes the
- * bottommost level, all rows below their table's watermark. */
+ * bottommost level, all rows below their table's watermark. A file that it cannot read is noted,
+ * and avoided for a while. */
 embc_status database_compact(struct database *, const struct compaction *,
                              const struct watermarks *, struct progress_hook, embc_error *);
 
@@ -54,7 +58,8 @@ embc_status database_compact(struct database *, const struct compaction *,
  * one thread at a time may use it. */
 embc_status database_cursor_open(struct database *, struct progress_hook, struct database_cursor **,
                                  embc_error *);
-embc_status database_cursor_seek(struct database_cursor *, uint32_t table, embc_error *);
+embc_status database_cursor_seek(struct database_cursor *, uint32_t table, uint64_t key,
+                                 embc_error *);
 embc_status database_cursor_next(struct database_cursor *, struct stored_row *, embc_error *);
 void database_cursor_close(struct database_cursor *);
 

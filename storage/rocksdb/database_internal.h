@@ -1,4 +1,4 @@
-/* What database.cc and compaction.cc share (C++ only). */
+/* What the files that work on a database share (C++ only). */
 #ifndef EMBC_STORAGE_ROCKSDB_DATABASE_INTERNAL_H
 #define EMBC_STORAGE_ROCKSDB_DATABASE_INTERNAL_H
 
@@ -10,17 +10,13 @@
 
 #include <mutex>
 
-namespace embc {
-class KeyRanges;
-}
-
 /* Members are destroyed from the last to the first, so `db` goes before what it uses. */
 struct database {
     sst_registry *registry;
     point_reader *reader;    /* or null */
     std::mutex publish_lock; /* keeps an older list of files from replacing a newer one */
     std::shared_ptr<embc::FileSystem> files;
-    std::shared_ptr<embc::KeyRanges> key_ranges;
+    std::string done_key; /* ends the range that a bottommost compaction took last */
     std::unique_ptr<rocksdb::Env> env;
     rocksdb::Options options;
     std::unique_ptr<rocksdb::DB> db;
@@ -28,8 +24,17 @@ struct database {
 
 namespace embc {
 
+/* It holds no reference, so that a compaction's inputs can go while it is in use. */
+struct LevelFile {
+    std::string name, first_key, last_key;
+    unsigned level;
+    uint64_t id, size; /* on disk, with its hash index */
+    sst_notes notes;
+    bool avoided; /* compactions go round it at present */
+};
+
 struct Level {
-    std::vector<rocksdb::SstFileMetaData> files; /* in level 0 the newest first, else by key */
+    std::vector<LevelFile> files; /* in level 0 the newest first, else by key */
     uint64_t size = 0;
 };
 using Levels = std::vector<Level>;
@@ -48,7 +53,7 @@ embc_status checked(database *, const rocksdb::Status &, embc_error *);
  * earlier files, to which the point reader has references. */
 embc_status publish_files(database *, embc_error *);
 
-/* Makes `key_ranges`, and adds it and the compaction filter to `options`. */
+/* Adds the partitioner and the compaction filter to `options`. */
 void set_up_compaction(database *);
 
 } // namespace embc

@@ -3,6 +3,7 @@
 #include "protocol/base/memory.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 bool live_files_add(struct live_files *files, struct sst_file *sst, uint64_t number) {
     struct live_file *items = memory_resize(files->items, files->count + 1, sizeof *items);
@@ -11,6 +12,17 @@ bool live_files_add(struct live_files *files, struct sst_file *sst, uint64_t num
     items[files->count++] = (struct live_file){sst_file_ref(sst), number};
     files->items = items;
     return true;
+}
+
+bool live_files_copy(struct live_files *to, const struct live_files *from) {
+    *to = (struct live_files){.manifest = {memory_new(from->manifest.size, 1), from->manifest.size},
+                              .manifest_number = from->manifest_number};
+    bool copied = to->manifest.data != NULL;
+    if (copied && from->manifest.size)
+        memcpy(to->manifest.data, from->manifest.data, from->manifest.size);
+    for (size_t i = 0; i < from->count && copied; i++)
+        copied = live_files_add(to, from->items[i].sst, from->items[i].number);
+    return copied;
 }
 
 uint64_t live_files_bytes(const struct live_files *files) {

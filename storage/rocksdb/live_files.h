@@ -28,6 +28,8 @@ struct live_files {
 
 /* Takes a reference of its own. Returns false when out of memory. */
 bool live_files_add(struct live_files *, struct sst_file *, uint64_t number);
+/* Returns false when out of memory. Free `to` even then. */
+bool live_files_copy(struct live_files *to, const struct live_files *from);
 /* The total size of the SST files. */
 uint64_t live_files_bytes(const struct live_files *);
 /* Drops the references; see sst_file_unref() for the locks that must not be held. */

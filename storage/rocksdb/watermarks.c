@@ -1,7 +1,6 @@
 #include "storage/rocksdb/watermarks.h"
 
 #include "protocol/base/memory.h"
-#include "protocol/base/util.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -26,7 +25,14 @@ uint64_t watermarks_get(const struct watermarks *watermarks, uint32_t table) {
                : 0;
 }
 
+bool watermarks_cover(const struct watermarks *watermarks, uint32_t first, uint32_t last) {
+    size_t at = place_of(watermarks, first);
+    return at < watermarks->count && watermarks->items[at].table <= last;
+}
+
 bool watermarks_raise(struct watermarks *watermarks, uint32_t table, uint64_t stamp) {
+    if (stamp <= watermarks_get(watermarks, table))
+        return true;
     size_t at = place_of(watermarks, table);
     if (at == watermarks->count || watermarks->items[at].table != table) {
         struct table_watermark *items =
@@ -37,12 +43,13 @@ bool watermarks_raise(struct watermarks *watermarks, uint32_t table, uint64_t st
         items[at] = (struct table_watermark){table, 0};
         watermarks->items = items;
     }
-    watermarks->items[at].stamp = max_u64(watermarks->items[at].stamp, stamp);
+    watermarks->items[at].stamp = stamp;
+    watermarks->version++;
     return true;
 }
 
 bool watermarks_copy(struct watermarks *to, const struct watermarks *from) {
-    *to = (struct watermarks){memory_new(from->count, sizeof *from->items), 0};
+    *to = (struct watermarks){memory_new(from->count, sizeof *from->items), 0, from->version};
     if (to->items && from->count)
         memcpy(to->items, from->items, (to->count = from->count) * sizeof *from->items);
     return to->items != NULL;

@@ -24,9 +24,12 @@ struct table_watermark {
 struct watermarks {
     struct table_watermark *items; /* sorted by table */
     size_t count;
+    uint64_t version; /* rises with each change; it is not stored */
 };
 
 uint64_t watermarks_get(const struct watermarks *, uint32_t table);
+/* Whether any table from `first` to `last` has a watermark. */
+bool watermarks_cover(const struct watermarks *, uint32_t first, uint32_t last);
 /* These two return false when out of memory. A watermark is never lowered. */
 bool watermarks_raise(struct watermarks *, uint32_t table, uint64_t stamp);
 bool watermarks_copy(struct watermarks *to, const struct watermarks *from);

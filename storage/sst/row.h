@@ -6,14 +6,19 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+enum { MOST_ROW_BYTES = 48 << 10 };
+
 /* A row that is written, or that a scan gives. */
 struct stored_row {
     uint32_t table; /* from 1 */
-    uint32_t size;  /* the same for all rows of a table; 48 KiB at most */
+    uint32_t size;  /* the same for all rows of a table */
     uint64_t key;
     uint64_t stamp;
     const void *bytes;
 };
+
+/* About what a row takes on disk besides its own bytes, its share of the hash index included. */
+enum { ROW_OVERHEAD_BYTES = 52 };
 
 /* A request for one row. */
 struct row_read {

@@ -21,7 +21,7 @@ struct sst_file {
     struct sst_registry *registry;
     struct sst_metadata metadata; /* the size is 0 until the file is finished */
     uint64_t references;          /* under the registry's lock */
-    bool durable;
+    struct sst_notes notes;       /* likewise */
     LIST_ENTRY(sst_file) bucket;
 };
 
@@ -90,17 +90,19 @@ static void recycle_orphan(struct sst_registry *registry, const char *path) {
     fault_point("open.sweeping");
 }
 
-void sst_registry_sweep(struct sst_registry *registry, const struct listing *listing,
-                        bool keep_orphans) {
+/* 0 if the name is not that of an SST file. */
+static uint64_t id_in(const struct sst_registry *registry, const char *name) {
+    uint64_t id = strtoull(name, NULL, 10);
+    struct path path = path_of("%s/%s", registry->directory, name);
+    return strcmp(path.text, path_for(registry, id).text) == 0 ? id : 0;
+}
+
+void sst_registry_sweep(struct sst_registry *registry, const struct listing *listing) {
     for (int i = 0; i < listing->count; i++) {
-        const char *name = listing->entries[i]->d_name;
-        uint64_t id = strtoull(name, NULL, 10);
-        struct path path = path_of("%s/%s", registry->directory, name);
-        if (strcmp(path.text, path_for(registry, id).text) != 0)
-            continue;
+        uint64_t id = id_in(registry, listing->entries[i]->d_name);
         registry->last_id = max_u64(registry->last_id, id);
-        if (!keep_orphans && !find(registry, id))
-            recycle_orphan(registry, path.text);
+        if (id && !find(registry, id))
+            recycle_orphan(registry, path_for(registry, id).text);
     }
     registry->deleting = true;
 }
@@ -137,9 +139,10 @@ static struct sst_file *add(struct sst_registry *registry, struct sst_metadata m
     if (!file)
         return NULL;
     *file = (struct sst_file){
-        .registry = registry, .metadata = metadata, .references = 1, .durable = durable};
+        .registry = registry, .metadata = metadata, .references = 1, .notes.durable = durable};
     LIST_INSERT_HEAD(&registry->buckets[metadata.id % BUCKETS], file, bucket);
     registry->last_id = max_u64(registry->last_id, metadata.id);
+    registry->usage.files++;
     count_bytes(&registry->usage, metadata.size);
     return file;
 }
@@ -162,8 +165,23 @@ struct sst_file *sst_file_find(struct sst_registry *registry, struct sst_metadat
         file->references++;
     else
         file = add(registry, metadata, true);
+    if (file && !file->metadata.table_bytes && metadata.table_bytes) { /* see sst_file_named() */
+        registry->usage.referenced_bytes += metadata.size - file->metadata.size;
+        file->metadata = metadata;
+    }
     pthread_mutex_unlock(&registry->lock);
     return file;
+}
+
+embc_status sst_file_named(struct sst_registry *registry, const char *name, struct sst_file **file,
+                           embc_error *error) {
+    struct sst_metadata metadata = {.id = id_in(registry, name)};
+    *file = NULL;
+    if (!metadata.id)
+        return EMBC_OK;
+    metadata.size = disk_usage(path_for(registry, metadata.id).text);
+    *file = sst_file_find(registry, metadata);
+    return *file ? EMBC_OK : FAIL_NO_MEMORY(error, "the list of SST files");
 }
 
 struct sst_file *sst_file_ref(struct sst_file *file) {
@@ -183,6 +201,7 @@ void sst_file_unref(struct sst_file *file) {
     bool last = --file->references == 0;
     if (last) {
         LIST_REMOVE(file, bucket);
+        registry->usage.files--;
         registry->usage.referenced_bytes -= file->metadata.size;
     }
     pthread_mutex_unlock(&registry->lock);
@@ -225,9 +244,30 @@ void sst_file_set_metadata(struct sst_file *file, struct sst_metadata metadata) 
         registry->on_garbage(registry->context);
 }
 
-embc_status sst_file_sync(struct sst_file *file, embc_error *error) {
-    if (!file->durable)
-        TRY(disk_sync(sst_file_path(file).text, "sync-sst", error));
-    file->durable = true;
-    return EMBC_OK;
+struct sst_notes sst_file_notes(const struct sst_file *file) {
+    pthread_mutex_lock(&file->registry->lock);
+    struct sst_notes notes = file->notes;
+    pthread_mutex_unlock(&file->registry->lock);
+    return notes;
+}
+
+void sst_file_note_sync(struct sst_file *file, bool worked) {
+    pthread_mutex_lock(&file->registry->lock);
+    file->notes.durable = worked;
+    file->notes.sync_failed = !worked;
+    pthread_mutex_unlock(&file->registry->lock);
+}
+
+void sst_file_note_filtered(struct sst_file *file, uint64_t version) {
+    pthread_mutex_lock(&file->registry->lock);
+    file->notes.filtered_at = version;
+    pthread_mutex_unlock(&file->registry->lock);
+}
+
+/* The pause doubles from a second to about a quarter of an hour. */
+void sst_file_note_read_failure(struct sst_file *file) {
+    pthread_mutex_lock(&file->registry->lock);
+    uint64_t pause_ns = UINT64_C(1000000000) << min_u64(file->notes.read_failures++, 10);
+    file->notes.avoid_until_ns = monotonic_ns() + pause_ns;
+    pthread_mutex_unlock(&file->registry->lock);
 }

@@ -41,9 +41,9 @@ struct sst_registry *sst_registry_create(struct io *, const char *directory,
 void sst_registry_destroy(struct sst_registry *);
 
 /* Call this once the commit and the snapshots have their references. Each SST file in the listing
- * that has none goes to the recycler as an orphan, unless `keep_orphans` is set. Before this call
- * no file is ever deleted, and none may be created. */
-void sst_registry_sweep(struct sst_registry *, const struct listing *, bool keep_orphans);
+ * that has none goes to the recycler as an orphan. Before this call no file is ever deleted, and
+ * none may be created. */
+void sst_registry_sweep(struct sst_registry *, const struct listing *);
 /* From now on, a file stays on disk when its last reference goes. This is for closing a model. */
 void sst_registry_keep_files(struct sst_registry *);
 
@@ -51,7 +51,8 @@ struct io *sst_registry_io(const struct sst_registry *);
 struct recycler *sst_registry_recycler(const struct sst_registry *);
 
 struct sst_usage {
-    uint64_t referenced_bytes; /* in files that have a reference */
+    uint64_t files;            /* that have a reference */
+    uint64_t referenced_bytes; /* in those */
     uint64_t peak_bytes;       /* the most of that since the model was opened */
 };
 struct sst_usage sst_registry_usage(struct sst_registry *);
@@ -64,6 +65,11 @@ struct sst_usage sst_registry_usage(struct sst_registry *);
 struct sst_file *sst_file_new(struct sst_registry *, uint64_t likely_bytes);
 struct sst_file *sst_file_find(struct sst_registry *, struct sst_metadata);
 
+/* Gives a new reference to the file of this name in the directory, or NULL if it is no SST file.
+ * It only keeps the file: nothing may read it until a commit manifest has listed it. */
+embc_status sst_file_named(struct sst_registry *, const char *name, struct sst_file **,
+                           embc_error *);
+
 struct sst_file *sst_file_ref(struct sst_file *);
 /* Takes NULL too. It may call `on_garbage`, so the caller must hold no lock that that takes. */
 void sst_file_unref(struct sst_file *);
@@ -74,8 +80,20 @@ struct sst_metadata sst_file_metadata(const struct sst_file *);
 /* Records all but the id of a new file, once it is written and before other threads see it. */
 void sst_file_set_metadata(struct sst_file *, struct sst_metadata);
 
-/* Makes its contents durable, but not its directory entry. Only one thread at a time may call. */
-embc_status sst_file_sync(struct sst_file *, embc_error *);
+/* What is known of a file only in memory. */
+struct sst_notes {
+    /* For sst_sync(), which one thread at a time calls. */
+    bool durable, sync_failed;
+    /* The version of the watermarks at which a bottommost compaction wrote it, or 0. */
+    uint64_t filtered_at;
+    /* After a compaction has failed to read it, others leave it alone until `avoid_until_ns`. */
+    uint64_t avoid_until_ns;
+    unsigned read_failures;
+};
+struct sst_notes sst_file_notes(const struct sst_file *);
+void sst_file_note_sync(struct sst_file *, bool worked);
+void sst_file_note_filtered(struct sst_file *, uint64_t version);
+void sst_file_note_read_failure(struct sst_file *);
 
 #ifdef __cplusplus
 }

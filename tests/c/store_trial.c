@@ -66,7 +66,7 @@ static void wake(void *room) {
 }
 
 embc_status store_trial_open(struct store_trial *trial) {
-    struct storage_options options = {trial->folder, 256 * KIB, 64 * KIB, wake, &trial->room};
+    struct storage_options options = {trial->folder, 256 * KIB, 64 * KIB, wake, &trial->room, NULL};
     if (!trial->storage)
         TRY(storage_open(&options, &trial->storage, &trial->error));
     struct store_opening opening = {.name = "m", .create = true};

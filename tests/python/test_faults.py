@@ -3,13 +3,12 @@
 import itertools
 import os
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
 
 import embcache
-from harness import builds
+from harness import builds, disks
 from harness.daemon import Daemon, StartFailed, wait_until
 from harness.ledger import History, Job
 
@@ -149,20 +148,12 @@ def test_a_failing_disk_loses_no_update_and_the_daemon_carries_on(make_daemon, t
 
 @pytest.fixture
 def small_disk(tmp_path):
-    """A real file system of 32 MiB, mounted where only its holder's /proc entry reaches it."""
-    script = 'mount -t tmpfs -o size=32m none "$0" && echo mounted && exec cat'
-    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, tmp_path]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        if not holder.stdout.readline():
-            pytest.skip("this machine allows no private mounts")
-        yield Path(f"/proc/{holder.pid}/root{tmp_path}")
+    with disks.small_disk(tmp_path / "disk", 32 * 2**20) as disk:
+        yield disk
 
 
 def fill(disk):
-    with (disk / "filler").open("ab", buffering=0) as filler:
-        with pytest.raises(OSError, match="No space left"):
-            while True:
-                filler.write(bytes(2**20))
+    disks.take(disk / "filler")
 
 
 def train_until_full(trainer, disk):
@@ -190,7 +181,7 @@ def test_a_full_disk_loses_no_update_and_a_later_commit_is_whole(small_disk, mak
         trainer.history.check(trainer.client)
     trainer.client.commit()
     trainer.crash_and_check(trainer.history)
-    assert "writing rows works again" in daemon.log
+    assert not trainer.client.stats()["storage_failing"]
 
 
 def test_a_model_opens_on_a_full_disk_so_that_space_can_be_freed(small_disk, make_daemon):

@@ -11,20 +11,11 @@ import pytest
 
 from harness import forbid, kept_store
 from harness.daemon import StartFailed, wait_until
+from harness.disks import disk_bytes
 from harness.ledger import History, Job
 from harness.training import counting_table, counts, train
 
 SMALL = {"cache.size": "1MiB"}
-
-
-def disk_bytes(folder):
-    total = 0
-    for path in folder.rglob("*"):
-        try:
-            total += path.stat().st_size
-        except FileNotFoundError:
-            pass
-    return total
 
 
 def bytes_through_plain_calls(daemon):

@@ -1,0 +1,88 @@
+/* Reserving room for rows, and putting them. */
+#include "storage/store.h"
+
+#include "protocol/base/util.h"
+
+static uint64_t checkpoint_of(const struct store *store, const struct store_write *write) {
+    return write->for_checkpoint ? store->checkpoint.number : 0;
+}
+
+/* Rows in the buffer count for more than they will take on disk, and only there can they be
+ * compacted. Ordinary ones stay during a checkpoint, since writing them would have it captured. */
+static void seal_for_space(struct store *store, bool for_checkpoint) {
+    if (for_checkpoint)
+        writeback_seal_checkpoint(store->storage->buffer, &store->backlog);
+    if (!store->checkpoint.number || (for_checkpoint && space_pressure(store) == SPACE_EXHAUSTED &&
+                                      STAILQ_EMPTY(&store->backlog.sealed)))
+        writeback_seal(store->storage->buffer, &store->backlog);
+}
+
+static uint32_t reserve_pages(struct store *store, const struct store_write *write,
+                              uint32_t pages) {
+    bool for_checkpoint = checkpoint_of(store, write) != 0;
+    if (retry_is_failing(&store->writing) || (!for_checkpoint && compactor_holds_puts(store)))
+        return 0;
+    uint32_t room = space_room_pages(store, for_checkpoint);
+    if (!room && !store->backlog.reserved_pages)
+        seal_for_space(store, for_checkpoint);
+    return writeback_reserve(store->storage->buffer, &store->backlog,
+                             (uint32_t)min_u64(pages, room), write->background);
+}
+
+bool store_reserve(struct store *store, struct store_write *write) {
+    struct storage *storage = store->storage;
+    uint32_t page_rows = writeback_page_rows(write->largest_size);
+    pthread_mutex_lock(&storage->lock);
+    uint64_t sealed = store->backlog.sealed_count;
+    write->private_pages =
+        reserve_pages(store, write, (uint32_t)divide_up(write->count, page_rows));
+    if (!write->private_pages)
+        storage->refused = true;
+    if (sealed != store->backlog.sealed_count ||
+        (write->private_pages && space_pressure(store) > store->reclaim.idle_pressure))
+        storage_announce(storage);
+    pthread_mutex_unlock(&storage->lock);
+    write->count = (uint32_t)min_u64(write->count, (uint64_t)write->private_pages * page_rows);
+    return write->count > 0;
+}
+
+static void put_page(struct store *store, const struct stored_row *rows, uint64_t count,
+                     uint64_t checkpoint) {
+    struct writeback *buffer = store->storage->buffer;
+    struct backlog *backlog = &store->backlog;
+    bool sealed = false;
+    uint64_t bytes = 0;
+    writeback_unreserve(buffer, backlog, 1);
+    for (uint64_t i = 0; i < count; i++) {
+        sealed |= writeback_put(buffer, backlog, &rows[i], checkpoint);
+        bytes += sizeof *rows + rows[i].size;
+    }
+    if (checkpoint)
+        store->checkpoint.put_bytes += bytes;
+    for (int kind = 0; !checkpoint && kind < COMPACTION_KINDS; kind++)
+        store->compactions[kind].put_bytes += bytes;
+    const struct write_batch *open = checkpoint ? backlog->open_for_checkpoint : backlog->open;
+    if (open && open->pages >= space_most_batch_pages(store)) {
+        (checkpoint ? writeback_seal_checkpoint : writeback_seal)(buffer, backlog);
+        sealed = true;
+    }
+    if (sealed)
+        storage_announce(store->storage);
+}
+
+/* A page's worth of rows goes in at a time, so it takes one of the reserved pages at most, and
+ * readers do not wait long for the lock. */
+void store_put(struct store *store, const struct store_write *write,
+               const struct stored_row *rows) {
+    struct storage *storage = store->storage;
+    uint32_t page_rows = writeback_page_rows(write->largest_size);
+    for (uint64_t page = 0, done = 0; page < write->private_pages; page++) {
+        uint64_t count = min_u64(write->count - done, page_rows);
+        pthread_mutex_lock(&storage->lock);
+        put_page(store, count ? rows + done : NULL, count, checkpoint_of(store, write));
+        pthread_mutex_unlock(&storage->lock);
+        done += count;
+    }
+    if (write->private_pages)
+        storage_wake_refused(storage);
+}
