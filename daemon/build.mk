@@ -18,9 +18,10 @@ $(OBJ)/build_info.h: always
 $(OBJ)/daemon/main.o: $(OBJ)/build_info.h
 $(OBJ)/daemon/main.o: FILE_FLAGS += -iquote $(OBJ)
 
-$(OUT)/libcore.a: $(CORE_OBJECTS)
+# With or without CUDA, it has other members, and those may all be older than it.
+$(OUT)/libcore.a: $(CORE_OBJECTS) $(OBJ)/build_info.h
 	@rm -f $@
-	$(AR) rcsT $@ $^
+	$(AR) rcsT $@ $(filter %.o,$^)
 
 $(OUT)/embcached: $(OBJ)/daemon/main.o $(OUT)/libcore.a
 	$(CXX) $(ALL_LDFLAGS) $^ $(CORE_LIBS) -o $@

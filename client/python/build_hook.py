@@ -144,7 +144,8 @@ class NativeHook(BuildHookInterface[BuilderConfig]):
                 self._include(path, f"share/{path.name}")
         staged = [self._stage(out / name, conda) for name in names]
         if conda:
-            self._bundle(staged, conda, with_cuda=(out / "obj/kernels/cuda/kernels.o").exists())
+            version_text = subprocess.check_output([out / "embcached", "--version"], text=True)
+            self._bundle(staged, conda, with_cuda="CUDA none" not in version_text)
         system = "manylinux_{}_{}".format(*GLIBC) if conda else "linux"
         build_data.update(pure_python=False, tag=f"py3-none-{system}_{platform.machine()}")
 
