@@ -13,8 +13,10 @@ demo:
 	@$(MAKE) --silent $(OUT)/embcached $(OUT)/demo
 	@client/examples/demo/run $(OUT)
 
-# What `make test` only samples: every job under torchrun, more kills, and torch.compile's Inductor.
+# What `make test` only samples: every job under torchrun, more kills, torch.compile's Inductor,
+# and TorchRec and the other frameworks on 1 to 3 ranks.
 .PHONY: test-jobs
 test-jobs:
 	@configs/setup test torch
-	EMBCACHE_TEST_FULL=1 .venv/bin/python -m pytest -q $(patsubst %,tests/python/test_torch_%.py,jobs loops)
+	EMBCACHE_TEST_FULL=1 .venv/bin/python -m pytest -q \
+		$(patsubst %,tests/python/test_torch_%.py,jobs loops sharder frameworks warm_start)

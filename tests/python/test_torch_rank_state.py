@@ -6,22 +6,37 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as checkpoint
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 
 import embcache
 from embcache.torch import (
     Checkpoints,
+    Combined,
     EmbeddingBag,
     EmbeddingCollection,
     Optimizer,
     TableConfig,
+    clip_grad_norm_,
     convert,
     dense_parameters,
     snapshot_on_save,
 )
 from harness.ranks import run_ranks
-from harness.twins import DIM, ROWS, Trainer, assert_same, declare, loss_of, rows_of
+from harness.twins import (
+    DIM,
+    FLOOR,
+    ROWS,
+    Trainer,
+    assert_close,
+    assert_same,
+    declare,
+    keys_for,
+    loss_of,
+    rows_of,
+)
 
 
 def connect(socket, job):
@@ -53,6 +68,43 @@ def resume_under_fsdp2(socket, folder):
         t, checkpoints = job(width)
         checkpoints.restore()
         assert_same(t.train(own_seeds(3)), expected)
+
+
+def port_to_fsdp2(socket, folder):
+    def job(client):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.EmbeddingBag(ROWS, DIM), nn.Linear(DIM, 3))
+        if client:
+            snapshot_on_save(convert(model, client))
+        mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
+        tables = set(model.parameters()) - set(dense_parameters(model))
+        fully_shard(model, mesh=mesh, ignored_params=tables)
+        dense = torch.optim.Adagrad(dense_parameters(model), 0.1, eps=FLOOR)
+        return model, Combined(dense, Optimizer(model, 0.1, eps=FLOOR)) if client else dense
+
+    def train(model, optimizer, first):
+        seen = []
+        for seed in own_seeds(first):
+            optimizer.zero_grad()
+            (loss := loss_of(model(keys_for(seed)))).backward()
+            seen += [loss.detach(), clip_grad_norm_(model, 0.5)]
+            optimizer.step()
+        return seen
+
+    ours, theirs = job(connect(socket, "ported")), job(None)
+    assert_close(train(*ours, 0), train(*theirs, 0), 1e-4)
+    checkpoint.save(dict(zip("mo", get_state_dict(*ours))), checkpoint_id=folder / "ported")
+    expected = train(*ours, 3)
+    ours = job(connect(socket, "ported"))
+    checkpoint.load(
+        state := dict(zip("mo", get_state_dict(*ours))), checkpoint_id=folder / "ported"
+    )
+    set_state_dict(*ours, model_state_dict=state["m"], optim_state_dict=state["o"])
+    assert_same(train(*ours, 3), expected)
+
+
+def test_converted_model_under_fsdp2_clips_as_the_plain_one_and_resumes(daemon, tmp_path):
+    run_ranks(2, port_to_fsdp2, daemon.socket, tmp_path)
 
 
 def test_job_under_fsdp2_repeats_its_losses_on_every_rank(daemon, tmp_path):

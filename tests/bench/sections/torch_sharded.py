@@ -1,9 +1,10 @@
 """The "hot" workload on 2 ranks over gloo, beside TorchRec's sharded EmbeddingBagCollection.
 
-Each rank takes half of every batch and has half the threads, and ours has its own daemon. Both
-sides use row-wise Adagrad and take the same KeyedJaggedTensor. TorchRec runs fused and without
-bounds checks. The target is against its fastest plan, whole tables on each rank. Its plan by rows
-spreads a table as we do. Bytes are those that the ranks' TCP sockets received.
+Each rank takes half of every batch and has half the threads, and ours has its own daemon. All take
+the same KeyedJaggedTensor through DistributedModelParallel, and we use row-wise Adagrad. TorchRec
+runs fused and without bounds checks, with whole tables on each rank and by rows. The target is
+against the fastest of its plans, with row-wise Adagrad or with SGD, which is far faster on some
+CPUs. Bytes are those that the ranks' TCP sockets received.
 """
 
 import contextlib
@@ -14,7 +15,7 @@ import socket
 import struct
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,8 +25,8 @@ import bench.fbgemm  # noqa: F401
 import embcache
 from bench.report import Report, alternate
 from bench.trainer import EPS, FILL_KEYS, LR, row_bytes
-from bench.workload import HOT, THREADS, Keys, Shape
-from embcache.torch import EmbeddingBagCollection, Optimizer, shard_of
+from bench.workload import HOT, THREADS, Shape
+from embcache.torch import shard_of
 from harness.daemon import Daemon
 from harness.ranks import run_ranks
 
@@ -34,10 +35,23 @@ RANK_THREADS = max(THREADS // RANKS, 1)
 STEPS = 12  # in a round
 CHECKED_STEPS = 4
 TOLERANCE = 1e-4
-PEERS = {"TorchRec": False, "TorchRec by rows": True}
 BYTES_RECEIVED = struct.Struct("128xQ")  # in struct tcp_info
 
 Step = Callable[[Any], torch.Tensor]
+
+
+class Way(NamedTuple):
+    by_rows: bool
+    sgd: bool = False
+
+
+OURS = {"ours": Way(False), "ours by rows": Way(True)}
+PEERS = {
+    "TorchRec": Way(False),
+    "TorchRec with SGD": Way(False, sgd=True),
+    "TorchRec by rows": Way(True),
+    "TorchRec by rows with SGD": Way(True, sgd=True),
+}
 
 
 def tcp_bytes() -> int:
@@ -53,25 +67,33 @@ def tcp_bytes() -> int:
     return total
 
 
-def our_tables(client: embcache.Client, shape: Shape) -> list[embcache.Table]:
+def fill(tables: list[embcache.Table], shape: Shape, by_rows: bool) -> None:
     """All of this rank's rows exist, in the cache, which is filled as in the other sections."""
-    tables = [client.table(f"t{i}", shape.dim, "rowwise_adagrad") for i in range(shape.tables)]
-    arrivals = shape.arrival_order()
-    owned = arrivals[shard_of(arrivals, RANKS) == dist.get_rank()]
+    rank, owned = dist.get_rank(), shape.arrival_order()
+    if by_rows:
+        owned = owned[shard_of(owned, RANKS) == rank]
     zeros = [np.zeros((1, shape.dim), np.float32)] * shape.tables
-    for keys in np.array_split(owned, -(-shape.tables * len(owned) // FILL_KEYS)):
-        bags = [embcache.Feature(table, keys, np.array([0, len(keys)])) for table in tables]
-        client.step([(client.lookup(bags), zeros)], lr=0.0)
-    return tables
+    for keys in np.array_split(owned, -(-shape.tables * shape.rows // RANKS // FILL_KEYS)):
+        parts = [
+            keys if by_rows or owner(i, shape) == rank else keys[:0] for i in range(len(tables))
+        ]
+        bags = [embcache.Feature(t, own, np.array([0, len(own)])) for t, own in zip(tables, parts)]
+        tables[0].client.step([(tables[0].client.lookup(bags), zeros)], lr=0.0)
 
 
-def torchrec_collection(shape: Shape, names: list[str], by_rows: bool) -> Any:
+def owner(table: int, shape: Shape) -> int:
+    return table * RANKS // shape.tables
+
+
+def collection(shape: Shape, names: list[str], way: Way, client: embcache.Client | None) -> Any:
     import torchrec
     from fbgemm_gpu.split_embedding_configs import EmbOptimType
     from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
     from torchrec.distributed import DistributedModelParallel, sharding_plan
     from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
     from torchrec.distributed.types import ShardingPlan
+
+    from embcache.torchrec import Sharder
 
     configs = [
         torchrec.EmbeddingBagConfig(
@@ -80,24 +102,24 @@ def torchrec_collection(shape: Shape, names: list[str], by_rows: bool) -> Any:
         for name in names
     ]
     whole = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
-    sharder = EmbeddingBagCollectionSharder(
-        fused_params={
-            "optimizer": EmbOptimType.EXACT_ROWWISE_ADAGRAD,
-            "learning_rate": LR,
-            "eps": EPS,
-            "stochastic_rounding": False,
-            "bounds_check_mode": BoundsCheckMode.NONE,
-        }
-    )
+    fused = {
+        "optimizer": EmbOptimType.EXACT_SGD if way.sgd else EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+        "learning_rate": LR,
+        "eps": EPS,
+        "stochastic_rounding": False,
+        "bounds_check_mode": BoundsCheckMode.NONE,
+    }
+    theirs = EmbeddingBagCollectionSharder(fused_params=fused)
     places = {
         name: sharding_plan.row_wise(compute_kernel="fused")
-        if by_rows
-        else sharding_plan.table_wise(i * RANKS // len(names), compute_kernel="fused")
+        if way.by_rows
+        else sharding_plan.table_wise(owner(i, shape), compute_kernel="fused")
         for i, name in enumerate(names)
     }
     plan = sharding_plan.construct_module_sharding_plan(
-        whole, places, sharder, local_size=RANKS, world_size=RANKS, device_type="cpu"
+        whole, places, theirs, local_size=RANKS, world_size=RANKS, device_type="cpu"
     )
+    sharder = theirs if client is None else Sharder(client, fused)
     return DistributedModelParallel(
         whole, device=torch.device("cpu"), plan=ShardingPlan({"": plan}), sharders=[sharder]
     )
@@ -112,36 +134,20 @@ def batches(shape: Shape, names: list[str], seed: int, steps: int) -> list[Any]:
     return [KeyedJaggedTensor(names, torch.tensor(own).ravel(), lengths=lengths) for own in keys]
 
 
-def copy_rows(tables: list[embcache.Table], keys: Keys, peer: Any) -> None:
-    """Gives the peer our values of the rows that these steps use."""
-    state = peer.state_dict()
-    for i, table in enumerate(tables):
-        for shard in state[f"embedding_bags.{table.name}.weight"].local_shards():
-            first, used = shard.metadata.shard_offsets[0], np.unique(keys[:, i])
-            used = used[(first <= used) & (used < first + len(shard.tensor))]
-            shard.tensor[used - first] = torch.from_numpy(table.read(used)["weight"])
-
-
-def rank_main(sockets: list[str], shape: Shape, rounds: int) -> dict[str, Any]:
+def rank_main(sockets: list[str], shape: Shape, rounds: int, ours: str) -> dict[str, Any]:
     torch.set_num_threads(RANK_THREADS)
-    client = embcache.connect(sockets[dist.get_rank()])
-    tables = our_tables(client, shape)
-    names = [table.name for table in tables]
-    ours = EmbeddingBagCollection(tables, process_group=dist.group.WORLD)
-    optimizer = Optimizer(ours, LR, eps=EPS)
-    peers = {name: torchrec_collection(shape, names, by_rows) for name, by_rows in PEERS.items()}
+    client, by_rows = embcache.connect(sockets[dist.get_rank()]), OURS[ours].by_rows
+    names = [f"t{i}" for i in range(shape.tables)]
+    ways = {ours: OURS[ours], **{n: way for n, way in PEERS.items() if way.by_rows == by_rows}}
+    models = {
+        n: collection(shape, names, way, client if n == ours else None) for n, way in ways.items()
+    }
+    fill([client.open_table(name) for name in names], shape, by_rows)
     gradient = torch.cat(list(torch.from_numpy(shape.gradients())), 1).chunk(RANKS)[dist.get_rank()]
 
-    def their_step(peer: Any, batch: Any) -> torch.Tensor:
-        output: torch.Tensor = peer(batch).values()
+    def train(model: Any, batch: Any) -> torch.Tensor:
+        output: torch.Tensor = model(batch).values()
         output.backward(gradient)
-        return output
-
-    def our_step(batch: Any) -> torch.Tensor:
-        output: torch.Tensor = ours(batch).values()
-        output.backward(gradient)
-        optimizer.step()
-        optimizer.zero_grad()
         return output
 
     def timed(name: str, step: Step) -> Callable[[int], float]:
@@ -161,13 +167,12 @@ def rank_main(sockets: list[str], shape: Shape, rounds: int) -> dict[str, Any]:
 
         return measure
 
-    steps: dict[str, Step] = {"ours": our_step}
-    for name, peer in peers.items():
-        copy_rows(tables, shape.keys(0, CHECKED_STEPS), peer)
-        steps[name] = functools.partial(their_step, peer)
+    steps: dict[str, Step] = {name: functools.partial(train, m) for name, m in models.items()}
     for batch in batches(shape, names, 0, CHECKED_STEPS):
-        output, *theirs = (step(batch) for step in steps.values())
-        torch.testing.assert_close([output] * len(theirs), theirs, atol=TOLERANCE, rtol=0)
+        outputs = {name: step(batch) for name, step in steps.items()}
+        alike = [output for name, output in outputs.items() if not ways[name].sgd]
+        torch.testing.assert_close(*alike, atol=TOLERANCE, rtol=0)
+    assert outputs[ours].abs().max() > 100 * TOLERANCE, "the rows have not been trained"
     received: dict[str, float] = {}
     misses = client.stats()["misses"]
     times = alternate({name: timed(name, step) for name, step in steps.items()}, rounds)
@@ -185,13 +190,23 @@ def run(report: Report) -> None:
         "server.threads": RANK_THREADS,
     }
     os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # huge pages for TorchRec's rows, as ours have
-    with contextlib.ExitStack() as stack:
-        daemons = [stack.enter_context(Daemon(settings, variant="release")) for _ in range(RANKS)]
-        sockets = [daemon.start().socket for daemon in daemons]
-        ranks = run_ranks(RANKS, rank_main, sockets, shape, 3 if report.quick else 11)
-    report.data = times = ranks[0]["seconds"]
-    report.ratio("2 ranks: TorchRec ÷ ours", times["TorchRec"], times["ours"], at_least=1)
-    report.ratio("2 ranks: TorchRec by rows ÷ ours", times["TorchRec by rows"], times["ours"])
-    for name in times:
-        total = sum(rank["bytes"][name] for rank in ranks)
-        report.add(f"2 ranks: exchanged in a step, {name}", total / 1e6, "MB")
+    times: dict[str, Any] = {}
+    sent: dict[str, float] = {}
+    for ours in OURS:  # one plan at a time, which halves the memory
+        with contextlib.ExitStack() as stack:
+            daemons = [
+                stack.enter_context(Daemon(settings, variant="release")) for _ in range(RANKS)
+            ]
+            sockets = [daemon.start().socket for daemon in daemons]
+            ranks = run_ranks(RANKS, rank_main, sockets, shape, 3 if report.quick else 11, ours)
+        times |= ranks[0]["seconds"]
+        sent |= {name: sum(rank["bytes"][name] for rank in ranks) for name in ranks[0]["bytes"]}
+    report.data = times
+    best = min(PEERS, key=lambda name: float(np.median(times[name])))
+    report.ratio("2 ranks: TorchRec at its best ÷ ours", times[best], times["ours"], at_least=1.2)
+    for name, way in PEERS.items():
+        ours = "ours by rows" if way.by_rows else "ours"
+        report.ratio(f"2 ranks: {name} ÷ {ours}", times[name], times[ours])
+    for name, total in sent.items():
+        if "SGD" not in name:
+            report.add(f"2 ranks: exchanged in a step, {name}", total / 1e6, "MB")

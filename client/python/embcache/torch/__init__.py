@@ -1,7 +1,8 @@
 """PyTorch modules whose rows live in embcached.
 
 Whatever is done with them and with ``torch.optim`` either matches torch's own modules or raises.
-docs/pytorch.md is the manual, and docs/scaling.md covers several ranks.
+docs/pytorch.md is the manual, docs/porting.md covers frameworks, and
+docs/scaling.md several ranks.
 """
 
 from ._base import snapshot_on_save
@@ -13,6 +14,7 @@ from ._modules import Embedding, EmbeddingBag
 from ._optimizer import Optimizer, clip_grad_norm_, dense_parameters
 from ._prefetch import Prefetcher
 from ._ranks import shard_of
+from ._warm_start import warm_start
 
 __all__ = [
     "Checkpoints",
@@ -29,4 +31,5 @@ __all__ = [
     "dense_parameters",
     "shard_of",
     "snapshot_on_save",
+    "warm_start",
 ]

@@ -59,7 +59,9 @@ class CachedModule(nn.Module):
             for name, table in tables.items()
         }
         self._parameters.update(self._proxies)
-        self._former_names: dict[str, str] = {}  # in states that release 1 saved, by today's name
+        self._former_names: dict[
+            str, str
+        ] = {}  # in states that embcache 0.1 saved, by today's name
         self._snapshots: Snapshots | None = None
         self._after_backward: Callable[[], None] | None = None
         self._shards_checked = False

@@ -76,6 +76,12 @@ def initial_values(config: Any) -> dict[str, Any] | None:
     return {"init": "zeros"} if function is torch.nn.init.zeros_ else None
 
 
+def copy_options(config: Any, weight: torch.Tensor, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Where there are weights to copy, it does not matter how TorchRec made them."""
+    unknown = initial_values(config) is None and not weight.is_meta
+    return {"init": "zeros", **options} if unknown else dict(options)
+
+
 def declare_config(
     client: embcache.Client, config: Any, name: str, table_options: Mapping[str, Any]
 ) -> TableConfig:
@@ -289,3 +295,25 @@ class EmbeddingCollection(Collection):
             )
             for f, rows in pairs
         }
+
+
+def torchrec_tables(collection: Any) -> list[tuple[Any, torch.nn.Parameter]]:
+    """The config and the weight of each table in one of TorchRec's collections."""
+    if hasattr(collection, "embedding_bags"):
+        configs, modules = collection.embedding_bag_configs(), collection.embedding_bags
+    else:
+        configs, modules = collection.embedding_configs(), collection.embeddings
+    return [(config, modules[config.name].weight) for config in configs]
+
+
+def cached_like(
+    collection: Any,
+    tables: Sequence[TableConfig],
+    process_group: dist.ProcessGroup | None,
+    device: Device,
+) -> Collection:
+    """Our collection of these tables, with the kind and the options of one of TorchRec's."""
+    if hasattr(collection, "embedding_bags"):
+        weighted = collection.is_weighted()
+        return EmbeddingBagCollection(tables, weighted, process_group, device=device)
+    return EmbeddingCollection(tables, collection.need_indices(), process_group, device=device)

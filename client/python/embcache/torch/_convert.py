@@ -7,7 +7,7 @@ import enum
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -16,13 +16,7 @@ from torch import nn
 import embcache
 
 from ._base import CachedModule
-from ._collections import (
-    EmbeddingBagCollection,
-    EmbeddingCollection,
-    TableConfig,
-    declare_config,
-    initial_values,
-)
+from ._collections import cached_like, copy_options, declare_config, torchrec_tables
 from ._modules import Embedding, EmbeddingBag, check_torch_options
 from ._pretrained import adopt_weights
 
@@ -181,29 +175,15 @@ class _Converter:
             new._check_padding(weight)
         return new
 
-    def _collection(self, path: str, old: Any) -> CachedModule:
-        pooled, weights = hasattr(old, "embedding_bags"), _weights(old)
-        configs = old.embedding_bag_configs() if pooled else old.embedding_configs()
+    def _collection(self, path: str, old: nn.Module) -> CachedModule:
         tables = []
-        for config, weight in zip(configs, weights, strict=True):
-            if weight in self.tables:
-                pooling = config.pooling.value.lower() if pooled else "sum"
-                shared = self.tables[weight]
-                tables.append(TableConfig(shared, config.feature_names, pooling, name=config.name))
-                continue
-            options = copy_options(config, weight, self.table_options)
-            name = self._free_name(config.name, path)
+        for config, weight in torchrec_tables(old):
+            tied = self.tables.get(weight)
+            if tied is None:
+                name = self._free_name(config.name, path)
+                options = copy_options(config, weight, self.table_options)
+            else:
+                name, options = tied.name, asdict(tied.spec)
             tables.append(declare_config(self.client, config, name, options))
             self.tables[weight] = tables[-1].table
-        device = weights[0].device
-        if pooled:
-            return EmbeddingBagCollection(
-                tables, old.is_weighted(), self.process_group, device=device
-            )
-        return EmbeddingCollection(tables, old.need_indices(), self.process_group, device=device)
-
-
-def copy_options(config: Any, weight: nn.Parameter, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Where there are weights to copy, it does not matter how TorchRec made them."""
-    unknown = initial_values(config) is None and not weight.is_meta
-    return {"init": "zeros", **options} if unknown else dict(options)
+        return cached_like(old, tables, self.process_group, _weights(old)[0].device)

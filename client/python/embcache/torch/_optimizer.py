@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import embcache
@@ -59,9 +60,20 @@ def clip_grad_norm_(
         for item in _listed(parameters)
         for parameter in (item.parameters() if isinstance(item, nn.Module) else [item])
     }
-    return nn.utils.clip_grad_norm_(
-        list(unique.values()), max_norm, norm_type, error_if_nonfinite, foreach
-    )
+    sharded = [p for p in unique.values() if isinstance(p, DTensor) and p.grad is not None]
+    plain = [p for p in unique.values() if not isinstance(p, DTensor)]
+    if not sharded:
+        return nn.utils.clip_grad_norm_(plain, max_norm, norm_type, error_if_nonfinite, foreach)
+    # Torch cannot take one norm over both kinds, as a model under FSDP2 has.
+    norms = [
+        nn.utils.get_total_norm([p.grad for p in kind if p.grad is not None], norm_type)
+        for kind in (sharded, plain)
+    ]
+    whole = cast(DTensor, norms[0]).full_tensor()
+    total = nn.utils.get_total_norm([whole, norms[1].to(whole)], norm_type, error_if_nonfinite)
+    for kind in (sharded, plain):
+        nn.utils.clip_grads_with_norm_(kind, max_norm, total, foreach)
+    return total
 
 
 class Optimizer(torch.optim.Optimizer):

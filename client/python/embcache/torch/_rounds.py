@@ -18,7 +18,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import numpy.typing as npt
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store
+from torch._C._distributed_c10d import PrefixStore
 
 import embcache
 
@@ -34,7 +34,7 @@ _LINGER_S = 20  # how long a rank whose program has ended waits for the others t
 class _StoreRanks(Ranks):
     """The same ranks, exchanging through the store. It polls: a wait would lock the connection."""
 
-    def __init__(self, group: dist.ProcessGroup | None, store: Store) -> None:
+    def __init__(self, group: dist.ProcessGroup | None, store: Any) -> None:
         super().__init__(group)
         self._store = store
         self._serial = 0

@@ -1,0 +1,129 @@
+"""The optimizer that TorchRec would fuse into a backward pass, carried out by the daemon."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from torch import nn
+from torchrec.distributed.comm_ops import get_gradient_division
+from torchrec.distributed.utils import optimizer_type_to_emb_opt_type
+from torchrec.optim.fused import FusedOptimizer
+
+import embcache
+from embcache.torch import Optimizer
+from embcache.torch._proxy import Proxy
+
+# Ours, by the name in FBGEMM's EmbOptimType.
+_OPTIMIZERS = {
+    "EXACT_SGD": "sgd",
+    "EXACT_ADAGRAD": "adagrad",
+    "EXACT_ROWWISE_ADAGRAD": "rowwise_adagrad",
+    "ADAM": "adam",
+    "PARTIAL_ROWWISE_ADAM": "partial_rowwise_adam",
+}
+_DECAY_MODES = {"L2": "l2", "DECOUPLE": "decoupled"}
+
+# These tune FBGEMM's own memory and kernels, or do nothing without an option that is refused.
+_WITHOUT_EFFECT = (
+    *("cache_algorithm", "cache_load_factor", "cache_sets", "cache_reserved_memory"),
+    *("cache_precision", "enforce_hbm", "prefetch_pipeline", "multipass_prefetch_config"),
+    *("bounds_check_mode", "stochastic_rounding", "use_experimental_tbe", "foreach", "fused"),
+)
+
+
+@dataclass(frozen=True)
+class Fused:
+    """How one table is trained."""
+
+    table_options: dict[str, Any]
+    hyperparameters: dict[str, Any]
+
+
+def read_fused(table: str, weight: nn.Parameter, fused_params: Mapping[str, Any]) -> Fused:
+    """Reads what apply_optimizer_in_backward() left on a weight, with FBGEMM's defaults."""
+
+    def refuse(what: str) -> NoReturn:
+        raise embcache.InvalidError(
+            f'table "{table}" is trained with {what}, which cached tables cannot match; '
+            "docs/porting.md lists what they can"
+        )
+
+    classes = getattr(weight, "_optimizer_classes", [])
+    if len(classes) > 1:
+        refuse(" and ".join(kind.__name__ for kind in classes))
+    given = {**fused_params, **(weight._optimizer_kwargs[0] if classes else {})}  # type: ignore[attr-defined]
+    if classes and "optimizer" not in weight._optimizer_kwargs[0]:  # type: ignore[attr-defined]
+        try:
+            given["optimizer"] = optimizer_type_to_emb_opt_type(classes[0])
+        except ValueError:
+            refuse(classes[0].__name__)
+    kind = given.pop("optimizer").name if "optimizer" in given else "EXACT_SGD"
+    if kind not in _OPTIMIZERS:
+        refuse(f"{classes[0].__name__} ({kind})" if classes else kind)
+
+    optimizer = _OPTIMIZERS[kind]
+    table_options = {"optimizer": optimizer}
+    if "initial_accumulator_value" in given:
+        table_options["initial_accumulator"] = given.pop("initial_accumulator_value")
+    options = {
+        "lr": given.pop("lr", given.pop("learning_rate", 0.01)),
+        "eps": given.pop("eps", 1e-8),
+        "betas": given.pop("betas", (given.pop("beta1", 0.9), given.pop("beta2", 0.999))),
+    }
+    limit = given.pop("max_gradient", 1.0)
+    if given.pop("gradient_clipping", False):
+        options["max_gradient"] = limit
+    mode = getattr(given.pop("weight_decay_mode", None), "name", "NONE")
+    if mode not in ("NONE", *_DECAY_MODES):
+        refuse(f"weight_decay_mode {mode}")
+    if decay := given.pop("weight_decay", 0.0):
+        if "adam" in optimizer:
+            options |= {"weight_decay": decay, "decay_mode": "decoupled"}
+        elif optimizer == "rowwise_adagrad" and mode != "NONE":
+            options |= {"weight_decay": decay, "decay_mode": _DECAY_MODES[mode]}
+        else:
+            refuse(f"a weight_decay that FBGEMM's {kind} ignores")
+    if optimizer == "rowwise_adagrad":
+        options["max_norm"] = given.pop("max_norm", None) or None
+    if getattr(given.get("output_dtype"), "name", None) == "FP32":
+        del given["output_dtype"]
+    for name, value in given.items():
+        if value and name not in _WITHOUT_EFFECT:
+            refuse(f"{name}={value}")
+    return Fused(table_options, options)
+
+
+class InBackward(FusedOptimizer):  # type: ignore[misc]
+    """As with FBGEMM, rows change in backward(), and step() and zero_grad() only pass on the lr."""
+
+    def __init__(self, tables: Mapping[str, tuple[Proxy, Fused]]) -> None:
+        groups: list[dict[str, Any]] = []
+        for proxy, fused in tables.values():
+            alike = (g for g in groups if g == {**fused.hyperparameters, "params": g["params"]})
+            if (group := next(alike, None)) is None:
+                groups.append(group := {**fused.hyperparameters, "params": []})
+            group["params"].append(proxy)
+            proxy._in_backward_optimizers = [self]  # type: ignore[attr-defined]
+        super().__init__(
+            {name: proxy for name, (proxy, _) in tables.items()},
+            {},
+            [{"params": list(group["params"]), "lr": group["lr"]} for group in groups],
+        )
+        self._tables = Optimizer(groups, lr=0.0)
+
+    def step(self, closure: Any = None) -> None:
+        for ours, given in zip(self._tables.param_groups, self.param_groups, strict=True):
+            ours["lr"] = given["lr"]
+
+    def zero_grad(self, set_to_none: bool = False) -> None:
+        self.step()
+
+    def update_rows(self) -> None:
+        for group in self._tables.param_groups:
+            group["grad_scale"] = 1 if get_gradient_division() else group["params"][0].ranks.size
+        try:
+            self._tables.step()
+        finally:
+            self._tables.zero_grad()

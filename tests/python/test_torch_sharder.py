@@ -1,0 +1,222 @@
+"""embcache.torchrec.Sharder, against TorchRec's own sharders and its unsharded modules.
+
+Each rank spends seconds importing TorchRec, so a job checks many things. `make test-jobs` runs
+them on more ranks, and for longer.
+"""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import embcache
+from embcache.torch import Checkpoints, Optimizer, convert, warm_start
+from harness.ranks import FULL, run_ranks
+from harness.twins import (
+    FLOOR,
+    ROWS,
+    assert_close,
+    assert_same,
+    loss_of,
+    plain_optimizer,
+    rows_of,
+)
+
+torchrec = pytest.importorskip("torchrec")
+
+from torch.distributed.optim import _apply_optimizer_in_backward as in_backward  # noqa: E402
+from torchrec.distributed import DistributedModelParallel  # noqa: E402
+from torchrec.distributed.planner import (  # noqa: E402
+    EmbeddingShardingPlanner,
+    ParameterConstraints,
+    Topology,
+)
+
+from embcache.torchrec import Sharder  # noqa: E402
+from harness.torchrec_job import Job, read_clicks  # noqa: E402
+
+TOLERANCE = 1e-4
+
+
+def connect(socket, job):
+    return embcache.connect(socket, f"{job}.{dist.get_rank()}")
+
+
+def follow_torchrec(socket, data, folder, optimizer):
+    batches, rows = read_clicks(data)
+    batches = batches if FULL else batches[:12]
+    first, second = batches[: len(batches) // 2], batches[len(batches) // 2 :]
+    plain = Job(rows, None, optimizer)
+    plain.save(folder / "start")
+    expected = plain.train(first)
+    plain.save(folder / "half")
+    expected += plain.train(second)
+
+    ours = Job(rows, client := connect(socket, "job"), optimizer)
+    warm_start(ours.model, folder / "start")
+    losses = ours.train(first)
+    ours.save(folder / "ours")
+    losses += ours.train(second)
+    assert_close(losses, expected, TOLERANCE)
+    stats = client.stats()
+    assert stats["prefetches"] >= len(batches) - 2 and stats["rows_read"] > 0
+
+    resumed = Job(rows, connect(socket, "job"), optimizer)
+    resumed.load(folder / "ours")
+    assert_same(resumed.train(second), losses[len(first) :])
+
+    moved = Job(rows, connect(socket, "moved"), optimizer)
+    warm_start(moved.model, folder / "half")
+    moved.load(folder / "half", partly=True)
+    assert_close(moved.train(second), expected[len(first) :], TOLERANCE)
+
+
+class Both(nn.Module):
+    """Both collections, each with a table named "big", and a feature that two tables serve."""
+
+    def __init__(self, device, weighted=False):
+        super().__init__()
+        pooling = torchrec.PoolingType["SUM" if weighted else "MEAN"]
+        self.bags = torchrec.EmbeddingBagCollection(
+            [
+                torchrec.EmbeddingBagConfig(ROWS, 4, "small", feature_names=["a"]),
+                torchrec.EmbeddingBagConfig(ROWS, 8, "big", feature_names=["a", "b"]),
+                torchrec.EmbeddingBagConfig(ROWS, 4, "whole", feature_names=["b"], pooling=pooling),
+            ],
+            weighted,
+            torch.device(device),
+        )
+        self.rows = torchrec.EmbeddingCollection(
+            [
+                torchrec.EmbeddingConfig(ROWS, 4, name, feature_names=["a"])
+                for name in ("small", "big", "whole")
+            ],
+            torch.device(device),
+        )
+
+    def forward(self, features):
+        pooled, rows = self.bags(features), self.rows(features)
+        outputs = [pooled[name] for name in ("a@small", "a@big", "b@big", "b@whole")]
+        outputs += [rows[f"a@{name}"].values() for name in ("small", "big", "whole")]
+        return sum(loss_of(output) * (1 + at) for at, output in enumerate(outputs))
+
+
+def batch_for(seed, variable):
+    random = torch.Generator().manual_seed(seed)
+    sizes = [2 + seed % 3, 4] if variable else [3 + seed % 2] * 2
+    lengths = torch.randint(5, (sum(sizes),), generator=random)
+    keys = torch.randint(ROWS, (int(lengths.sum()),), generator=random)
+    parts = {"lengths": lengths, "weights": torch.rand(len(keys), generator=random)}
+    if variable:
+        inverse = torch.stack([torch.randint(size, (6,), generator=random) for size in sizes])
+        parts |= {"stride_per_key_per_rank": [[size] for size in sizes]}
+        parts |= {"inverse_indices": (["a", "b"], inverse)}
+    return torchrec.KeyedJaggedTensor(["a", "b"], keys, **parts)
+
+
+def mix_placements(socket, folder):
+    size, rank = dist.get_world_size(), dist.get_rank()
+    for weighted in (False, True):
+        torch.manual_seed(0)
+        theirs = Both("cpu", weighted)
+        model, client = copy.deepcopy(theirs), connect(socket, f"mixed{weighted}")
+        in_backward(torch.optim.Adagrad, model.parameters(), {"lr": 0.05, "eps": FLOOR})
+        types = {"small": "data_parallel", "big": "row_wise", "whole": "table_wise"}
+        constraints = {name: ParameterConstraints([kind]) for name, kind in types.items()}
+        planner = EmbeddingShardingPlanner(Topology(size, "cpu"), constraints=constraints)
+        sharders = [Sharder(client)]
+        plan = planner.collective_plan(model, sharders, dist.group.WORLD)
+        ours = DistributedModelParallel(model, plan=plan, sharders=sharders)
+        names = {table.name for table in client.tables() if not table.name.startswith("embcache")}
+        assert names == {"big", "whole", "rows.big", "rows.whole"}
+        assert "bags.embedding_bags.small.weight" in ours.state_dict()
+
+        # As in TorchRec, it takes no step() to train the fused tables.
+        dense = torch.optim.Adagrad(ours.parameters(), 0.05, eps=FLOOR)
+        reference = torch.optim.Adagrad(theirs.parameters(), 0.05, eps=FLOOR)
+        checkpoints = Checkpoints(folder / f"mixed{weighted}", ours, dense=dense)
+        for seed in range(6):
+            losses = [theirs(batch_for(10 * seed + r, seed % 2)) for r in range(size)]
+            loss = ours(batch_for(10 * seed + rank, seed % 2))
+            assert_close(loss, losses[rank], TOLERANCE)
+            for total, optimizer in ((loss, dense), (sum(losses) / size, reference)):
+                optimizer.zero_grad()
+                total.backward()
+                optimizer.step()
+            if seed == 4:
+                checkpoints.save()
+        checkpoints.restore()
+        assert_same(ours(batch_for(50 + rank, True)), loss)
+
+
+def take_every_table_or_refuse_by_name(socket):
+    from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMode
+
+    model, client = Both("meta"), connect(socket, "default")
+    huge = torchrec.EmbeddingBagConfig(10**13, 64, "huge", feature_names=["a"])
+    model.huge = torchrec.EmbeddingBagCollection([huge], device=torch.device("meta"))
+    ours = DistributedModelParallel(model, sharders=[Sharder(client)])
+    assert len(ours.fused_optimizer.params) == len(list(ours.parameters())) == 7
+
+    refused = {
+        "LAMB": (torchrec.optim.LAMB, {}),
+        "RMSprop": (torch.optim.RMSprop, {}),
+        "momentum=0.9": (torch.optim.SGD, {"momentum": 0.9}),
+        "weight_decay that FBGEMM's EXACT_ADAGRAD": (torch.optim.Adagrad, {"weight_decay": 0.1}),
+        "COUNTER": (torchrec.optim.RowWiseAdagrad, {"weight_decay_mode": WeightDecayMode.COUNTER}),
+    }
+    for message, (kind, options) in refused.items():
+        in_backward(kind, (model := Both("meta")).parameters(), options)
+        with pytest.raises(embcache.InvalidError, match=f'"small" is trained with .*{message}'):
+            DistributedModelParallel(model, sharders=[Sharder(client)])
+
+
+def whole_job(socket, data, folder, optimizer):
+    mix_placements(socket, folder)
+    take_every_table_or_refuse_by_name(socket)
+    follow_torchrec(socket, data, folder, optimizer)
+
+
+JOBS = {2: torch.optim.Adagrad}
+if FULL:
+    JOBS |= {1: torch.optim.Adagrad, 3: torchrec.optim.RowWiseAdagrad}
+
+
+@pytest.mark.parametrize("ranks", JOBS)
+def test_job_follows_torchrec_resumes_and_warm_starts(make_daemon, test_data, tmp_path, ranks):
+    # With Adagrad the tables take 11 MB.
+    daemon, data = make_daemon({"cache.size": "1MiB"}), test_data("criteo-10k.tsv")
+    run_ranks(ranks, whole_job, daemon.socket, data, tmp_path, JOBS[ranks])
+
+
+def test_convert_replaces_torchrecs_collections_and_a_pipeline_trains_them(client):
+    from torchrec.datasets.utils import Batch
+    from torchrec.distributed import TrainPipelineSparseDist
+
+    class Train(nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.bags, self.rows = inner.bags, inner.rows
+
+        def forward(self, batch):
+            features = batch.sparse_features
+            loss = self.bags(features).values().sum() + self.rows(features)["a@big"].values().sum()
+            return loss, loss
+
+    theirs = Train(Both("cpu"))
+    ours = convert(copy.deepcopy(theirs), client, initial_accumulator=FLOOR)
+    batches = [Batch(torch.ones(1), batch_for(seed, False), torch.ones(1)) for seed in range(3)]
+    optimizers = Optimizer(ours, 0.05), plain_optimizer("adagrad", theirs.parameters(), 0.05)
+    pipeline, loader = (
+        TrainPipelineSparseDist(ours, optimizers[0], torch.device("cpu")),
+        iter(batches),
+    )
+    for batch in batches:
+        optimizers[1].zero_grad()
+        (loss := theirs(batch)[0]).backward()
+        optimizers[1].step()
+        assert_close(pipeline.progress(loader), loss)
+    weight = theirs.rows.embeddings["big"].weight.detach()
+    assert_close(rows_of(ours.rows.tables["rows.big"]), weight)
