@@ -8,6 +8,7 @@
 #include <fcntl.h>
 #include <getopt.h>
 #include <inttypes.h>
+#include <malloc.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/resource.h>
@@ -73,6 +74,10 @@ static void prepare_process(void) {
         if (fcntl(descriptor, F_GETFD) < 0)
             open("/dev/null", O_RDWR);
     umask(0077);
+    /* By default glibc raises this as it goes, and each thread then keeps up to 64 MiB that it has
+     * freed, such as a large catalog. */
+    mallopt(M_MMAP_THRESHOLD, 4 << 20);
+    mallopt(M_TRIM_THRESHOLD, 4 << 20);
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
     /* The engine's slow storage calls each hold a thread of this pool. */

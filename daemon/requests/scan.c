@@ -83,9 +83,12 @@ static embc_status start_view(struct job *job) {
     return job_offload(job, open_view, opened);
 }
 
-static embc_status take_checkpoint(struct job *job) {
+/* The scan of a snapshot takes a turn too, since each holds a whole catalog while it opens. */
+static embc_status take_turn(struct job *job) {
     TRY(job_wanted(job));
-    return served_take_turn(job) ? checkpoint_take(job, start_view) : served_await_turn(job);
+    if (!served_take_turn(job))
+        return served_await_turn(job);
+    return job->request.snapshot.name[0] ? start_view(job) : checkpoint_take(job, start_view);
 }
 
 static embc_status start_opening(struct job *job) {
@@ -94,7 +97,7 @@ static embc_status start_opening(struct job *job) {
     if (!scan)
         return FAIL_NO_MEMORY(&job->error, "a scan");
     ((struct scanning *)job)->scan = scan;
-    return job_next(job, job->request.snapshot.name[0] ? start_view : take_checkpoint);
+    return job_next(job, take_turn);
 }
 
 static void end_opening(struct job *job) {

@@ -153,6 +153,58 @@ static void a_flipped_bit_never_gives_a_wrong_row(void **state) {
     assert_ok(trial, store_trial_check_reads(trial));
 }
 
+static void a_file_whose_sync_failed_is_written_again(void **state) {
+    struct store_trial *trial = *state;
+    struct store_view *view;
+    trial->keys = 64;
+    assert_ok(trial, store_trial_open(trial));
+    for (uint32_t index = 0; index < trial->keys; index++)
+        assert_ok(trial, store_trial_put(trial, 2, index, false));
+    assert_ok(trial, store_trial_cut(trial, 0));
+    assert_ok(trial, store_view_checkpoint(trial->store, &view, &trial->error));
+    view_close(view);
+    uint64_t written = storage_stats(trial->storage).disk_written_bytes;
+    faults_fail(FAULT_SYNC, 1, 1);
+    assert_ok(trial, store_trial_cut(trial, 0));
+    assert_int_equal(store_trial_commit(trial, NULL), EMBC_IO);
+    assert_non_null(strstr(trial->error.message, ".sst"));
+    faults_clear();
+    assert_ok(trial, store_trial_cut(trial, 0));
+    assert_ok(trial, store_trial_commit(trial, NULL));
+    assert_true(storage_stats(trial->storage).disk_written_bytes > written);
+    assert_ok(trial, store_verify(trial->store, &written, &trial->error));
+}
+
+/* Fills its share of the buffer, and returns once it is refused with a cause. */
+static struct store *failing_store(struct store_trial *trial, const char *name) {
+    static const char bytes[2000];
+    struct store *store;
+    struct store_opening opening = {.name = name, .create = true};
+    assert_ok(trial, store_open(trial->storage, &opening, &store, &trial->error));
+    free(opening.catalog.bytes);
+    disk_remove(path_of("%s/models/%s", trial->folder, name).text);
+    for (uint64_t key = 0; store_health(store, NULL) == EMBC_OK; key++) {
+        struct store_write write = {.count = 1, .largest_size = sizeof bytes};
+        if (store_reserve(store, &write))
+            store_put(store, &write, &(struct stored_row){1, sizeof bytes, key, 1, bytes});
+        else
+            sem_wait(&trial->room);
+    }
+    return store;
+}
+
+static void stores_that_cannot_write_leave_room_for_another(void **state) {
+    struct store_trial *trial = *state;
+    assert_ok(trial, store_trial_open(trial));
+    struct store *failing[] = {failing_store(trial, "a"), failing_store(trial, "b"),
+                               failing_store(trial, "c")};
+    assert_ok(trial, store_trial_put_some(trial, 1000));
+    assert_ok(trial, save(trial, NULL));
+    assert_ok(trial, store_trial_check_reads(trial));
+    for (size_t i = 0; i < COUNT_OF(failing); i++)
+        store_close(failing[i]);
+}
+
 static struct path newest_file(struct store_trial *trial, uint64_t least_bytes) {
     struct listing files;
     struct path newest = {0};
@@ -195,6 +247,8 @@ int main(void) {
         STORE_TEST(a_failed_read_is_a_clean_error),
         STORE_TEST(a_failed_write_is_a_clean_error),
         STORE_TEST(a_failed_sync_is_a_clean_error),
+        STORE_TEST(a_file_whose_sync_failed_is_written_again),
+        STORE_TEST(stores_that_cannot_write_leave_room_for_another),
         STORE_TEST(a_flipped_bit_never_gives_a_wrong_row),
         STORE_TEST(what_a_recycled_file_held_is_never_taken_for_a_row),
     };

@@ -1,10 +1,23 @@
 # The long forms of tests that `make test` only samples.
 KILLS ?= 1000
+SPACE_SEEDS ?= 0:40
+LONG_PYTEST = .venv/bin/python -m pytest -q -rP --timeout=0 --numprocesses=$(shell nproc) \
+	--dist=worksteal
 
-.PHONY: crashes faults
+.PHONY: crashes faults space test-rocksdb
+# KILLS kills, and as many power losses.
 crashes: test-packages
-	EMBCACHE_KILLS=$(KILLS) .venv/bin/python -m pytest -qs --timeout=0 tests/python/test_crashes.py -k campaign
+	EMBCACHE_KILLS=$(KILLS) $(LONG_PYTEST) tests/python/test_crashes.py -k campaign
 
 faults: test-packages
 	EMBCACHE_FAULT_STRIDE=1 $(MAKE) VARIANT=asan build/asan/tests/storage_faults_test.run
-	EMBCACHE_FAULT_STRIDE=1 .venv/bin/python -m pytest -qs --timeout=0 tests/python/test_faults.py -k nth
+	EMBCACHE_FAULT_STRIDE=1 $(LONG_PYTEST) tests/python/test_faults.py tests/python/test_damage.py \
+		-k 'nth or every_reader or portable or goes_round'
+
+# With EMBCACHE_SPACE_FS=ext4, as root, it runs on loop mounts in place of tmpfs.
+space: test-packages
+	EMBCACHE_SPACE_SEEDS=$(SPACE_SEEDS) $(LONG_PYTEST) -rf tests/python/test_space.py
+
+test-rocksdb: test-packages
+	@configs/setup debian
+	tests/faults/rocksdb

@@ -1,5 +1,6 @@
 """Kills a daemon again and again, and holds what it then opens to what it had promised."""
 
+import os
 import random
 import signal
 import threading
@@ -18,6 +19,8 @@ POINTS = {
     "compaction.reading": 2,
     "compaction.installed": 3,
     "compaction.done": 3,
+    "reclaim.compacted": 3,
+    "reclaim.replaced": 3,
     "recycler.reused": 6,
     "recycler.deleted": 6,
     "commit.captured": 6,
@@ -45,6 +48,8 @@ POINTS = {
 }
 # A point can be out of reach, as when there is nothing to sweep.
 MOST_ACTIONS = 40
+# Builds of the daemon that take the store in random turns, as from `make test-rocksdb`.
+DAEMONS = os.environ.get("EMBCACHE_DAEMONS", "").split()
 
 
 class Promise:
@@ -85,15 +90,15 @@ class Campaign:
         self.commit = Promise(self.now)
         self.snapshots = {name: Promise(None) for name in "ab"}
         self.kills, self.points = Counter(), []
-        self.checks = self.rows_read = 0
+        self.checks = self.rows_read = self.losses = 0
 
     def run(self, kills):
-        while self.kills.total() < kills:
+        """With `power`, only the kills that come with a power loss count."""
+        while (self.losses if self.power else self.kills.total()) < kills:
             self.kills[self.live_and_die()] += 1
-            if self.kills.total() % 100 == 0:
-                print(f"{self.kills.total()} kills", flush=True)
             # Some kills come with no power loss, so that what they left unsynced meets a later one.
             if self.power and self.random.random() < 0.8:
+                self.losses += 1
                 chance = self.random.choice([0, 0.5])
                 self.power.cut(lambda *_, chance=chance: self.random.random() < chance)
         self.daemon.start()
@@ -111,6 +116,10 @@ class Campaign:
         point, daemon = self.choose_end(), self.daemon
         kill = point and f"{point}:{self.random.randint(1, POINTS[point])}"
         daemon.log_path.write_text("")
+        daemon.program = self.random.choice(DAEMONS) if DAEMONS else daemon.program
+        # With a limit that is only just enough, the commit and the snapshots are shrunk too.
+        is_short = self.random.random() < 0.3 or (point or "").startswith("reclaim")
+        daemon.configure({"storage.model_limit": "14MiB" if is_short else 0})
         try:
             daemon.start(env={"EMBC_FAULT_KILL": kill})
         except StartFailed as failure:

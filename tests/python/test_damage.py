@@ -1,13 +1,20 @@
 """Damage in a store with several files in each level. Every reader gives the right rows, or an
 error that names the file. `make faults` tries every file."""
 
+import contextlib
+import http.client
 import os
 import shutil
+import socket
+import subprocess
 
 import numpy as np
 import pytest
 
 import embcache
+from harness import builds
+from harness.daemon import wait_until
+from harness.disks import disk_bytes
 from harness.player import scan_all
 
 EVERY_FILE = os.environ.get("EMBCACHE_FAULT_STRIDE") == "1"
@@ -104,3 +111,90 @@ def test_every_reader_gives_the_right_rows_or_names_the_damaged_file(make_daemon
             shutil.rmtree(daemon.store)
             shutil.copytree(whole, daemon.store)
     assert all(refusals.values())
+
+
+def test_a_portable_checkpoint_of_a_damaged_store_fails(make_daemon, tmp_path):
+    if not EVERY_FILE:
+        pytest.skip("`make faults` runs this, since importing torch is slow")
+    import embcache.torch
+
+    daemon = make_daemon(SMALL)
+    layered_store(daemon)
+    client = daemon.start().connect()
+    module = embcache.torch.Embedding(table_of(client))
+    checkpoints = embcache.torch.Checkpoints(tmp_path, module)
+    checkpoints.save(portable=True)
+    path = sorted((daemon.store / "models" / "default").glob("*.sst"), key=os.path.getsize)[-2]
+    flip(path, 100)
+    with pytest.raises(embcache.CorruptError, match=path.name):
+        checkpoints.save(portable=True)
+
+
+def test_compaction_goes_round_a_damaged_file_and_says_so(make_daemon):
+    daemon = make_daemon(SMALL | {"metrics.listen": "127.0.0.1:0"})
+    client, values = daemon.connect(), np.zeros(ROWS, np.float32)
+    table, random = table_of(client), np.random.default_rng(0)
+    write(table, values, random.permutation(ROWS), 1)
+    compact(client)
+    client.commit()
+    folder, live = daemon.store / "models" / "default", client.stats()["live_bytes"]
+    daemon.stop()
+    path = sorted(folder.glob("*.sst"), key=os.path.getsize)[-2]
+    flip(path, 5000)
+    systemd = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    systemd.bind(str(daemon.folder / "notify"))
+    systemd.settimeout(60)
+    start = len(daemon.log)
+    client = daemon.start(env={"NOTIFY_SOCKET": systemd.getsockname()}).connect()
+    table, unread = table_of(client), []
+    for keys in np.split(np.arange(ROWS), 24):
+        try:
+            table.read(keys)
+        except embcache.CorruptError:
+            unread = keys
+    keys = np.setdiff1d(np.arange(ROWS), unread)
+    for value in range(2, 27 if EVERY_FILE else 14):
+        write(table, values, random.permutation(keys), value)
+        client.commit()
+    assert disk_bytes(folder) < 9 * live
+    assert all((table.read(k)["weight"] == value).all() for k in np.array_split(keys, 6))
+    assert client.stats()["failed_compactions"] > 0
+    assert f"{path.name} is damaged" in client.stats()["trouble"]
+    port = daemon.wait_for_log(r"metrics at http://127.0.0.1:(\d+)/", start)[1]
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", int(port))) as server:
+        server.request("GET", "/metrics")
+        assert f'file="{path.name}"}} 1' in server.getresponse().read().decode()
+    command = [builds.built("embctl"), "--socket", daemon.socket, "status"]
+    assert path.name in subprocess.run(command, capture_output=True, text=True).stdout
+    with systemd:
+        while path.name not in systemd.recv(4096).decode():
+            pass
+    flip(path, 5000)
+
+    def mended():
+        write(table, values, random.permutation(keys), 27)
+        client.commit()
+        return not client.stats()["trouble"]
+
+    wait_until(mended, "the compaction to be tried again")
+    by_scan(daemon, client, values)
+
+
+def test_a_damaged_snapshot_keeps_its_files_until_a_good_copy_is_back(make_daemon):
+    daemon = make_daemon(SMALL)
+    client, values = daemon.connect(), np.zeros(ROWS, np.float32)
+    write(table_of(client), values, np.arange(ROWS), 1)
+    client.snapshot("s")
+    daemon.stop()
+    path = daemon.store / "models" / "default" / "s.snapshot"
+    flip(path, 100)
+    client = daemon.start().connect()
+    for value in range(2, 5):
+        write(table_of(client), values.copy(), np.arange(ROWS), value)
+        compact(client)
+        client.commit()
+    with pytest.raises(embcache.CorruptError, match=path.name):
+        client.restore("s")
+    flip(path, 100)
+    client.restore("s")
+    by_scan(daemon, client, values)

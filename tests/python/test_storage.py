@@ -1,5 +1,6 @@
 """How rows reach the disk, the store's format, and the space that it takes."""
 
+import fcntl
 import os
 import re
 import shutil
@@ -9,9 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import embcache
 from harness import forbid, kept_store
-from harness.daemon import StartFailed, wait_until
-from harness.disks import disk_bytes
+from harness.daemon import Daemon, StartFailed, wait_until
+from harness.disks import disk_bytes, small_disk
 from harness.ledger import History, Job
 from harness.training import counting_table, counts, train
 
@@ -59,6 +61,40 @@ def test_the_page_cache_takes_over_where_direct_io_is_refused(make_daemon):
     stats, _ = evict_and_read_back(daemon)
     assert not stats["direct_io"]
     assert "refuses direct I/O" in daemon.log
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="a loop mount needs root")
+@pytest.mark.parametrize(("mode", "direct"), [("ordered", 1), ("journal", 0)])
+def test_direct_io_is_reported_only_where_the_page_cache_stays_empty(tmp_path, mode, direct):
+    with small_disk(tmp_path / "disk", 2**24, "ext4", f"data={mode}") as disk:
+        with Daemon({"storage.path": disk / "store"}) as daemon:
+            assert daemon.start().connect().stats()["direct_io"] == direct
+
+
+def test_a_store_that_another_host_has_locked_is_refused(daemon):
+    """Of another host's locks, NFS shows only those on regular files."""
+    daemon.stop()
+    with (daemon.store / "lock").open("r+") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with pytest.raises(StartFailed, match="in use by another daemon"):
+            daemon.start()
+
+
+def test_open_scans_stay_within_request_memory(make_daemon):
+    daemon = make_daemon({"server.request_memory": "32MiB"})
+    client = daemon.connect()
+    for number in range(1000):
+        counting_table(client, f"t{number}", ttl_steps=10)
+    client.snapshot("s")
+    scans, before = [client.scan("s")], daemon.resident_bytes()
+    with pytest.raises(embcache.LimitError, match="server.request_memory"):
+        for _ in range(80):
+            scans.append(daemon.connect().scan("s"))
+    assert len(scans) > 16
+    assert daemon.resident_bytes() - before < (32 + 64) * 2**20  # with the allocator's share
+    for scan in scans:
+        scan.close()
+    wait_until(lambda: client.stats()["request_bytes"] < 4 * 2**20, "the scans' memory")
 
 
 def stored_evenly(daemon, rows):
