@@ -9,6 +9,7 @@ from torch.distributed.optim import _apply_optimizer_in_backward as apply_optimi
 from torchrec.datasets.utils import Batch
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.model_parallel import DefaultDataParallelWrapper
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.models.dlrm import DLRM, DLRMTrain
 from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper
@@ -57,7 +58,12 @@ class Job:
             Topology(dist.get_world_size(), "cpu"), BATCH, constraints=None if client else whole
         )
         plan = planner.collective_plan(model, sharders, dist.group.WORLD)
-        self.model = DistributedModelParallel(model, plan=plan, sharders=sharders)
+        # Otherwise DDP reorders its buckets after a start, and with them a sum of three or more.
+        steady = DefaultDataParallelWrapper(static_graph=False, find_unused_parameters=True)
+        wrapper = steady if dist.get_world_size() > 2 else None
+        self.model = DistributedModelParallel(
+            model, plan=plan, sharders=sharders, data_parallel_wrapper=wrapper
+        )
         if client:
             embcache.torch.snapshot_on_save(self.model)
 

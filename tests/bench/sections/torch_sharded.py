@@ -12,6 +12,7 @@ import dataclasses
 import functools
 import os
 import socket
+import statistics
 import struct
 import time
 from collections.abc import Callable
@@ -45,12 +46,18 @@ class Way(NamedTuple):
     sgd: bool = False
 
 
-OURS = {"ours": Way(False), "ours by rows": Way(True)}
-PEERS = {
+WAYS = {
+    "ours": Way(False),
+    "ours by rows": Way(True),
     "TorchRec": Way(False),
     "TorchRec with SGD": Way(False, sgd=True),
     "TorchRec by rows": Way(True),
     "TorchRec by rows with SGD": Way(True, sgd=True),
+}
+# The peers of each of ours. A race has its own daemons, which keeps the memory down.
+RACES = {
+    "ours": [name for name in WAYS if name.startswith("TorchRec")],
+    "ours by rows": ["TorchRec by rows"],
 }
 
 
@@ -136,9 +143,9 @@ def batches(shape: Shape, names: list[str], seed: int, steps: int) -> list[Any]:
 
 def rank_main(sockets: list[str], shape: Shape, rounds: int, ours: str) -> dict[str, Any]:
     torch.set_num_threads(RANK_THREADS)
-    client, by_rows = embcache.connect(sockets[dist.get_rank()]), OURS[ours].by_rows
+    client, by_rows = embcache.connect(sockets[dist.get_rank()]), WAYS[ours].by_rows
     names = [f"t{i}" for i in range(shape.tables)]
-    ways = {ours: OURS[ours], **{n: way for n, way in PEERS.items() if way.by_rows == by_rows}}
+    ways = {name: WAYS[name] for name in (ours, *RACES[ours])}
     models = {
         n: collection(shape, names, way, client if n == ours else None) for n, way in ways.items()
     }
@@ -171,7 +178,7 @@ def rank_main(sockets: list[str], shape: Shape, rounds: int, ours: str) -> dict[
     for batch in batches(shape, names, 0, CHECKED_STEPS):
         outputs = {name: step(batch) for name, step in steps.items()}
         alike = [output for name, output in outputs.items() if not ways[name].sgd]
-        torch.testing.assert_close(*alike, atol=TOLERANCE, rtol=0)
+        torch.testing.assert_close(alike, alike[:1] * len(alike), atol=TOLERANCE, rtol=0)
     assert outputs[ours].abs().max() > 100 * TOLERANCE, "the rows have not been trained"
     received: dict[str, float] = {}
     misses = client.stats()["misses"]
@@ -190,23 +197,20 @@ def run(report: Report) -> None:
         "server.threads": RANK_THREADS,
     }
     os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # huge pages for TorchRec's rows, as ours have
-    times: dict[str, Any] = {}
-    sent: dict[str, float] = {}
-    for ours in OURS:  # one plan at a time, which halves the memory
+    report.data = {}
+    for ours, peers in RACES.items():
         with contextlib.ExitStack() as stack:
-            daemons = [
-                stack.enter_context(Daemon(settings, variant="release")) for _ in range(RANKS)
+            sockets = [
+                stack.enter_context(Daemon(settings, variant="release")).start().socket
+                for _ in range(RANKS)
             ]
-            sockets = [daemon.start().socket for daemon in daemons]
             ranks = run_ranks(RANKS, rank_main, sockets, shape, 3 if report.quick else 11, ours)
-        times |= ranks[0]["seconds"]
-        sent |= {name: sum(rank["bytes"][name] for rank in ranks) for name in ranks[0]["bytes"]}
-    report.data = times
-    best = min(PEERS, key=lambda name: float(np.median(times[name])))
-    report.ratio("2 ranks: TorchRec at its best ÷ ours", times[best], times["ours"], at_least=1.2)
-    for name, way in PEERS.items():
-        ours = "ours by rows" if way.by_rows else "ours"
-        report.ratio(f"2 ranks: {name} ÷ {ours}", times[name], times[ours])
-    for name, total in sent.items():
-        if "SGD" not in name:
+        report.data[ours] = times = ranks[0]["seconds"]
+        if len(peers) > 1:
+            best = min((times[name] for name in peers), key=statistics.median)
+            report.ratio("2 ranks: TorchRec at its best ÷ ours", best, times[ours], at_least=1.2)
+        for name in peers:
+            report.ratio(f"2 ranks: {name} ÷ {ours}", times[name], times[ours])
+        for name in (ours, peers[0]):
+            total = sum(rank["bytes"][name] for rank in ranks)
             report.add(f"2 ranks: exchanged in a step, {name}", total / 1e6, "MB")
