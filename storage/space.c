@@ -136,7 +136,7 @@ static uint64_t capture_bytes(const struct store *store) {
 uint64_t space_room_bytes(const struct store *store) {
     const struct store_checkpoint *checkpoint = &store->checkpoint;
     uint64_t room = left(store, KEEP_RESERVE);
-    if (!checkpoint->number)
+    if (!checkpoint->number || checkpoint->yields)
         return room;
     uint64_t most =
         min_u64(checkpoint->manifest.live_bytes, 2 * store->storage->limits.cache_bytes);

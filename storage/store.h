@@ -24,6 +24,8 @@ struct store_checkpoint {
     uint64_t number;          /* 0 while none is open */
     uint64_t earlier_batches; /* how many had been sealed when it began */
     uint64_t put_bytes;       /* for it so far */
+    uint64_t active_ns;       /* when a row for it was last put or refused */
+    bool yields;              /* it no longer goes before ordinary rows */
     bool ending;              /* all its rows have been put */
     bool captured;
     struct level_sizes levels; /* when it was captured */

@@ -3,6 +3,7 @@
 #include "storage/store.h"
 
 #include "protocol/base/fault.h"
+#include "protocol/base/util.h"
 
 #include <assert.h>
 
@@ -12,6 +13,7 @@ void store_begin_checkpoint(struct store *store) {
     assert(!store->checkpoint.number);
     writeback_seal(storage->buffer, &store->backlog);
     store->checkpoint = (struct store_checkpoint){.number = ++store->last_checkpoint,
+                                                  .active_ns = monotonic_ns(),
                                                   .earlier_batches = store->backlog.sealed_count,
                                                   .manifest.live_bytes = store->space.live_bytes};
     if (!watermarks_copy(&store->checkpoint.manifest.watermarks, &store->watermarks))

@@ -17,11 +17,20 @@ static void seal_for_space(struct store *store, bool for_checkpoint) {
         writeback_seal(store->storage->buffer, &store->backlog);
 }
 
+/* If a checkpoint's rows do not come, they may be waiting behind ordinary ones. */
+static void yield_if_idle(struct store_checkpoint *checkpoint) {
+    enum { PATIENCE_NS = 1000 * 1000 * 1000 };
+    checkpoint->yields |=
+        !checkpoint->ending && monotonic_ns() - checkpoint->active_ns > PATIENCE_NS;
+}
+
 static uint32_t reserve_pages(struct store *store, const struct store_write *write,
                               uint32_t pages) {
     bool for_checkpoint = checkpoint_of(store, write) != 0;
     if (retry_is_failing(&store->writing) || (!for_checkpoint && compactor_holds_puts(store)))
         return 0;
+    if (!for_checkpoint && store->checkpoint.number && space_room_pages(store, true))
+        yield_if_idle(&store->checkpoint);
     uint32_t room = space_room_pages(store, for_checkpoint);
     if (!room && !store->backlog.reserved_pages)
         seal_for_space(store, for_checkpoint);
@@ -38,6 +47,8 @@ bool store_reserve(struct store *store, struct store_write *write) {
         reserve_pages(store, write, (uint32_t)divide_up(write->count, page_rows));
     if (!write->private_pages)
         storage->refused = true;
+    if (!write->private_pages && checkpoint_of(store, write))
+        store->checkpoint.active_ns = monotonic_ns();
     if (sealed != store->backlog.sealed_count ||
         (write->private_pages && space_pressure(store) > store->reclaim.idle_pressure))
         storage_announce(storage);
@@ -57,8 +68,10 @@ static void put_page(struct store *store, const struct stored_row *rows, uint64_
         sealed |= writeback_put(buffer, backlog, &rows[i], checkpoint);
         bytes += sizeof *rows + rows[i].size;
     }
-    if (checkpoint)
+    if (checkpoint && count) {
         store->checkpoint.put_bytes += bytes;
+        store->checkpoint.active_ns = monotonic_ns();
+    }
     for (int kind = 0; !checkpoint && kind < COMPACTION_KINDS; kind++)
         store->compactions[kind].put_bytes += bytes;
     const struct write_batch *open = checkpoint ? backlog->open_for_checkpoint : backlog->open;
