@@ -231,7 +231,7 @@ static void a_frame_cut_anywhere_or_a_byte_too_long_is_refused(void **state) {
 static void a_malformed_field_is_named(void **state) {
     (void)state;
     assert_request_refused(frame_of(0, REQUEST, 0, BODY("")), EMBC_PROTOCOL, "message type 0");
-    assert_request_refused(frame_of(28, REQUEST, 0, BODY("")), EMBC_PROTOCOL, "message type 28");
+    assert_request_refused(frame_of(99, REQUEST, 0, BODY("")), EMBC_PROTOCOL, "message type 99");
     assert_request_refused(frame_of(17, ANSWER, 0, BODY("")), EMBC_PROTOCOL, "kind and status");
     assert_request_refused(frame_of(17, REQUEST, 1, BODY("")), EMBC_PROTOCOL, "kind and status");
     assert_request_refused(frame_of(19, REQUEST, 0, BODY("\1\0s\2")), EMBC_PROTOCOL, "0 or 1");
