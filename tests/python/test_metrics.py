@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import time
@@ -43,6 +44,8 @@ def scrape(daemon):
 
 
 def promtool(*arguments, text=None):
+    if not shutil.which("promtool"):
+        pytest.skip("promtool is not installed, and conda-forge's Prometheus has none")
     run = subprocess.run(["promtool", *arguments], input=text, capture_output=True)
     assert run.returncode == 0, (run.stdout + run.stderr).decode()
 
