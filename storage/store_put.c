@@ -27,7 +27,7 @@ static void yield_if_idle(struct store_checkpoint *checkpoint) {
 static uint32_t reserve_pages(struct store *store, const struct store_write *write,
                               uint32_t pages) {
     bool for_checkpoint = checkpoint_of(store, write) != 0;
-    if (retry_is_failing(&store->writing) || (!for_checkpoint && compactor_holds_puts(store)))
+    if (!for_checkpoint && compactor_holds_puts(store))
         return 0;
     if (!for_checkpoint && store->checkpoint.number && space_room_pages(store, true))
         yield_if_idle(&store->checkpoint);

@@ -145,7 +145,8 @@ static void a_flipped_bit_never_gives_a_wrong_row(void **state) {
     store_trial_close(trial);
     struct listing files;
     assert_ok(trial, disk_list(store_trial_path(trial, "").text, &files, &trial->error));
-    assert_int_equal(files.count, 5); /* a compacted file, one on top, owner, commit and snapshot */
+    /* A compacted file, one on top and maybe its anchor, owner, commit and snapshot. */
+    assert_in_range(files.count, 5, 6);
     for (int i = 0; i < files.count; i++)
         damage_each_byte(trial, store_trial_path(trial, files.entries[i]->d_name).text);
     listing_free(&files);
