@@ -230,7 +230,7 @@ def compare(name, socket, folder):
     assert (torch.tensor(best[0]) - torch.tensor(calm[0])).abs().max() > 0.01
 
 
-@pytest.mark.parametrize("name", FRAMEWORKS if FULL else ["transformers"])
+@pytest.mark.parametrize("name", FRAMEWORKS if FULL else ["accelerate"])
 def test_model_follows_the_plain_one_resumes_and_stops_early(daemon, tmp_path, name):
     pytest.importorskip(name)
     with pytest.raises(Killed):

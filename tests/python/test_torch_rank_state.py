@@ -103,6 +103,7 @@ def port_to_fsdp2(socket, folder):
     assert_same(train(*ours, 3), expected)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="its FSDP2 on gloo does not average")
 def test_converted_model_under_fsdp2_clips_as_the_plain_one_and_resumes(daemon, tmp_path):
     run_ranks(2, port_to_fsdp2, daemon.socket, tmp_path)
 

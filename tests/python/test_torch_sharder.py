@@ -9,6 +9,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as checkpoint
 from torch import nn
 
 import embcache
@@ -33,6 +34,12 @@ from torchrec.distributed.planner import (  # noqa: E402
     ParameterConstraints,
     Topology,
 )
+from torchrec.distributed.sharding_plan import (  # noqa: E402
+    construct_module_sharding_plan,
+    row_wise,
+    table_wise,
+)
+from torchrec.distributed.types import ShardingPlan  # noqa: E402
 
 from embcache.torchrec import Sharder  # noqa: E402
 from harness.torchrec_job import Job, read_clicks  # noqa: E402
@@ -103,12 +110,14 @@ class Both(nn.Module):
         return sum(loss_of(output) * (1 + at) for at, output in enumerate(outputs))
 
 
-def batch_for(seed, variable):
+def batch_for(seed, variable, weighted=False):
     random = torch.Generator().manual_seed(seed)
     sizes = [2 + seed % 3, 4] if variable else [3 + seed % 2] * 2
     lengths = torch.randint(5, (sum(sizes),), generator=random)
     keys = torch.randint(ROWS, (int(lengths.sum()),), generator=random)
-    parts = {"lengths": lengths, "weights": torch.rand(len(keys), generator=random)}
+    parts = {"lengths": lengths}
+    if weighted:
+        parts |= {"weights": torch.rand(len(keys), generator=random)}
     if variable:
         inverse = torch.stack([torch.randint(size, (6,), generator=random) for size in sizes])
         parts |= {"stride_per_key_per_rank": [[size] for size in sizes]}
@@ -138,8 +147,8 @@ def mix_placements(socket, folder):
         reference = torch.optim.Adagrad(theirs.parameters(), 0.05, eps=FLOOR)
         checkpoints = Checkpoints(folder / f"mixed{weighted}", ours, dense=dense)
         for seed in range(6):
-            losses = [theirs(batch_for(10 * seed + r, seed % 2)) for r in range(size)]
-            loss = ours(batch_for(10 * seed + rank, seed % 2))
+            losses = [theirs(batch_for(10 * seed + r, seed % 2, weighted)) for r in range(size)]
+            loss = ours(batch_for(10 * seed + rank, seed % 2, weighted))
             assert_close(loss, losses[rank], TOLERANCE)
             for total, optimizer in ((loss, dense), (sum(losses) / size, reference)):
                 optimizer.zero_grad()
@@ -148,7 +157,7 @@ def mix_placements(socket, folder):
             if seed == 4:
                 checkpoints.save()
         checkpoints.restore()
-        assert_same(ours(batch_for(50 + rank, True)), loss)
+        assert_same(ours(batch_for(50 + rank, True, weighted)), loss)
 
 
 def take_every_table_or_refuse_by_name(socket):
@@ -164,7 +173,12 @@ def take_every_table_or_refuse_by_name(socket):
         "LAMB": (torchrec.optim.LAMB, {}),
         "RMSprop": (torch.optim.RMSprop, {}),
         "momentum=0.9": (torch.optim.SGD, {"momentum": 0.9}),
-        "weight_decay that FBGEMM's EXACT_ADAGRAD": (torch.optim.Adagrad, {"weight_decay": 0.1}),
+        "weight_decay in EXACT_ADAGRAD": (torch.optim.Adagrad, {"weight_decay": 0.1}),
+        "mode L2, on cpu": (
+            torchrec.optim.RowWiseAdagrad,
+            {"weight_decay": 0.1, "weight_decay_mode": WeightDecayMode.L2},
+        ),
+        "max_norm=1": (torchrec.optim.RowWiseAdagrad, {"max_norm": 1}),
         "COUNTER": (torchrec.optim.RowWiseAdagrad, {"weight_decay_mode": WeightDecayMode.COUNTER}),
     }
     for message, (kind, options) in refused.items():
@@ -173,8 +187,68 @@ def take_every_table_or_refuse_by_name(socket):
             DistributedModelParallel(model, sharders=[Sharder(client)])
 
 
+def match_fused_optimizers(socket, folder):
+    """Both sides are sharded alike, and start from TorchRec's checkpoint after two steps."""
+    ways = [
+        (torchrec.optim.RowWiseAdagrad, {"eps": FLOOR}),
+        (torch.optim.SGD, {}),
+        (torch.optim.Adagrad, {"eps": FLOOR}),
+    ]
+    if dist.get_world_size() == 1:
+        ways += [(torchrec.optim.SGD, {"gradient_clipping": True, "max_gradient": 0.5})]
+
+    def build(kind, options, sharders):
+        model = Both("meta")
+        model.bags.embedding_bag_configs()[-1].pooling = torchrec.PoolingType.SUM
+        in_backward(kind, model.parameters(), {"lr": 0.01, **options})
+        plans = {}
+        for path, module in model.named_children():
+            places = {
+                name.split(".")[1]: row_wise() if "bags.big" in name else table_wise(0)
+                for name, _ in module.named_parameters()
+            }
+            plans[path] = construct_module_sharding_plan(module, places, device_type="cpu")
+        return DistributedModelParallel(model, plan=ShardingPlan(plans), sharders=sharders)
+
+    def train(model, seeds):
+        losses = []
+        for seed in seeds:
+            losses.append(model(batch_for(10 * seed + 2 * dist.get_rank(), False, seed % 2)))
+            losses[-1].backward()
+        return losses
+
+    for number, way in enumerate(ways if FULL else ways[:1]):
+        theirs = build(*way, None)
+        train(theirs, range(2))
+        state = {"model": theirs.state_dict(), "optimizer": theirs.fused_optimizer.state_dict()}
+        checkpoint.save(state, checkpoint_id=folder / f"fused{number}")
+        ours = build(*way, [Sharder(connect(socket, f"fused{number}"))])
+        warm_start(ours, folder / f"fused{number}")
+        assert_close(train(ours, range(2, 8)), train(theirs, range(2, 8)), 1e-5)
+
+
+def adam_in_backward(socket):
+    """FBGEMM has no Adam on CPUs. Where a step touches every row, its Adam is torch's AdamW."""
+    torch.manual_seed(0)
+    config = torchrec.EmbeddingConfig(ROWS, 4, "t", feature_names=["a"])
+    model = copy.deepcopy(theirs := torchrec.EmbeddingCollection([config]))
+    options = {"lr": 0.05, "eps": FLOOR, "weight_decay": 0.2}
+    in_backward(torchrec.optim.Adam, model.parameters(), {**options, "beta1": 0.5, "beta2": 0.8})
+    ours = DistributedModelParallel(model, sharders=[Sharder(connect(socket, "adam"))])
+    reference = torch.optim.AdamW(theirs.parameters(), betas=(0.5, 0.8), **options)
+    batch = torchrec.KeyedJaggedTensor(["a"], torch.arange(ROWS), lengths=torch.tensor([ROWS]))
+    for _ in range(4):
+        losses = [loss_of(collection(batch)["a"].values()) for collection in (ours, theirs)]
+        assert_close(*losses)
+        reference.zero_grad()
+        sum(losses).backward()
+        reference.step()
+
+
 def whole_job(socket, data, folder, optimizer):
     mix_placements(socket, folder)
+    match_fused_optimizers(socket, folder)
+    adam_in_backward(socket)
     take_every_table_or_refuse_by_name(socket)
     follow_torchrec(socket, data, folder, optimizer)
 

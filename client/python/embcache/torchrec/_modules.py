@@ -43,8 +43,8 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):  # type: ignore[mi
             pairs = zip(cached._proxies.items(), fused, strict=True)
             self._optimizer = InBackward({f"cached.{n}": (p, own) for (n, p), own in pairs})
             cached._after_backward = self._optimizer.update_rows
-        # Only its tables are children, so that they keep their names and join the dense parameters.
-        self._replicated = [] if replicated is None else [replicated]
+        # Only the replica's tables are children, so they keep their names as dense parameters.
+        self._parts: list[Any] = [part for part in (cached, replicated) if part is not None]
         for name, child in replicated.named_children() if replicated is not None else ():
             self.add_module(name, child)
 
@@ -74,14 +74,22 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):  # type: ignore[mi
     def create_context(self) -> Any:
         return NullShardedModuleContext()
 
+    def _follow_weights(self, features: Any) -> None:
+        """Once sharded, TorchRec weighs bags if the batch has weights, whatever is_weighted is."""
+        if self._pooled and hasattr(features, "weights_or_none"):
+            weights = features.weights_or_none()
+            for part in self._parts:
+                part._is_weighted = weights is not None and weights.is_floating_point()
+
     def input_dist(self, ctx: Any, features: Any) -> Any:
+        self._follow_weights(features)
         if self.cached is not None:
             self.cached.prefetch(features)
         return KJTListSplitsAwaitable([NoWait(NoWait(features))], ctx)
 
     def compute(self, ctx: Any, dist_input: Any) -> Any:
-        parts = self._replicated if self.cached is None else [self.cached, *self._replicated]
-        outputs = [part(dist_input[0]) for part in parts]
+        self._follow_weights(dist_input[0])
+        outputs = [part(dist_input[0]) for part in self._parts]
         if len(outputs) == 1:
             return outputs[0]
         if self._pooled:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import torch
 from torch import nn
 from torchrec.distributed.comm_ops import get_gradient_division
 from torchrec.distributed.utils import optimizer_type_to_emb_opt_type
@@ -41,7 +42,9 @@ class Fused:
     hyperparameters: dict[str, Any]
 
 
-def read_fused(table: str, weight: nn.Parameter, fused_params: Mapping[str, Any]) -> Fused:
+def read_fused(
+    table: str, weight: nn.Parameter, fused_params: Mapping[str, Any], device: torch.device
+) -> Fused:
     """Reads what apply_optimizer_in_backward() left on a weight, with FBGEMM's defaults."""
 
     def refuse(what: str) -> NoReturn:
@@ -78,14 +81,16 @@ def read_fused(table: str, weight: nn.Parameter, fused_params: Mapping[str, Any]
     mode = getattr(given.pop("weight_decay_mode", None), "name", "NONE")
     if mode not in ("NONE", *_DECAY_MODES):
         refuse(f"weight_decay_mode {mode}")
+    # The kernel for CPUs does not apply weight_decay and max_norm as the one for GPUs does.
+    rowwise_on_gpu = optimizer == "rowwise_adagrad" and device.type != "cpu"
     if decay := given.pop("weight_decay", 0.0):
         if "adam" in optimizer:
             options |= {"weight_decay": decay, "decay_mode": "decoupled"}
-        elif optimizer == "rowwise_adagrad" and mode != "NONE":
+        elif rowwise_on_gpu and mode != "NONE":
             options |= {"weight_decay": decay, "decay_mode": _DECAY_MODES[mode]}
         else:
-            refuse(f"a weight_decay that FBGEMM's {kind} ignores")
-    if optimizer == "rowwise_adagrad":
+            refuse(f"weight_decay in {kind}, with mode {mode}, on {device.type}")
+    if rowwise_on_gpu:
         options["max_norm"] = given.pop("max_norm", None) or None
     if getattr(given.get("output_dtype"), "name", None) == "FP32":
         del given["output_dtype"]

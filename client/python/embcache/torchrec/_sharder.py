@@ -95,7 +95,9 @@ class Sharder(ModuleSharder):  # type: ignore[misc]
         tables = torchrec_tables(module)
         ours = [pair for pair in tables if params[pair[0].name].sharding_type != "data_parallel"]
         theirs = [pair for pair in tables if params[pair[0].name].sharding_type == "data_parallel"]
-        fused = [read_fused(config.name, weight, self.fused_params) for config, weight in ours]
+        fused = [
+            read_fused(config.name, weight, self.fused_params, device) for config, weight in ours
+        ]
         owners = [
             _owner(config, params[config.name], own.table_options["optimizer"])
             for (config, _), own in zip(ours, fused, strict=True)
