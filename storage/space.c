@@ -157,7 +157,7 @@ static bool is_at_rest(const struct store *store) {
 }
 
 static uint64_t room_for(const struct store *store, bool for_checkpoint) {
-    if (!for_checkpoint)
+    if (!for_checkpoint && !store->checkpoint.yields)
         return space_room_bytes(store);
     uint64_t room = left(store, KEEP_RESERVE);
     if (room >= ROOM_PER_PAGE || !is_at_rest(store) || pending_bytes(store))

@@ -25,7 +25,7 @@ struct store_checkpoint {
     uint64_t earlier_batches; /* how many had been sealed when it began */
     uint64_t put_bytes;       /* for it so far */
     uint64_t active_ns;       /* when a row for it was last put or refused */
-    bool yields;              /* it no longer goes before ordinary rows */
+    bool yields;              /* ordinary rows now get what its own would */
     bool ending;              /* all its rows have been put */
     bool captured;
     struct level_sizes levels; /* when it was captured */

@@ -33,7 +33,7 @@ static uint32_t reserve_pages(struct store *store, const struct store_write *wri
         yield_if_idle(&store->checkpoint);
     uint32_t room = space_room_pages(store, for_checkpoint);
     if (!room && !store->backlog.reserved_pages)
-        seal_for_space(store, for_checkpoint);
+        seal_for_space(store, for_checkpoint || store->checkpoint.yields);
     return writeback_reserve(store->storage->buffer, &store->backlog,
                              (uint32_t)min_u64(pages, room), write->background);
 }

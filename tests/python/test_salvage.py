@@ -20,7 +20,7 @@ def damaged(make_daemon, request):
     shared = set(folder.glob("*.sst"))
     train(client, counting_table(client), [1])
     daemon.stop()
-    (run,) = set(folder.glob("*.sst")) - shared
+    run = min(set(folder.glob("*.sst")) - shared)
     path = folder / "commit" if request.param == "commit" else run
     daemon.lost = path, path.read_bytes()
     path.unlink()
