@@ -89,7 +89,7 @@ struct element {
  * share a case by family, because ptxas turns a switch with more targets into an indirect jump. */
 SHARED void update_element(embc_optimizer optimizer, bool rowwise, const struct coefficients *c,
                            lanes g, float factor, struct element *e) {
-    lanes change = lanes_of(0);
+    lanes change = {0};
     switch (optimizer) {
     case EMBC_SGD:
         change = g * c->step_size;

@@ -42,6 +42,7 @@ struct pool {
     _Atomic uint32_t sleepers;
     atomic_bool caller_sleeps; /* on `unfinished` */
     atomic_bool stopping;
+    uint64_t turn_ends_ns;
     uint32_t threads;
     uint32_t started;
     struct worker workers[];
@@ -104,6 +105,7 @@ embc_status pool_create(uint32_t threads, struct pool **created, embc_error *err
     if (!pool)
         return FAIL_NO_MEMORY(error, "the thread pool");
     pool->threads = threads;
+    pool->turn_ends_ns = UINT64_MAX;
     for (pool->started = 1; pool->started < threads; pool->started++) {
         struct worker *worker = &pool->workers[pool->started];
         worker->pool = pool;
@@ -138,8 +140,17 @@ uint32_t pool_threads(const struct pool *pool) {
 uint32_t pool_slice(const struct pool *pool, uint64_t left) {
     enum { THREAD_TASKS = 24, FEWEST_TASKS = 64 };
     uint64_t tasks =
-        fault_sabotaged("long-slices") ? 1 : max_u64(THREAD_TASKS * pool->threads, FEWEST_TASKS);
+        fault_sabotaged("turns") ? 1 : max_u64(THREAD_TASKS * pool->threads, FEWEST_TASKS);
     return (uint32_t)(left < 2 * tasks ? left : tasks);
+}
+
+void pool_begin_turn(struct pool *pool) {
+    enum { TURN_NS = 500 * 1000 };
+    pool->turn_ends_ns = fault_sabotaged("turns") ? 0 : monotonic_ns() + TURN_NS;
+}
+
+bool pool_turn_is_over(const struct pool *pool) {
+    return monotonic_ns() > pool->turn_ends_ns;
 }
 
 void pool_run(struct pool *pool, uint32_t count, pool_task *task, void *context) {

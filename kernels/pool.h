@@ -23,9 +23,25 @@ uint32_t pool_threads(const struct pool *pool);
  * thread. */
 void pool_run(struct pool *pool, uint32_t count, pool_task *task, void *context);
 
-/* Long work goes in slices, between which its caller attends to other things. This gives how many
- * of the tasks that are `left` make the next slice. A task should take 20 to 100 microseconds. */
+/* Calls `visit` for items 0 to count - 1, on several threads if that pays. `work` is about how many
+ * keys or rows all items have together. */
+void pool_spread(struct pool *pool, uint32_t count, uint64_t work, pool_task *visit, void *context);
+
+/* ---- Slices and turns ----
+ * The caller has other things to attend to, so long work goes in slices. Whoever does it stops
+ * after a slice once its turn is over, and goes on when it is given another. */
+
+/* How many of the tasks that are `left` make the next slice. A task takes tens of microseconds. */
 uint32_t pool_slice(const struct pool *pool, uint64_t left);
+
+/* Until the first call of this, no turn is ever over. */
+void pool_begin_turn(struct pool *pool);
+bool pool_turn_is_over(const struct pool *pool);
+
+/* As pool_spread(), but it returns false if its turn ends first, and is then called again with the
+ * same arguments. `progress` starts as 0, and is 0 again at the end. */
+bool pool_spread_in_turns(struct pool *pool, uint32_t *progress, uint32_t count, uint64_t work,
+                          pool_task *visit, void *context);
 
 #ifdef __cplusplus
 }

@@ -13,7 +13,7 @@ enum {
     MAX_TICKETS = 1 << 14,        /* held by one connection */
     MAX_BUFFERS = 1024,           /* held by one connection */
     MAX_SCANS = 8,                /* held by one connection */
-    MAX_PREFETCHES = 64,          /* plans kept for one connection; the oldest makes way */
+    MAX_PREFETCHES = 2048,        /* kept for one connection; any more are ignored */
     MAX_REQUESTS_IN_FLIGHT = 128, /* the daemon reads no more from a connection until one ends */
 };
 

@@ -7,6 +7,7 @@
 #include "protocol/base/util.h"
 
 #include <math.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 
 enum {
@@ -57,11 +58,20 @@ struct miniature {
     double misses;       /* scaled up to all rows */
 };
 
+/* A row of the current lookup that is to be replayed. */
+struct sampled_row {
+    uint64_t hash;
+    uint32_t slot_bytes;
+    uint32_t uses;
+};
+
 struct advisor {
     uint64_t cache_bytes;
     uint32_t lookup;
-    uint32_t lookup_samples;
-    uint64_t lookup_bytes;
+    _Atomic uint32_t lookup_samples; /* it can end above LOOKUP_ROWS */
+    _Atomic uint64_t lookup_rows;
+    _Atomic uint64_t lookup_bytes;
+    struct sampled_row samples[LOOKUP_ROWS];
     double rows; /* all that were looked up, fading as the advice's misses do */
     bool sampled;
     struct miniature miniatures[MINIATURES]; /* the first sees every row that any does */
@@ -256,11 +266,13 @@ void advisor_observe(struct advisor *advisor, uint32_t table, uint32_t slot_byte
         /* One multiplication spreads runs of keys more evenly than chance would. */
         uint64_t hash = keys[i] * 0x9e3779b97f4a7c15 + salt;
         if (__builtin_expect(hash <= limit, 0) && advisor->lookup_samples < LOOKUP_ROWS) {
-            advisor->lookup_samples++;
-            replay_row(advisor, hash, slot_bytes, uses[i + 1] - uses[i]);
+            uint32_t at = advisor->lookup_samples++;
+            if (at < LOOKUP_ROWS)
+                advisor->samples[at] =
+                    (struct sampled_row){hash, slot_bytes, uses[i + 1] - uses[i]};
         }
     }
-    advisor->rows += count;
+    advisor->lookup_rows += count;
     advisor->lookup_bytes += (uint64_t)count * slot_bytes;
 }
 
@@ -279,6 +291,10 @@ static double best_half_life(const struct advisor *advisor, double present) {
 }
 
 void advisor_end_lookup(struct advisor *advisor, struct policy *policy) {
+    for (uint64_t i = 0, count = min_u64(advisor->lookup_samples, LOOKUP_ROWS); i < count; i++)
+        replay_row(advisor, advisor->samples[i].hash, advisor->samples[i].slot_bytes,
+                   advisor->samples[i].uses);
+    advisor->rows += (double)advisor->lookup_rows;
     policy->half_life = best_half_life(advisor, policy->half_life);
     double turns = (double)advisor->lookup_bytes / (double)advisor->cache_bytes;
     double advice_kept = exp2(-turns / advice_memory), trial_kept = exp2(-turns / trial_memory);
@@ -293,6 +309,7 @@ void advisor_end_lookup(struct advisor *advisor, struct policy *policy) {
     }
     advisor->lookup++;
     advisor->lookup_samples = 0;
+    advisor->lookup_rows = 0;
     advisor->lookup_bytes = 0;
 }
 

@@ -3,7 +3,7 @@
  * It replays a sample of the rows that are looked up through miniature caches that hold no data
  * (miniature simulation, after Waldspurger et al., 2017).
  * Those of other sizes give the sizing advice, and those with other half-lives tune the policy. Its
- * memory is a few MiB whatever the size of the cache. One thread at a time may call. */
+ * memory is a few MiB whatever the size of the cache. */
 #ifndef EMBC_ADVISOR_H
 #define EMBC_ADVISOR_H
 
@@ -20,7 +20,8 @@ struct advisor *advisor_create(uint64_t cache_bytes);
 void advisor_destroy(struct advisor *);
 
 /* Takes distinct rows of one table in the current lookup, in one call or in several. Row i is used
- * uses[i + 1] - uses[i] times. `table` tells the table from all others, of any model. */
+ * uses[i + 1] - uses[i] times. `table` tells the table from all others, of any model.
+ * Several threads may call this at once, but not beside the other calls. */
 void advisor_observe(struct advisor *, uint32_t table, uint32_t slot_bytes, const uint64_t *keys,
                      const uint32_t *uses, uint32_t count);
 

@@ -8,15 +8,16 @@
 #include <stdlib.h>
 #include <sys/random.h>
 
-embc_status cache_init(struct cache *cache, const struct policy *policy,
-                       const struct reservations *reservations, embc_error *error) {
-    *cache = (struct cache){
-        .policy = policy, .reservations = reservations, .first_unused_chunk = NO_CHUNK};
+enum { AHEAD = 32 }; /* how many rows a loop prefetches ahead of itself */
+
+embc_status cache_init(struct cache *cache, struct pool *pool, const struct ranking *ranking,
+                       embc_error *error) {
+    *cache = (struct cache){.pool = pool, .ranking = ranking, .first_unused_chunk = NO_CHUNK};
     if (getrandom(&cache->index.seed, sizeof cache->index.seed, GRND_NONBLOCK) < 0)
         cache->index.seed = monotonic_ns();
     cache->classes = memory_new(CLASS_COUNT, sizeof *cache->classes);
     if (!cache->classes || !pages_reserve_chunks(cache, 1) ||
-        !index_reserve(&cache->index, 0, NULL, 0))
+        !index_reserve(&cache->index, pool, 0, NULL, 0))
         return FAIL_NO_MEMORY(error, "the cache's index");
     return EMBC_OK;
 }
@@ -32,13 +33,28 @@ uint64_t cache_overhead_bound(uint64_t bytes) {
     uint64_t slots = bytes / MIN_SLOT_BYTES;
     uint64_t per_chunk = 2 * (sizeof(struct chunk) + sizeof(uint64_t) + sizeof(uint32_t));
     uint64_t buckets = UINT64_C(1) << log2_up(divide_up(slots, BUCKET_LOAD));
-    return slots * sizeof(struct slot) + slots / CHUNK_SLOTS * per_chunk +
+    return slots * (sizeof(struct slot) + sizeof(uint32_t)) + slots / CHUNK_SLOTS * per_chunk +
            buckets * sizeof(struct bucket) + (bytes ? 2 * (uint64_t)HUGE_PAGE_BYTES : 0);
+}
+
+uint64_t cache_row_count(const struct cache *cache) {
+    uint64_t rows = cache->slot_count;
+    for (uint32_t i = 0; i < cache->used_class_count; i++)
+        rows -= cache->classes[cache->used_classes[i]].free_count;
+    return rows;
+}
+
+uint64_t cache_used_bytes(const struct cache *cache) {
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; i < cache->used_class_count; i++) {
+        const struct row_class *class = &cache->classes[cache->used_classes[i]];
+        bytes += (class->slot_count - class->free_count) * class->slot_bytes;
+    }
+    return bytes;
 }
 
 void cache_find_many(const struct cache *cache, uint32_t table, const uint64_t *keys,
                      uint32_t count, uint32_t *slots) {
-    enum { AHEAD = 32 };
     const struct index index = cache->index;
     const struct slot *all = cache->slots;
     uint64_t seed = index_seed(&index, table);
@@ -65,40 +81,65 @@ void cache_find_many(const struct cache *cache, uint32_t table, const uint64_t *
     }
 }
 
-uint32_t cache_claim(struct cache *cache, uint32_t slot_bytes, const struct slot *row) {
-    uint32_t slot = pages_take_slot(cache, slot_bytes);
-    if (slot == NO_SLOT)
-        return NO_SLOT;
-    cache->slots[slot] = *row;
-    index_insert(&cache->index, index_hash(&cache->index, row->table, row->key), slot);
-    return slot;
+const uint32_t *cache_take_slots(struct cache *cache, uint32_t slot_bytes, uint32_t *count) {
+    struct row_class *class = &cache->classes[slot_bytes / MIN_SLOT_BYTES];
+    *count = (uint32_t)min_u64(*count, class->free_count);
+    class->free_count -= *count;
+    return *count ? class->free_slots + class->free_count : NULL;
 }
 
-void cache_drop(struct cache *cache, uint32_t slot) {
-    struct slot *row = &cache->slots[slot];
-    assert(row->table && !(row->flags & SLOT_LOST));
-    index_remove(&cache->index, index_hash(&cache->index, row->table, row->key), slot);
-    cache->removals++;
-    row->flags = SLOT_LOST;
-    row->dirty = 0;
-    if (!row->pins)
-        pages_return_slot(cache, slot);
+static void prefetch_bucket(const struct cache *cache, const struct slot *row) {
+    __builtin_prefetch(index_home(&cache->index, index_hash(&cache->index, row->table, row->key)),
+                       1);
 }
 
-void cache_unpin(struct cache *cache, uint32_t slot) {
-    struct slot *row = &cache->slots[slot];
-    assert(row->pins > 0);
-    if (--row->pins == 0 && (row->flags & SLOT_LOST))
-        pages_return_slot(cache, slot);
+/* The slots are written after the index, since an atomic operation waits for all earlier stores. */
+void cache_add_many(struct cache *cache, const uint32_t *slots, const struct slot *rows,
+                    uint32_t count) {
+    for (uint32_t i = 0; i < count && i < AHEAD; i++)
+        prefetch_bucket(cache, &rows[i]);
+    for (uint32_t i = 0; i < count; i++) {
+        if (i + AHEAD < count)
+            prefetch_bucket(cache, &rows[i + AHEAD]);
+        __builtin_prefetch(&cache->slots[slots[i]], 1);
+        __builtin_prefetch(&cache->chunk_places[slots[i] / CHUNK_SLOTS]);
+        index_insert(&cache->index, index_hash(&cache->index, rows[i].table, rows[i].key),
+                     slots[i]);
+    }
+    for (uint32_t i = 0; i < count; i++)
+        cache->slots[slots[i]] = rows[i];
+}
+
+static void leave_index(struct cache *cache, uint32_t slot) {
+    const struct slot *row = &cache->slots[slot];
+    if (!(row->flags & SLOT_LOST))
+        index_remove(&cache->index, index_hash(&cache->index, row->table, row->key), slot);
+}
+
+void cache_drop_many(struct cache *cache, uint32_t slot_bytes, const uint32_t *slots,
+                     uint32_t count) {
+    for (uint32_t i = 0; i < count && i < AHEAD; i++)
+        prefetch_bucket(cache, &cache->slots[slots[i]]);
+    for (uint32_t i = 0; i < count; i++) {
+        if (i + AHEAD < count)
+            prefetch_bucket(cache, &cache->slots[slots[i + AHEAD]]);
+        assert(cache->slots[slots[i]].table && !cache->slots[slots[i]].pins);
+        leave_index(cache, slots[i]);
+    }
+    pages_return_slots(cache, &cache->classes[slot_bytes / MIN_SLOT_BYTES], slots, count);
+}
+
+void cache_lose(struct cache *cache, uint32_t slot) {
+    leave_index(cache, slot);
+    cache->slots[slot].flags = SLOT_LOST;
 }
 
 static void check_class(const struct cache *cache, const struct row_class *class) {
     uint64_t slots = 0;
-    uint64_t free_slots = 0;
     for (uint32_t i = 0; i < class->chunk_count; i++) {
         const struct chunk *chunk = &cache->chunks[class->chunks[i]];
         assert(chunk->position == i && &cache->classes[chunk->class_number] == class);
-        uint32_t count = (uint32_t)__builtin_popcountll(chunk->all);
+        uint32_t count = chunk->slot_count;
         uint64_t place = cache->chunk_places[class->chunks[i]];
         assert(chunk->page + class->span_pages <= cache->page_count);
         assert(place >= (uint64_t)chunk->page * cache->page_bytes);
@@ -108,22 +149,24 @@ static void check_class(const struct cache *cache, const struct row_class *class
             assert(cache->pages[chunk->page + page].span == chunk->page);
         slots += count;
     }
-    for (uint32_t at = class->first_open; at != NO_CHUNK; at = cache->chunks[at].next_open)
-        free_slots += (uint64_t)__builtin_popcountll(cache->chunks[at].free);
-    assert(slots == class->slot_count && free_slots == class->free_count);
+    for (uint64_t i = 0; i < class->free_count; i++) {
+        uint32_t slot = class->free_slots[i];
+        assert(&cache->classes[cache->chunks[slot / CHUNK_SLOTS].class_number] == class);
+        assert(!cache->slots[slot].table && cache->slots[slot].key == i);
+    }
+    assert(slots == class->slot_count);
 }
 
 void cache_check(const struct cache *cache) {
     uint64_t rows = 0;
     for (uint32_t slot = 0; slot < cache_slot_end(cache); slot++) {
         const struct slot *row = &cache->slots[slot];
-        const struct chunk *chunk = &cache->chunks[slot / CHUNK_SLOTS];
-        assert((row->table != 0) == ((chunk->all & ~chunk->free) >> slot % CHUNK_SLOTS & 1));
+        assert(!row->table || slot % CHUNK_SLOTS < cache->chunks[slot / CHUNK_SLOTS].slot_count);
         rows += row->table != 0;
         if (row->table && !(row->flags & SLOT_LOST))
             assert(cache_find(cache, row->table, row->key) == slot);
     }
-    assert(rows == cache->row_count);
+    assert(rows == cache_row_count(cache));
     uint64_t pages = cache->free_pages;
     for (uint32_t i = 0; i < cache->used_class_count; i++) {
         const struct row_class *class = &cache->classes[cache->used_classes[i]];

@@ -3,14 +3,15 @@
  *
  * It is a slab allocator, as memcached's is. The budget is dealt out in pages. A class, all rows of
  * one size, takes them in spans: the fewest adjacent pages that waste little. A span's slots are
- * numbered in chunks of up to 64, so the slot array is dense whatever the mix of sizes. One thread
- * changes it. */
+ * numbered in chunks of up to 64, so the slot array is dense whatever the mix of sizes.
+ *
+ * One thread owns it. The calls that take many rows are for the tasks of that thread's passes over
+ * the pool: in one pass, all tasks find rows in a cache, all add rows, or all drop rows. */
 #ifndef EMBC_CACHE_H
 #define EMBC_CACHE_H
 
 #include "daemon/cache/index.h"
-#include "daemon/cache/policy.h"
-#include "daemon/cache/reservations.h"
+#include "daemon/cache/ranking.h"
 #include "kernels/layout.h"
 #include "protocol/base/error.h"
 
@@ -20,14 +21,11 @@ enum { CHUNK_SLOTS = 64, CLASS_COUNT = MAX_SLOT_BYTES / MIN_SLOT_BYTES + 1 };
 #define NO_PAGE UINT32_MAX
 
 struct chunk {
-    uint64_t all;  /* a bit for each slot that it has; 0 in an unused chunk */
-    uint64_t free; /* and for each of those that is free */
+    uint32_t slot_count; /* 0 in an unused chunk */
     uint32_t class_number;
-    uint32_t position;  /* in its class's list */
-    uint32_t page;      /* the first of its span */
-    uint32_t sibling;   /* the next chunk of that span, or the next unused chunk */
-    uint32_t next_open; /* among its class's chunks with a free slot */
-    uint32_t previous_open;
+    uint32_t position; /* in its class's list */
+    uint32_t page;     /* the first of its span */
+    uint32_t sibling;  /* the next chunk of that span, or the next unused chunk */
 };
 
 struct page {
@@ -39,11 +37,11 @@ struct row_class {
     uint32_t slot_bytes; /* 0 until it is first used */
     uint32_t span_pages;
     uint32_t span_slots;
-    uint32_t first_open;
     uint32_t *chunks;
     uint32_t chunk_count;
     uint32_t chunk_capacity;
     uint64_t slot_count;
+    uint32_t *free_slots; /* a stack, with room for the slots of chunk_capacity chunks */
     uint64_t free_count;
 
     /* For evict.c. */
@@ -55,8 +53,9 @@ struct row_class {
 };
 
 struct cache {
-    const struct policy *policy;
-    const struct reservations *reservations;
+    struct pool *pool;
+    const struct ranking *ranking;
+    const struct table_rule *rules; /* see rank_of(); the owner sets it before it evicts */
     struct index index;
 
     struct slot *slots;     /* [chunk_count * CHUNK_SLOTS] */
@@ -77,19 +76,23 @@ struct cache {
     uint32_t used_class_count;
 
     uint64_t slot_count;
-    uint64_t row_count;
-    uint64_t used_bytes;
-    uint64_t removals; /* rows ever dropped; while it stays the same, rows stay in their slots */
+
+    /* For evict.c. */
     uint64_t random;
+    bool measured;           /* the classes' coldness is known, for the request in hand */
+    struct row_class *taker; /* if not NULL, the pages from `window` on are being emptied for it */
+    uint32_t window;
 };
 
 /* Starts with no pages. */
-embc_status cache_init(struct cache *, const struct policy *, const struct reservations *,
-                       embc_error *);
+embc_status cache_init(struct cache *, struct pool *, const struct ranking *, embc_error *);
 void cache_free(struct cache *);
 
 /* The most host memory that a cache of this size takes for its bookkeeping. */
 uint64_t cache_overhead_bound(uint64_t bytes);
+
+uint64_t cache_row_count(const struct cache *);
+uint64_t cache_used_bytes(const struct cache *);
 
 static inline uint64_t cache_place(const struct cache *cache, uint32_t slot, uint32_t slot_bytes) {
     return cache->chunk_places[slot / CHUNK_SLOTS] + slot % CHUNK_SLOTS * slot_bytes;
@@ -108,16 +111,20 @@ static inline void cache_prefetch(const struct cache *cache, uint32_t table, uin
 }
 
 /* Finds many keys with their memory accesses overlapped. A miss gives NO_SLOT. Leaves the slots and
- * their places in the CPU's cache. Any thread may call while none changes the cache. */
+ * their places in the CPU's cache. */
 void cache_find_many(const struct cache *, uint32_t table, const uint64_t *keys, uint32_t count,
                      uint32_t *slots);
 
-/* Takes a free slot for `row`, which is not cached. NO_SLOT if its class has none. */
-uint32_t cache_claim(struct cache *, uint32_t slot_bytes, const struct slot *row);
+/* Takes `count` free slots of one size, or lowers it to how many there are. The array lasts until
+ * rows are next dropped, or room is made. */
+const uint32_t *cache_take_slots(struct cache *, uint32_t slot_bytes, uint32_t *count);
+/* Puts rows, which are not cached, into slots that were taken. */
+void cache_add_many(struct cache *, const uint32_t *slots, const struct slot *rows, uint32_t count);
 
-/* Forgets a row. A pinned slot stays, as SLOT_LOST, until cache_unpin() frees it. */
-void cache_drop(struct cache *, uint32_t slot);
-void cache_unpin(struct cache *, uint32_t slot);
+/* Frees the slots of unpinned rows of one size. */
+void cache_drop_many(struct cache *, uint32_t slot_bytes, const uint32_t *slots, uint32_t count);
+/* Makes a slot SLOT_LOST. It may be pinned. */
+void cache_lose(struct cache *, uint32_t slot);
 
 /* Asserts every invariant. Slow: for tests. */
 void cache_check(const struct cache *);

@@ -41,9 +41,11 @@ static void forget_classes(struct cache *cache) {
     for (uint32_t i = 0; i < cache->used_class_count; i++) {
         struct row_class *class = &cache->classes[cache->used_classes[i]];
         free(class->chunks);
+        free(class->free_slots);
         *class = (struct row_class){0};
     }
     cache->used_class_count = 0;
+    cache->taker = NULL;
 }
 
 bool pages_reserve(struct cache *cache, uint32_t page_count) {
@@ -111,7 +113,6 @@ struct row_class *pages_class(struct cache *cache, uint32_t slot_bytes) {
         class->slot_bytes = slot_bytes;
         class->span_pages = span_pages_for(cache->page_bytes, slot_bytes);
         class->span_slots = class->span_pages * cache->page_bytes / slot_bytes;
-        class->first_open = NO_CHUNK;
         cache->used_classes[cache->used_class_count++] = (uint16_t)(slot_bytes / MIN_SLOT_BYTES);
     }
     return class;
@@ -131,22 +132,13 @@ uint32_t pages_find_free(struct cache *cache, uint32_t count) {
     return NO_PAGE;
 }
 
-static void open_chunk(struct cache *cache, struct row_class *class, uint32_t number) {
-    cache->chunks[number].previous_open = NO_CHUNK;
-    cache->chunks[number].next_open = class->first_open;
-    if (class->first_open != NO_CHUNK)
-        cache->chunks[class->first_open].previous_open = number;
-    class->first_open = number;
-}
-
-static void close_chunk(struct cache *cache, struct row_class *class, uint32_t number) {
-    const struct chunk *chunk = &cache->chunks[number];
-    if (chunk->previous_open == NO_CHUNK)
-        class->first_open = chunk->next_open;
-    else
-        cache->chunks[chunk->previous_open].next_open = chunk->next_open;
-    if (chunk->next_open != NO_CHUNK)
-        cache->chunks[chunk->next_open].previous_open = chunk->previous_open;
+void pages_return_slots(struct cache *cache, struct row_class *class, const uint32_t *slots,
+                        uint32_t count) {
+    uint64_t position = __atomic_fetch_add(&class->free_count, count, __ATOMIC_RELAXED);
+    for (uint32_t i = 0; i < count; i++, position++) {
+        class->free_slots[position] = slots[i];
+        cache->slots[slots[i]] = (struct slot){.key = position};
+    }
 }
 
 static bool reserve_span(struct cache *cache, struct row_class *class, uint32_t chunks) {
@@ -156,52 +148,93 @@ static bool reserve_span(struct cache *cache, struct row_class *class, uint32_t 
         if (!list)
             return false;
         class->chunks = list;
+        size_t slots = capacity * min_u64(class->span_slots, CHUNK_SLOTS);
+        uint32_t *stack = memory_resize(class->free_slots, slots, sizeof *stack);
+        if (!stack)
+            return false;
+        class->free_slots = stack;
         class->chunk_capacity = capacity;
     }
-    return pages_reserve_chunks(cache, chunks) &&
-           index_reserve(&cache->index, cache->slot_count + class->span_slots, cache->slots,
-                         cache_slot_end(cache));
+    return pages_reserve_chunks(cache, chunks);
 }
 
-bool pages_add_span(struct cache *cache, struct row_class *class, uint32_t first) {
+/* Its slots are not free yet. */
+static bool add_span(struct cache *cache, struct row_class *class, uint32_t first) {
     uint32_t chunks = (uint32_t)divide_up(class->span_slots, CHUNK_SLOTS);
     if (!reserve_span(cache, class, chunks))
         return false;
     for (uint32_t page = first; page < first + class->span_pages; page++)
         cache->pages[page] = (struct page){first, NO_CHUNK};
-    for (uint32_t i = chunks; i-- > 0;) {
+    for (uint32_t i = 0; i < chunks; i++) {
         uint32_t number = cache->first_unused_chunk;
         if (number == NO_CHUNK)
             number = cache->chunk_count++;
         else
             cache->first_unused_chunk = cache->chunks[number].sibling;
-        uint64_t count = min_u64(CHUNK_SLOTS, class->span_slots - i * CHUNK_SLOTS);
-        uint64_t all = UINT64_MAX >> (CHUNK_SLOTS - count);
-        cache->chunks[number] = (struct chunk){.all = all,
-                                               .free = all,
-                                               .class_number = class->slot_bytes / MIN_SLOT_BYTES,
-                                               .position = class->chunk_count,
-                                               .page = first,
-                                               .sibling = cache->pages[first].chunk};
+        cache->chunks[number] = (struct chunk){
+            .slot_count = (uint32_t)min_u64(CHUNK_SLOTS, class->span_slots - i * CHUNK_SLOTS),
+            .class_number = class->slot_bytes / MIN_SLOT_BYTES,
+            .position = class->chunk_count,
+            .page = first,
+            .sibling = cache->pages[first].chunk};
         cache->chunk_places[number] =
             (uint64_t)first * cache->page_bytes + (uint64_t)i * CHUNK_SLOTS * class->slot_bytes;
         cache->pages[first].chunk = number;
         class->chunks[class->chunk_count++] = number;
-        open_chunk(cache, class, number);
     }
     class->slot_count += class->span_slots;
-    class->free_count += class->span_slots;
     cache->slot_count += class->span_slots;
     cache->free_pages -= class->span_pages;
     return true;
+}
+
+struct new_chunks {
+    struct cache *cache;
+    struct row_class *class;
+    uint32_t first; /* in the class's list */
+};
+
+static void free_new_chunk(void *context, uint32_t index, uint32_t thread) {
+    (void)thread;
+    const struct new_chunks *added = context;
+    uint32_t number = added->class->chunks[added->first + index];
+    uint32_t slots[CHUNK_SLOTS];
+    for (uint32_t i = 0; i < CHUNK_SLOTS; i++)
+        slots[i] = number * CHUNK_SLOTS + i;
+    pages_return_slots(added->cache, added->class, slots, added->cache->chunks[number].slot_count);
+}
+
+/* The index grows once, for all that the class still wants and the free pages can give it. */
+bool pages_add_spans(struct cache *cache, struct row_class *class, uint32_t first, uint64_t slots) {
+    uint64_t spans = min_u64(divide_up(class->wanted - class->free_count, class->span_slots),
+                             cache->free_pages / class->span_pages);
+    if (!index_reserve(&cache->index, cache->pool, cache->slot_count + spans * class->span_slots,
+                       cache->slots, cache_slot_end(cache)))
+        return false;
+    struct new_chunks added = {cache, class, class->chunk_count};
+    uint64_t gained = 0;
+    bool enough_memory = true;
+    for (; enough_memory && first != NO_PAGE && gained < slots; gained += class->span_slots) {
+        enough_memory = add_span(cache, class, first);
+        first = pages_find_free(cache, class->span_pages);
+    }
+    pool_spread(cache->pool, class->chunk_count - added.first, gained, free_new_chunk, &added);
+    return enough_memory;
+}
+
+static void unstack(struct cache *cache, struct row_class *class, uint32_t slot) {
+    assert(!cache->slots[slot].table);
+    uint32_t top = class->free_slots[--class->free_count];
+    class->free_slots[cache->slots[slot].key] = top;
+    cache->slots[top].key = cache->slots[slot].key;
 }
 
 void pages_remove_span(struct cache *cache, uint32_t first) {
     struct row_class *class = pages_owner(cache, first);
     for (uint32_t number = cache->pages[first].chunk, next; number != NO_CHUNK; number = next) {
         struct chunk *chunk = &cache->chunks[number];
-        assert(chunk->free == chunk->all);
-        close_chunk(cache, class, number);
+        for (uint32_t i = 0; i < chunk->slot_count; i++)
+            unstack(cache, class, number * CHUNK_SLOTS + i);
         uint32_t last = class->chunks[--class->chunk_count];
         class->chunks[chunk->position] = last;
         cache->chunks[last].position = chunk->position;
@@ -212,36 +245,7 @@ void pages_remove_span(struct cache *cache, uint32_t first) {
     for (uint32_t page = first; page < first + class->span_pages; page++)
         cache->pages[page] = (struct page){NO_PAGE, NO_CHUNK};
     class->slot_count -= class->span_slots;
-    class->free_count -= class->span_slots;
     cache->slot_count -= class->span_slots;
     cache->free_pages += class->span_pages;
     cache->lowest_free_page = (uint32_t)min_u64(cache->lowest_free_page, first);
-}
-
-uint32_t pages_take_slot(struct cache *cache, uint32_t slot_bytes) {
-    struct row_class *class = &cache->classes[slot_bytes / MIN_SLOT_BYTES];
-    if (!class->free_count)
-        return NO_SLOT;
-    uint32_t number = class->first_open;
-    struct chunk *chunk = &cache->chunks[number];
-    uint32_t slot = number * CHUNK_SLOTS + (uint32_t)__builtin_ctzll(chunk->free);
-    chunk->free &= chunk->free - 1;
-    if (!chunk->free)
-        close_chunk(cache, class, number);
-    class->free_count--;
-    cache->row_count++;
-    cache->used_bytes += slot_bytes;
-    return slot;
-}
-
-void pages_return_slot(struct cache *cache, uint32_t slot) {
-    struct chunk *chunk = &cache->chunks[slot / CHUNK_SLOTS];
-    struct row_class *class = &cache->classes[chunk->class_number];
-    if (!chunk->free)
-        open_chunk(cache, class, slot / CHUNK_SLOTS);
-    chunk->free |= UINT64_C(1) << slot % CHUNK_SLOTS;
-    cache->slots[slot] = (struct slot){0};
-    class->free_count++;
-    cache->row_count--;
-    cache->used_bytes -= class->slot_bytes;
 }

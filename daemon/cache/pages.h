@@ -26,8 +26,9 @@ struct row_class *pages_class(struct cache *, uint32_t slot_bytes);
 /* The first of `count` adjacent free pages, or NO_PAGE. */
 uint32_t pages_find_free(struct cache *, uint32_t count);
 
-/* Gives a class the free pages from `first` on, as one span. False when out of memory. */
-bool pages_add_span(struct cache *, struct row_class *, uint32_t first);
+/* Gives a class the free pages from `first` on, as one span, and then other free pages while it has
+ * gained under `slots` slots. False when out of memory. */
+bool pages_add_spans(struct cache *, struct row_class *, uint32_t first, uint64_t slots);
 /* Frees the pages of a span that holds no row. */
 void pages_remove_span(struct cache *, uint32_t first);
 
@@ -35,7 +36,7 @@ static inline struct row_class *pages_owner(const struct cache *cache, uint32_t 
     return &cache->classes[cache->chunks[cache->pages[first].chunk].class_number];
 }
 
-uint32_t pages_take_slot(struct cache *, uint32_t slot_bytes);
-void pages_return_slot(struct cache *, uint32_t slot);
+/* Any thread may call, while none takes slots. */
+void pages_return_slots(struct cache *, struct row_class *, const uint32_t *slots, uint32_t count);
 
 #endif

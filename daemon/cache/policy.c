@@ -21,3 +21,8 @@ int32_t policy_margin(const struct policy *policy) {
      * a row gains while half the cache's size is looked up. */
     return (int32_t)(POLICY_HALF_LIFE / (2 * policy->half_life));
 }
+
+int32_t policy_rank_of_interval(const struct policy *policy, double turns) {
+    double count = policy->half_life / (turns * M_LN2);
+    return (int32_t)(fmax(-40, fmin(log2(count), 40)) * POLICY_HALF_LIFE);
+}

@@ -37,6 +37,9 @@ void policy_advance(struct policy *, uint64_t touched_bytes, uint64_t capacity_b
 /* A difference in rank that is worth moving a page from one row size to another. */
 int32_t policy_margin(const struct policy *);
 
+/* The rank of a row that is used once each time that `turns` times the capacity is looked up. */
+int32_t policy_rank_of_interval(const struct policy *, double turns);
+
 /* The lowest is evicted first. */
 static inline int32_t policy_rank(const struct policy *policy, uint32_t heat) {
     /* No row is above POLICY_HOTTEST, so one that seems to be is so old that the clock has lapped

@@ -13,17 +13,18 @@ static embc_status abandon_in_store(struct job *job) {
 static embc_status save_rows(struct job *job) {
     struct engine *engine = job->engine;
     struct served_model *served = job->served;
-    enum sweep_end end =
+    enum outcome end =
         tiering_save_checkpoint(engine->tiering, &served->model, &served->checkpoint.sweep);
-    if (end == SWEEP_DONE) {
+    if (end == OUTCOME_DONE) {
         fault_point("checkpoint_rows_put");
         return job_next(job, served->then);
     }
-    if (end == SWEEP_PAUSED) {
+    if (end == OUTCOME_PAUSED) {
         fault_point("checkpoint_sweeping");
         return job_yield(job, save_rows);
     }
-    if (store_health(served->model.store, &job->error) == EMBC_OK)
+    if (served->checkpoint.sweep.holdup.obstacle != OBSTACLE_STORE ||
+        store_health(served->model.store, &job->error) == EMBC_OK)
         return job_wait(job, "its rows to go into the write-back buffer");
     tiering_abandon_checkpoint(engine->tiering, &served->model);
     return job_offload(job, abandon_in_store, job_conclude);
@@ -32,14 +33,15 @@ static embc_status save_rows(struct job *job) {
 static embc_status begin(struct job *job) {
     struct model *model = &job->served->model;
     struct checkpoint *checkpoint = &job->served->checkpoint;
-    bool ready;
-    TRY(tiering_may_checkpoint(job->engine->tiering, model, &ready, &job->error));
-    if (!ready)
-        return job_wait(job, "the rows of a commit that failed to be written");
+    if (!job_pass_gate(job, false))
+        return EMBC_OK;
+    if (!tiering_may_checkpoint(job->engine->tiering, model))
+        return job_wait(job, "its model's rows to leave the eviction queue");
     free(checkpoint->catalog.bytes);
     *checkpoint = (struct checkpoint){.changes = model->changes};
     TRY(model_encode(model, &checkpoint->catalog, &job->error));
     tiering_begin_checkpoint(model);
+    job_leave_gate(job);
     fault_point("checkpoint_begun");
     job_took_effect(job);
     return job_next(job, save_rows);

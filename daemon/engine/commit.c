@@ -63,7 +63,8 @@ static void end_commit(struct job *job) {
         served->has_own_job = false;
     if (!began_ns || job->status == EMBC_CONFLICT)
         return;
-    served->last_commit_ns = count_stage(&served->model, STAGE_COMMIT, began_ns);
+    served->last_commit_ns = monotonic_ns();
+    count_stage(&served->model, STAGE_COMMIT, served->last_commit_ns - began_ns);
     served->commit_failed = job->status != EMBC_OK;
     served->model.statistics.failed_commits += served->commit_failed;
     if (served->commit_failed)

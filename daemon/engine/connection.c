@@ -24,7 +24,7 @@ struct connection *connection_open(struct engine *engine, struct caller caller,
     connection->opened_ns = connection->last_request_ns = monotonic_ns();
     TAILQ_INSERT_TAIL(&engine->connections, connection, engine_link);
     TAILQ_INIT(&connection->queue);
-    TAILQ_INIT(&connection->prefetches);
+    TAILQ_INIT(&connection->prefetches.list);
     engine->connection_count++;
     return connection;
 }
@@ -38,8 +38,8 @@ void connection_join(struct connection *connection, struct served_model *served)
 void connection_forget(struct connection *connection) {
     while (connection->tickets.count)
         ticket_end(connection, connection->tickets.items[connection->tickets.count - 1].id);
-    while (connection->prefetch_count)
-        prefetch_drop(TAILQ_FIRST(&connection->prefetches));
+    while (connection->prefetches.count)
+        prefetch_drop(TAILQ_FIRST(&connection->prefetches.list));
     while (connection->scans.count)
         scan_release(handles_pop(&connection->scans));
 }
@@ -115,10 +115,18 @@ static embc_status admit(struct job *job) {
     return job_next(job, job->kind->start);
 }
 
+bool connection_is_pressed(const struct connection *connection) {
+    const struct job *current = connection->current;
+    return current && (current->kind->flags & JOB_BESIDE_HINTS) &&
+           (current->pressed || !current->waits_for);
+}
+
 static bool may_begin(const struct connection *connection, const struct job *job) {
     const struct job *current = connection->current;
-    if ((job->kind->flags & JOB_HINT) && current)
-        return current->kind->flags & JOB_LETS_HINTS_BY;
+    if (job->kind->flags & JOB_HINT)
+        return !connection->hint && (!current || (current->kind->flags & JOB_BESIDE_HINTS));
+    if (connection->hint && !(job->kind->flags & JOB_BESIDE_HINTS))
+        return false;
     if ((job->kind->flags & JOB_FREES_BUFFER) && connection->buffer_users)
         return false;
     if (connection->running && (job->kind->flags & JOB_AFTER_ALL))
@@ -129,8 +137,7 @@ static bool may_begin(const struct connection *connection, const struct job *job
 static void begin_next(struct connection *connection) {
     for (struct job *job; (job = TAILQ_FIRST(&connection->queue)) && may_begin(connection, job);) {
         TAILQ_REMOVE(&connection->queue, job, link);
-        if (!connection->current)
-            connection->current = job;
+        *(job->kind->flags & JOB_HINT ? &connection->hint : &connection->current) = job;
         connection->running++;
         connection->buffer_users += (job->kind->flags & JOB_USES_BUFFERS) != 0;
         job->phase = admit;
@@ -150,6 +157,8 @@ static void ended(struct job *job) {
     request_clear(&job->request);
     if (connection->current == job)
         connection->current = NULL;
+    if (connection->hint == job)
+        connection->hint = NULL;
     connection->running--;
     connection->buffer_users -= (job->kind->flags & JOB_USES_BUFFERS) != 0;
     begin_next(connection);

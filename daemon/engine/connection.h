@@ -1,8 +1,8 @@
 /* A connection inside the engine: what it holds, and the order of its requests.
  *
  * They run one at a time. One that has had its effect, and only waits for the device or the disk to
- * confirm it, lets the next begin. A prefetch changes no result, so it may pass a lookup or a step
- * that waits. */
+ * confirm it, lets the next begin. A prefetch changes no result, so it runs beside lookups and
+ * steps, whenever they are waiting. */
 #ifndef EMBC_CONNECTION_H
 #define EMBC_CONNECTION_H
 
@@ -29,6 +29,8 @@ struct connection {
 
     struct job_list queue; /* the requests that have not begun */
     struct job *current;   /* the one that has begun, and not yet had its effect */
+    struct job *hint;      /* the prefetch that is being planned */
+    uint64_t hint_digest;  /* of its features */
     uint32_t running;      /* how many have begun and not ended */
     uint32_t buffer_users;
 
@@ -36,12 +38,14 @@ struct connection {
     uint32_t last_buffer;
     struct handles tickets; /* each a plan */
     struct handles scans;
-    struct prefetch_list prefetches; /* oldest first */
-    uint32_t prefetch_count;
+    struct prefetch_queue prefetches;
 };
 
 /* Takes over the request and its arrays, and queues a job of this kind for it. */
 void connection_submit(struct connection *, const struct job_kind *, struct request *);
+
+/* Whether its current request has work to do, or is about to. Prefetches make way for that. */
+bool connection_is_pressed(const struct connection *);
 
 void connection_join(struct connection *, struct served_model *);
 /* Ends its tickets, prefetches and scans. */

@@ -51,6 +51,7 @@ static void on_soon(uv_idle_t *soon) {
     struct engine *engine = CONTAINER_OF(soon, struct engine, soon);
     uv_idle_stop(soon);
     jobs_wake_yielded(engine);
+    prefetches_wake(engine);
     engine_pump(engine);
 }
 
@@ -80,8 +81,19 @@ static void report_live_bytes(struct engine *engine) {
 static void on_wake(uv_async_t *handle) {
     struct engine *engine = CONTAINER_OF(handle, struct engine, wake);
     report_live_bytes(engine);
-    tiering_unblock(engine->tiering);
+    tiering_wake(engine->tiering);
     engine_pump(engine);
+}
+
+/* A model that is training does this before each step. This is for those that are not. */
+static void write_back_early(struct engine *engine) {
+    struct served_model *served;
+    TAILQ_FOREACH(served, &engine->models, link) {
+        if (served->model.rows.dirty_bytes && !served->changing && served_shares_cache(served)) {
+            pool_begin_turn(engine->pool);
+            tiering_write_back(engine->tiering, &served->model, 0);
+        }
+    }
 }
 
 static void on_tick(uv_timer_t *tick) {
@@ -91,6 +103,7 @@ static void on_tick(uv_timer_t *tick) {
     jobs_report_progress(engine);
     if (interval_ms && !engine->stop.stopped)
         commits_start_due(engine);
+    write_back_early(engine);
     on_wake(&engine->wake);
 }
 
@@ -170,7 +183,7 @@ static void after_closing(uv_work_t *thread, int cancelled) {
 
 /* Requests that were under way end first, then the last commits are made. */
 static void stop_advance(struct engine *engine) {
-    if (!TAILQ_EMPTY(&engine->jobs) || tiering_is_loading(engine->tiering))
+    if (!TAILQ_EMPTY(&engine->jobs) || tiering_is_busy(engine->tiering))
         return;
     struct served_model *served;
     if (!engine->stop.committing) {
@@ -247,8 +260,7 @@ embc_status engine_create(uv_loop_t *loop, const struct engine_options *options,
     TAILQ_INIT(&engine->jobs);
     TAILQ_INIT(&engine->models);
     TAILQ_INIT(&engine->connections);
-    TAILQ_INIT(&engine->prefetches.wanting);
-    TAILQ_INIT(&engine->prefetches.all);
+    prefetches_init(&engine->prefetches);
     embc_status status = start(engine, options, error);
     if (status != EMBC_OK) {
         destroy(engine);

@@ -20,6 +20,7 @@ struct job *job_create(struct engine *engine, const struct job_kind *kind) {
 
 void job_begin(struct job *job, struct served_model *served) {
     job->served = served;
+    job->began_ns = monotonic_ns();
     if (served)
         served->references++;
     TAILQ_INSERT_TAIL(&job->engine->jobs, job, link);
@@ -43,7 +44,8 @@ embc_status job_wait(struct job *job, const char *what) {
 
 embc_status job_yield(struct job *job, job_phase *phase) {
     job->asleep = job->yielded = true;
-    job->served->progress++;
+    if (job->served)
+        job->served->progress++;
     engine_pump_soon(job->engine);
     return job_next(job, phase);
 }
@@ -80,6 +82,17 @@ embc_status job_offload(struct job *job, job_phase *work, job_phase *then) {
     return EMBC_OK;
 }
 
+bool job_pass_gate(struct job *job, bool exclusive) {
+    bool passed = gate_enter(&job->served->model.gate, &job->pass, exclusive);
+    if (!passed)
+        job_wait(job, "another request that is using its model's rows");
+    return passed;
+}
+
+void job_leave_gate(struct job *job) {
+    job->engine->moved |= gate_leave(&job->pass);
+}
+
 embc_status job_conclude(struct job *job) {
     TRY(job->status);
     return job_finish(job);
@@ -114,7 +127,9 @@ void engine_log_waiting(const struct engine *engine) {
         if (lines++ < MOST_LINES)
             log_line(LEVEL_WARNING, "%s (model \"%s\") waits for %s", job->kind->name,
                      job->served ? job->served->model.name : "",
-                     job->waits_for ? job->waits_for : "the disk, on another thread");
+                     job->waits_for ? job->waits_for
+                     : job->yielded ? "its next turn"
+                                    : "the disk, on another thread");
     }
     if (lines > MOST_LINES)
         log_line(LEVEL_WARNING, "%u more wait behind those", lines - MOST_LINES);
@@ -122,6 +137,7 @@ void engine_log_waiting(const struct engine *engine) {
 
 static void end_job(struct job *job) {
     TAILQ_REMOVE(&job->engine->jobs, job, link);
+    job_leave_gate(job);
     if (job->hooks)
         job->hooks->answer(job);
     if (job->kind->end)
@@ -135,12 +151,28 @@ static void end_job(struct job *job) {
     free(job);
 }
 
+/* What its model spends in each stage during one of the job's phases is the job's own. */
+static embc_status run_phase(struct job *job) {
+    const struct served_model *served = job->served;
+    if (!served || !job->connection)
+        return job->phase(job);
+    for (enum stage stage = 0; stage < STAGE_COUNT; stage++)
+        job->stage_ns[stage] -= served->model.statistics.stage_ns[stage];
+    embc_status status = job->phase(job);
+    for (enum stage stage = 0; stage < STAGE_COUNT; stage++)
+        job->stage_ns[stage] += served->model.statistics.stage_ns[stage];
+    return status;
+}
+
 /* Calls its phases until it waits, and says whether it is over. */
 static bool advance(struct job *job) {
+    if (!job->asleep)
+        pool_begin_turn(job->engine->pool);
     while (!job->asleep) {
-        job->moved = false;
+        bool was_pressed = job->pressed || !job->waits_for;
+        job->moved = job->pressed = false;
         job->waits_for = NULL;
-        embc_status status = job->phase(job);
+        embc_status status = run_phase(job);
         if (status != EMBC_OK || !job->phase) {
             job->status = status;
             job->engine->moved = true;
@@ -148,6 +180,8 @@ static bool advance(struct job *job) {
         }
         if (!job->moved) {
             assert(job->waits_for);
+            /* A hint may have been waiting for it to pause. */
+            job->engine->moved |= was_pressed && !job->pressed;
             break;
         }
         job->engine->moved = true;

@@ -2,11 +2,13 @@
  *
  * Nothing else runs during a phase, so what one phase does is atomic. A phase that fails ends its
  * job. One that waits is called again whenever anything in the engine has moved, so it must be
- * quick to find that it still has to. */
+ * quick to find that it still has to. Long work yields when its turn at the pool is over. */
 #ifndef EMBC_JOB_H
 #define EMBC_JOB_H
 
 #include "daemon/engine/engine.h"
+#include "daemon/model/gate.h"
+#include "daemon/model/statistics.h"
 
 #include <sys/queue.h>
 
@@ -17,15 +19,15 @@ typedef embc_status job_phase(struct job *);
 
 /* How a connection orders and admits a kind of request. */
 enum job_flag {
-    JOB_NO_MODEL = 1,       /* it is served on a connection without a model, too */
-    JOB_AFTER_ALL = 2,      /* it begins when all earlier ones have ended, not only taken effect */
-    JOB_USES_BUFFERS = 4,   /* none of its connection's buffers is destroyed while it runs */
-    JOB_FREES_BUFFER = 8,   /* it begins when no request uses buffers */
-    JOB_LONG = 16,          /* its client is told of progress */
-    JOB_SALVAGES = 32,      /* it is served on a damaged model, too */
-    JOB_GIVES_BACK = 64,    /* it only frees something, so it is served on a stale connection too */
-    JOB_HINT = 128,         /* it changes no result, so it may pass a request that waits ... */
-    JOB_LETS_HINTS_BY = 256 /* ... if that one has this flag */
+    JOB_NO_MODEL = 1,      /* it is served on a connection without a model, too */
+    JOB_AFTER_ALL = 2,     /* it begins when all earlier ones have ended, not only taken effect */
+    JOB_USES_BUFFERS = 4,  /* none of its connection's buffers is destroyed while it runs */
+    JOB_FREES_BUFFER = 8,  /* it begins when no request uses buffers */
+    JOB_LONG = 16,         /* its client is told of progress */
+    JOB_SALVAGES = 32,     /* it is served on a damaged model, too */
+    JOB_GIVES_BACK = 64,   /* it only frees something, so it is served on a stale connection too */
+    JOB_HINT = 128,        /* it changes no result, so it may run beside a request ... */
+    JOB_BESIDE_HINTS = 256 /* ... that has this flag, whichever came first */
 };
 
 struct job_kind {
@@ -56,6 +58,10 @@ struct job {
     const char *waits_for;       /* NULL unless it is waiting */
     bool asleep;                 /* it is on another thread, or has yielded */
     bool yielded;
+    bool pressed; /* it waits only for a moment, so no hint of its connection may delay it */
+    struct gate_pass pass;
+    uint64_t began_ns;
+    uint64_t stage_ns[STAGE_COUNT]; /* for the log of slow requests */
     uint64_t reported_progress;
     TAILQ_ENTRY(job) link;
 
@@ -86,6 +92,11 @@ embc_status job_yield(struct job *, job_phase *);
 /* Runs `work` on another thread, where it may block, and keeps the model's store open for it.
  * `then` follows even if it fails, and finds its result in job->status. */
 embc_status job_offload(struct job *, job_phase *work, job_phase *then);
+
+/* Whether the job has passed its model's gate. If not, it is waiting for that. It leaves the gate
+ * when it ends, or with job_leave_gate(). */
+bool job_pass_gate(struct job *, bool exclusive);
+void job_leave_gate(struct job *);
 
 /* A `then` that ends the job with the result of its work. */
 embc_status job_conclude(struct job *);

@@ -12,20 +12,23 @@ void plan_release(struct engine *engine, struct plan *plan) {
     if (!plan || --plan->references)
         return;
     plan_detach(engine, plan);
-    tiering_unreserve(engine->tiering, plan);
+    tiering_release(engine->tiering, plan);
     plan_free(plan);
 }
 
-/* A ticket holds one reference to its plan. Any other is from a request that is using the plan. */
+/* A ticket or a prefetch holds one reference to its plan. Any other is from a request that is using
+ * the plan. */
+static bool detach_if_idle(struct engine *engine, struct plan *plan) {
+    if (!plan->attached || plan->references > 1)
+        return false;
+    plan_detach(engine, plan);
+    return true;
+}
+
 static bool detach_idle_tickets(const struct connection *connection) {
     bool any = false;
-    for (uint32_t i = 0; i < connection->tickets.count; i++) {
-        struct plan *plan = connection->tickets.items[i].object;
-        if (plan->attached && plan->references == 1) {
-            plan_detach(connection->engine, plan);
-            any = true;
-        }
-    }
+    for (uint32_t i = 0; i < connection->tickets.count; i++)
+        any |= detach_if_idle(connection->engine, connection->tickets.items[i].object);
     return any;
 }
 
@@ -38,7 +41,11 @@ bool device_shed(struct engine *engine) {
             any |= detach_idle_tickets(connection);
         }
     }
-    return any || prefetch_shed(engine);
+    struct prefetch *prefetch;
+    TAILQ_FOREACH(prefetch, &engine->prefetches.all, all_link) {
+        any |= detach_if_idle(engine, prefetch->plan);
+    }
+    return any;
 }
 
 embc_status plan_attach(struct engine *engine, struct plan *plan, bool needed, embc_error *error) {

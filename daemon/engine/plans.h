@@ -13,7 +13,8 @@ void plan_release(struct engine *, struct plan *);
 embc_status plan_attach(struct engine *, struct plan *, bool needed, embc_error *);
 
 /* Frees some of the device's memory that is held only for speed, and says whether there was any.
- * That can take a ticket's plan off the device, so a step must attach its plan again. */
+ * That can take a ticket's or a prefetch's plan off the device, to be attached again for its use.
+ */
 bool device_shed(struct engine *);
 
 #endif

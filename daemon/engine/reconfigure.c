@@ -35,9 +35,9 @@ embc_status engine_configure(struct engine *engine, const struct engine_options 
                              embc_error *error) {
     struct tier_resize resize = {0};
     TRY(choose_sizes(engine, options, &resize, error));
-    bool done;
-    embc_status status = tiering_resize(engine->tiering, &resize, &done, error);
-    assert(done || status != EMBC_OK); /* empty tiers have nothing to wait for */
+    enum outcome outcome;
+    embc_status status = tiering_resize(engine->tiering, &resize, &outcome, error);
+    assert(outcome == OUTCOME_DONE || status != EMBC_OK); /* empty tiers have nothing to wait for */
     tiering_end_resize(engine->tiering, &resize);
     apply_limits(engine, options, &resize);
     return status;
@@ -55,9 +55,11 @@ static void warn_of_small_buffer(const struct reconfiguration *change) {
 
 static embc_status resize_tiers(struct job *job) {
     struct reconfiguration *change = (struct reconfiguration *)job;
-    bool done;
-    TRY(tiering_resize(job->engine->tiering, &change->resize, &done, &job->error));
-    if (!done)
+    enum outcome outcome;
+    TRY(tiering_resize(job->engine->tiering, &change->resize, &outcome, &job->error));
+    if (outcome == OUTCOME_PAUSED)
+        return job_yield(job, resize_tiers);
+    if (outcome == OUTCOME_BLOCKED)
         return job_wait(job, "rows to leave the part of the cache that goes");
     warn_of_small_buffer(change);
     apply_limits(job->engine, &change->options, &change->resize);

@@ -46,7 +46,7 @@ struct model_report model_report(const struct served_model *served) {
     report.statistics.rows_read += stats.rows_read;
     report.statistics.rows_written += stats.rows_written;
     for (uint32_t mark = FIRST_MARK; mark < MARK_END; mark++)
-        report.dirty_rows += model->dirty.counts[mark];
+        report.dirty_rows += model->rows.dirty_counts[mark];
     const struct connection *connection;
     TAILQ_FOREACH(connection, &served->connections, link) {
         report.connections++;

@@ -68,16 +68,25 @@ void served_kill_table(struct served_model *served, struct table *table) {
 
 embc_status served_purge(struct job *job, job_phase *then) {
     struct served_model *served = job->served;
-    enum sweep_end end = tiering_purge(job->engine->tiering, &served->model, &served->purge);
-    if (end == SWEEP_BLOCKED)
-        return job_wait(job, "reads of the rows that it drops");
-    return end == SWEEP_DONE ? job_next(job, then) : job_yield(job, job->phase);
+    enum outcome end = tiering_purge(job->engine->tiering, &served->model, &served->purge);
+    if (end == OUTCOME_BLOCKED)
+        return job_wait(job, "reads, writes and requests that use the rows that it drops");
+    return end == OUTCOME_DONE ? job_next(job, then) : job_yield(job, job->phase);
 }
 
 embc_status served_check_whole(const struct served_model *served, embc_error *error) {
     if (served->damage.status != EMBC_OK)
         *error = served->damage;
     return served->damage.status;
+}
+
+bool served_shares_cache(const struct served_model *served) {
+    const struct served_model *other;
+    TAILQ_FOREACH(other, &served->engine->models, link) {
+        if (other != served && !TAILQ_EMPTY(&other->connections))
+            return true;
+    }
+    return false;
 }
 
 uint32_t served_connection_count(const struct served_model *served) {

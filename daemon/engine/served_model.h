@@ -67,6 +67,9 @@ embc_status served_purge(struct job *, job_phase *then);
 /* Fails with the damage, if there is any. */
 embc_status served_check_whole(const struct served_model *, embc_error *);
 
+/* Whether any other model has a connection. */
+bool served_shares_cache(const struct served_model *);
+
 uint32_t served_connection_count(const struct served_model *);
 
 /* Rises while long work on the model gets on. For NULL or a closed model, any use of the disk

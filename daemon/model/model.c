@@ -10,7 +10,8 @@
 
 void model_init(struct model *model, const char *name, struct table_registry *registry,
                 struct daemon_statistics *totals) {
-    *model = (struct model){.registry = registry, .dirty.mark = FIRST_MARK, .totals = totals};
+    *model = (struct model){.registry = registry, .rows.mark = FIRST_MARK, .totals = totals};
+    TAILQ_INIT(&model->gate);
     snprintf(model->name, sizeof model->name, "%s", name);
 }
 

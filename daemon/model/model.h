@@ -3,16 +3,23 @@
 #ifndef EMBC_MODEL_H
 #define EMBC_MODEL_H
 
+#include "daemon/model/gate.h"
 #include "daemon/model/table.h"
 
 /* A dirty row carries one of two marks, 1 or 2. A clean one has 0. */
 enum { FIRST_MARK = 1, MARK_END = 3 };
 
-/* A model's rows that the store does not have yet. Tiering keeps this: see tiering/tiering.h. */
-struct dirty_rows {
-    uint8_t mark;              /* the one that rows get when they change now */
-    uint64_t counts[MARK_END]; /* by mark, over both tiers and the eviction queue */
-    uint64_t barrier; /* the next checkpoint waits until that queue has delivered this many rows */
+/* What tiering keeps for a model: see tiering/tiering.h. */
+struct model_rows {
+    uint8_t mark;                    /* the one that rows get when they change now */
+    uint64_t dirty_counts[MARK_END]; /* by mark, over both tiers */
+    uint64_t dirty_bytes;            /* of their slots */
+    uint64_t checkpoints;            /* how many have begun */
+    uint64_t last_write;             /* the number of its newest write in the eviction queue */
+    bool draining;   /* a checkpoint waits for that write, so the queue takes no more of its rows */
+    bool stalled;    /* its first claim in the queue for room waits for its store */
+    uint64_t losses; /* rises when a fill of its rows fails */
+    uint64_t write_back_hand; /* where early write-back goes on */
 };
 
 struct model {
@@ -27,7 +34,8 @@ struct model {
     uint32_t table_capacity;
     uint32_t last_store_id;
 
-    struct dirty_rows dirty;
+    struct gate gate;
+    struct model_rows rows;
     struct model_statistics statistics;
     struct daemon_statistics *totals;
 };

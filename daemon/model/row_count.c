@@ -1,5 +1,7 @@
 #include "daemon/model/row_count.h"
 
+#include "protocol/base/util.h"
+
 static uint64_t group_of(const embc_table_info *table, uint64_t stamp) {
     return stamp / ((table->spec.ttl_steps - 1) / STAMP_GROUPS + 1);
 }
@@ -8,20 +10,33 @@ uint64_t oldest_live_stamp(const embc_table_info *table) {
     return has_expired(table, 0) ? table->step - table->spec.ttl_steps + 1 : 0;
 }
 
-static void count_row(embc_table_info *table, uint64_t *ring, uint64_t stamp, int64_t change) {
-    if (has_expired(table, stamp))
-        return;
-    table->rows += (uint64_t)change;
-    if (ring)
-        ring[group_of(table, stamp) % STAMP_RING] += (uint64_t)change;
-}
-
 void row_count_add(embc_table_info *table, uint64_t *ring, uint64_t stamp, uint32_t rows) {
-    count_row(table, ring, stamp, rows);
+    if (!rows || has_expired(table, stamp))
+        return;
+    shared_add(&table->rows, rows);
+    if (ring)
+        shared_add(&ring[group_of(table, stamp) % STAMP_RING], rows);
 }
 
-void row_count_remove(embc_table_info *table, uint64_t *ring, uint64_t stamp) {
-    count_row(table, ring, stamp, -1);
+void row_count_remove(embc_table_info *table, uint64_t *ring, const uint64_t *stamps,
+                      uint32_t count) {
+    if (!ring) {
+        shared_add(&table->rows, -(uint64_t)count);
+        return;
+    }
+    uint32_t removed[STAMP_RING] = {0};
+    uint64_t first = group_of(table, oldest_live_stamp(table));
+    for (uint32_t i = 0; i < count; i++) {
+        uint64_t group = group_of(table, stamps[i]);
+        removed[group % STAMP_RING] += group >= first;
+    }
+    uint64_t total = 0;
+    for (uint32_t i = 0; i < STAMP_RING; i++) {
+        if (removed[i])
+            shared_add(&ring[i], -(uint64_t)removed[i]);
+        total += removed[i];
+    }
+    shared_add(&table->rows, -total);
 }
 
 bool row_count_advance(embc_table_info *table, uint64_t *ring, uint64_t step) {

@@ -16,9 +16,12 @@ static inline bool has_expired(const embc_table_info *table, uint64_t stamp) {
 uint64_t oldest_live_stamp(const embc_table_info *);
 
 /* `ring` has the count of each group, at the group's number modulo STAMP_RING. It is NULL for a
- * table without expiry. These two ignore a stamp that has expired. */
+ * table without expiry. Several threads may call these two at once. */
+
+/* It ignores a stamp that has expired. */
 void row_count_add(embc_table_info *, uint64_t *ring, uint64_t stamp, uint32_t rows);
-void row_count_remove(embc_table_info *, uint64_t *ring, uint64_t stamp);
+/* For rows that were counted. It ignores those whose groups have left the count since. */
+void row_count_remove(embc_table_info *, uint64_t *ring, const uint64_t *stamps, uint32_t count);
 
 /* Raises the table's step count, and says whether a group has expired. */
 bool row_count_advance(embc_table_info *, uint64_t *ring, uint64_t step);

@@ -9,15 +9,12 @@ const char *const stage_names[STAGE_COUNT] = {
     [STAGE_COMMIT] = "commit",
 };
 
-uint64_t count_stage(struct model *model, enum stage stage, uint64_t began_ns) {
-    uint64_t now_ns = monotonic_ns();
-    uint64_t took_ns = now_ns - began_ns;
+void count_stage(struct model *model, enum stage stage, uint64_t took_ns) {
     struct latency *latency = &model->totals->stages[stage];
     latency->count++;
     latency->total_ns += took_ns;
     latency->buckets[min_u64(log2_up(divide_up(took_ns, 1000)), LATENCY_BUCKETS - 1)]++;
     model->statistics.stage_ns[stage] += took_ns;
-    return now_ns;
 }
 
 void count_hits(struct table *table, enum tier tier, uint64_t hits, uint64_t misses) {
@@ -30,7 +27,7 @@ void count_hits(struct table *table, enum tier tier, uint64_t hits, uint64_t mis
 }
 
 void count_evictions(struct table *table, enum tier tier, uint64_t rows) {
-    table->counters.evictions[tier] += rows;
-    table->model->statistics.rows.evictions[tier] += rows;
-    table->model->totals->rows.evictions[tier] += rows;
+    shared_add(&table->counters.evictions[tier], rows);
+    shared_add(&table->model->statistics.rows.evictions[tier], rows);
+    shared_add(&table->model->totals->rows.evictions[tier], rows);
 }

@@ -33,8 +33,8 @@ struct latency {
     uint64_t buckets[LATENCY_BUCKETS];
 };
 
-/* The first tier counts the distinct rows of each lookup. The RAM tier counts the rows that fills
- * look for there. */
+/* The first tier counts the distinct rows of each lookup. The RAM tier counts the rows that are
+ * looked for there. */
 struct row_counters {
     uint64_t hits[TIER_COUNT];
     uint64_t misses[TIER_COUNT];
@@ -66,11 +66,11 @@ struct model_statistics {
     uint64_t stage_ns[STAGE_COUNT];
 };
 
-/* Adds the time since `began_ns` to a stage, and returns the time now. */
-uint64_t count_stage(struct model *, enum stage, uint64_t began_ns);
+void count_stage(struct model *, enum stage, uint64_t took_ns);
 
 /* These two count for the table, its model and the daemon. */
 void count_hits(struct table *, enum tier, uint64_t hits, uint64_t misses);
+/* Several threads may call this one at once. */
 void count_evictions(struct table *, enum tier, uint64_t rows);
 
 #endif

@@ -17,9 +17,10 @@ struct table {
     bool dead;           /* it was dropped, or its model closed; plans that use it fail */
     struct row_counters counters;
 
-    /* Tiering keeps these two. */
-    bool spilled; /* some row of it may exist outside the first tier; else a miss is a new row */
+    /* Tiering keeps these three. */
+    bool spilled;     /* the store may have rows of it that no tier has; else a miss is a new row */
     uint64_t loading; /* how many of its slots wait for their bytes */
+    uint64_t cached_rows[TIER_COUNT]; /* how many slots it has */
 };
 
 struct table_registry {

@@ -39,7 +39,7 @@ static embc_status charge(struct account *account, uint64_t bytes, bool optional
                           embc_error *error) {
     struct budget *budget = account->budget;
     while (bytes > allowance(account)) {
-        if (optional || bytes > budget->limit || !budget->shed(budget->shed_context))
+        if (bytes > budget->limit || !budget->shed(budget->shed_context, optional))
             return FAIL(error, EMBC_LIMIT,
                         "%s needs %s, and server.request_memory (%s) has %s left for this model; "
                         "release tickets and outputs, or raise it",

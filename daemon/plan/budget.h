@@ -7,7 +7,7 @@
 
 #include <stddef.h>
 
-enum { IDLE_BLOCKS = 16 };
+enum { IDLE_BLOCKS = 32 };
 
 struct block {
     char *bytes;
@@ -17,8 +17,9 @@ struct block {
 struct budget {
     uint64_t limit;
     uint64_t used;
-    /* Frees one thing that is held only for speed (a prefetch), and says whether there was one. */
-    bool (*shed)(void *context);
+    /* Frees one thing that is held only for speed, and says whether there was one. For bytes that
+     * are `optional`, it frees only what is worth less than a prefetch. */
+    bool (*shed)(void *context, bool optional);
     void *shed_context;
     struct block idle[IDLE_BLOCKS]; /* oldest first */
     uint32_t idle_count;
@@ -32,7 +33,7 @@ struct account {
     uint64_t used;
 };
 
-/* Charges the account. Where there is no room, it has things shed, unless the bytes are `optional`.
+/* Charges the account. Where there is no room, it has things shed.
  * `what` is for the message: "this buffer". */
 embc_status budget_take(struct account *, uint64_t bytes, bool optional, const char *what,
                         embc_error *);

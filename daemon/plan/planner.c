@@ -1,11 +1,13 @@
 /* A plan is made in passes, each spread over the pool:
- *   copy       features are divided into pieces, which are copied out of the client's reach
+ *   offsets    features are divided into pieces, and each piece's offsets are copied and checked
+ *   copy       its keys and weights are copied too, out of the client's reach
  *   split      a large table's keys are radix-partitioned by hash; a small table is one part
  *   dedup      each part finds its distinct keys
  *   transpose  each part lists its rows' uses, by a counting sort
  *   join       the row numbers of a split table go back into the order of its keys
  * Memory traffic sets the pace, so a table that is one feature and one part is "direct": its keys
- * are copied as dedup reads them, and its uses are described just before they are transposed. */
+ * are copied as dedup reads them, and its uses are described just before they are transposed.
+ * Planning can stop after any slice of any pass, and other plans may be made before it goes on. */
 #include "daemon/plan/plan.h"
 
 #include "daemon/plan/dedup.h"
@@ -17,21 +19,19 @@
 #include <string.h>
 
 enum {
-    PIECE_KEYS = 32768,
-    PART_KEYS = 32768, /* parts of a split table average half of this or less */
+    PIECE_KEYS = 16384,
+    MOST_PIECES = 1024, /* of one feature */
+    PART_KEYS = 32768,  /* parts of a split table average half of this or less */
     /* A larger table is left whole too, up to WHOLE_KEYS, if this many like it would fit in the
      * plan: threads then have enough to share. */
-    WHOLE_TABLES = 8,
+    WHOLE_TABLES = 64,
     WHOLE_KEYS = 4 * PART_KEYS,
     MAX_PART_BITS = 10,
-    RANGE_ROWS = 2048,
     SPLIT_AHEAD = 16,
 };
 
-struct piece {
-    uint32_t feature;
-    uint32_t begin; /* within the feature */
-    uint32_t end;
+/* What the copy pass finds in a piece. */
+struct piece_summary {
     float largest_weight;
     uint32_t *cursors; /* in a split table: its count of keys in each part, later where they go */
 };
@@ -52,21 +52,23 @@ struct key_arrays {
     struct use_arrays uses;
 };
 
-struct build {
+struct planning {
     struct planner *planner;
     const struct plan_source *sources;
     unsigned flags;
     struct plan *plan;
     bool weighted, scaled, shared, split; /* whether any feature or table is */
     atomic_bool bad_offsets;
+    uint32_t pass; /* the one in hand, in `passes` */
+    bool pass_begun;
+    uint32_t progress;
 
-    struct block numbering;
-    uint32_t
-        *feature_tables; /* [feature_count], in `numbering`: each one's index among the tables */
+    struct account *account;
+    struct block own;         /* has this struct, and then what number_tables() needs */
+    uint32_t *feature_tables; /* [feature_count]: each one's index among the tables */
 
     struct block scratch;
-    struct piece *pieces;
-    uint32_t piece_count;
+    struct piece_summary *summaries; /* by piece */
     struct part *parts;
     uint32_t part_count;
     uint32_t *cursors;
@@ -90,104 +92,110 @@ static void *carve(uintptr_t *at, uint64_t count, size_t size) {
     return (void *)start;
 }
 
-static embc_status allocate(struct build *build, void (*layout)(struct build *, uintptr_t *),
-                            struct account *account, struct block *block, embc_error *error) {
+static embc_status allocate(struct planning *planning,
+                            void (*layout)(struct planning *, uintptr_t *), struct block *block,
+                            embc_error *error) {
     uintptr_t at = 0;
-    layout(build, &at);
-    TRY(block_take(account, at + 64, build->flags & PLAN_OPTIONAL, block, error));
+    layout(planning, &at);
+    TRY(block_take(planning->account, at + 64, planning->flags & PLAN_OPTIONAL, block, error));
     at = (uintptr_t)block->bytes;
-    layout(build, &at);
+    layout(planning, &at);
     return EMBC_OK;
 }
 
-static struct use_arrays carve_uses(const struct build *build, uintptr_t *at) {
-    uint32_t keys = build->plan->batch.key_count;
-    if (!(build->flags & PLAN_TRANSPOSE))
+static struct use_arrays carve_uses(const struct planning *planning, uintptr_t *at) {
+    uint32_t keys = planning->plan->batch.key_count;
+    if (!(planning->flags & PLAN_TRANSPOSE))
         return (struct use_arrays){0};
     struct use_arrays uses = {.bags = carve(at, keys, sizeof(uint32_t))};
-    uses.features = build->shared ? carve(at, keys, sizeof(uint32_t)) : NULL;
-    uses.scales = build->scaled ? carve(at, keys, sizeof(float)) : NULL;
+    uses.features = planning->shared ? carve(at, keys, sizeof(uint32_t)) : NULL;
+    uses.scales = planning->scaled ? carve(at, keys, sizeof(float)) : NULL;
     return uses;
 }
 
-static void lay_out_keys(struct build *build, uintptr_t *at) {
-    struct plan *plan = build->plan;
+static void lay_out_head(struct planning *planning, uintptr_t *at) {
+    struct plan *plan = planning->plan;
     struct batch *batch = &plan->batch;
     *at += sizeof *plan;
     plan->tables = carve(at, batch->table_count, sizeof *plan->tables);
     batch->tables = carve(at, batch->table_count, sizeof *batch->tables);
     batch->features = carve(at, batch->feature_count, sizeof *batch->features);
+}
+
+static void lay_out_keys(struct planning *planning, uintptr_t *at) {
+    struct plan *plan = planning->plan;
+    struct batch *batch = &plan->batch;
+    plan->pieces = carve(at, plan->piece_count, sizeof *plan->pieces);
     batch->offsets = carve(at, batch->offset_count, sizeof *batch->offsets);
     plan->keys = carve(at, batch->key_count, sizeof *plan->keys);
     batch->key_rows = carve(at, batch->key_count, sizeof *batch->key_rows);
-    batch->key_weights = build->weighted ? carve(at, batch->key_count, sizeof(float)) : NULL;
-    struct use_arrays uses = carve_uses(build, at);
+    batch->key_weights = planning->weighted ? carve(at, batch->key_count, sizeof(float)) : NULL;
+    struct use_arrays uses = carve_uses(planning, at);
     batch->use_bags = uses.bags;
     batch->use_features = uses.features;
     batch->use_scales = uses.scales;
 }
 
-static void lay_out_scratch(struct build *build, uintptr_t *at) {
-    struct plan *plan = build->plan;
+static void lay_out_scratch(struct planning *planning, uintptr_t *at) {
+    struct plan *plan = planning->plan;
     uint32_t keys = plan->batch.key_count;
-    build->pieces = carve(at, build->piece_count, sizeof *build->pieces);
-    build->parts = carve(at, build->part_count, sizeof *build->parts);
-    build->cursors = carve(at, build->cursor_count, sizeof *build->cursors);
-    build->distinct = carve(at, keys, sizeof *build->distinct);
-    build->given = (struct key_arrays){plan->keys, plan->batch.key_rows, carve_uses(build, at)};
-    if (build->split) {
-        build->sorted.keys = carve(at, keys, sizeof(uint64_t));
-        build->sorted.rows = carve(at, keys, sizeof(uint32_t));
-        build->sorted.uses = carve_uses(build, at);
+    planning->summaries = carve(at, plan->piece_count, sizeof *planning->summaries);
+    planning->parts = carve(at, planning->part_count, sizeof *planning->parts);
+    planning->cursors = carve(at, planning->cursor_count, sizeof *planning->cursors);
+    planning->distinct = carve(at, keys, sizeof *planning->distinct);
+    planning->given =
+        (struct key_arrays){plan->keys, plan->batch.key_rows, carve_uses(planning, at)};
+    if (planning->split) {
+        planning->sorted.keys = carve(at, keys, sizeof(uint64_t));
+        planning->sorted.rows = carve(at, keys, sizeof(uint32_t));
+        planning->sorted.uses = carve_uses(planning, at);
     }
 }
 
-static void lay_out_rows(struct build *build, uintptr_t *at) {
-    struct plan *plan = build->plan;
+static void lay_out_rows(struct planning *planning, uintptr_t *at) {
+    struct plan *plan = planning->plan;
     uint32_t rows = plan->batch.row_count;
     plan->ranges = carve(at, plan->range_count, sizeof *plan->ranges);
     plan->batch.row_keys = carve(at, rows, sizeof(uint64_t));
     plan->uses = carve(at, rows + 1, sizeof *plan->uses);
-    plan->placement.slots = carve(at, rows, sizeof *plan->placement.slots);
-    plan->placement.places = carve(at, rows, sizeof *plan->placement.places);
 }
 
 /* ---- The shape: tables, features, pieces and parts ---- */
 
 /* Numbers the features' tables in order of first use. That is the same work as for keys. */
-static uint32_t number_tables(struct build *build, uint32_t count) {
-    uint64_t *addresses = (uint64_t *)build->numbering.bytes;
-    build->feature_tables = (uint32_t *)(addresses + 2 * (size_t)count);
+static uint32_t number_tables(struct planning *planning, uint32_t count) {
+    uint64_t *addresses = (uint64_t *)(planning + 1);
+    planning->feature_tables = (uint32_t *)(addresses + 2 * (size_t)count);
     for (uint32_t i = 0; i < count; i++)
-        addresses[i] = (uintptr_t)build->sources[i].table;
+        addresses[i] = (uintptr_t)planning->sources[i].table;
     return dedup_keys(&(struct dedup){.count = count,
                                       .source = addresses,
                                       .keys = addresses,
-                                      .rows = build->feature_tables,
+                                      .rows = planning->feature_tables,
                                       .distinct = addresses + count,
-                                      .table = build->feature_tables + count});
+                                      .table = planning->feature_tables + count});
 }
 
 static size_t numbering_bytes(uint32_t count) {
     return 2 * sizeof(uint64_t) * count + sizeof(uint32_t) * (count + dedup_table_size(count));
 }
 
-static embc_status create_plan(struct build *build, struct account *account, uint32_t count,
-                               embc_error *error) {
-    struct plan draft = {.batch.feature_count = count, .references = 1, .account = account};
-    draft.batch.table_count = number_tables(build, count);
-    build->shared = draft.batch.table_count < count;
-    for (const struct plan_source *source = build->sources; count--; source++) {
-        build->weighted |= source->weights != NULL;
-        build->scaled |= source->weights || source->pooling == EMBC_MEAN;
+static embc_status create_plan(struct planning *planning, uint32_t count, embc_error *error) {
+    struct plan draft = {
+        .batch.feature_count = count, .references = 1, .account = planning->account};
+    draft.batch.table_count = number_tables(planning, count);
+    planning->shared = draft.batch.table_count < count;
+    for (const struct plan_source *source = planning->sources; count--; source++) {
+        planning->weighted |= source->weights != NULL;
+        planning->scaled |= source->weights || source->pooling == EMBC_MEAN;
         draft.batch.key_count += source->key_count;
         draft.batch.offset_count += source->pooling == EMBC_NONE ? 0 : source->bag_count + 1;
     }
-    build->plan = &draft;
-    embc_status status = allocate(build, lay_out_keys, account, &draft.key_block, error);
-    build->plan = (struct plan *)draft.key_block.bytes;
+    planning->plan = &draft;
+    embc_status status = allocate(planning, lay_out_head, &draft.head_block, error);
+    planning->plan = (struct plan *)draft.head_block.bytes;
     if (status == EMBC_OK)
-        *build->plan = draft;
+        *planning->plan = draft;
     return status;
 }
 
@@ -195,13 +203,18 @@ static bool is_direct(const struct plan *plan, uint32_t table) {
     return plan->batch.tables[table].feature_count == 1 && !plan->tables[table].part_bits;
 }
 
-static void describe_tables(struct build *build) {
-    struct plan *plan = build->plan;
+static uint64_t pieces_of(const struct batch_feature *feature) {
+    uint64_t items = max_u64(max_u64(feature->key_count, feature->bag_count), 1);
+    return min_u64(divide_up(items, PIECE_KEYS), MOST_PIECES);
+}
+
+static void describe_tables(struct planning *planning) {
+    struct plan *plan = planning->plan;
     struct batch *batch = &plan->batch;
     uint32_t offsets = 0;
     for (uint32_t i = 0, seen = 0; i < batch->feature_count; i++) {
-        const struct plan_source *source = &build->sources[i];
-        uint32_t at = build->feature_tables[i];
+        const struct plan_source *source = &planning->sources[i];
+        uint32_t at = planning->feature_tables[i];
         if (at == seen) {
             source->table->references++;
             plan->tables[at] = (struct plan_table){.table = source->table};
@@ -228,63 +241,65 @@ static void describe_tables(struct build *build) {
             max_u64(PART_KEYS, min_u64(WHOLE_KEYS, batch->key_count / WHOLE_TABLES)))
             table->part_bits = (uint32_t)min_u64(
                 MAX_PART_BITS, log2_up(divide_up(table->key_count, PART_KEYS)) + 1);
-        table->first_part = build->part_count;
-        build->part_count += 1U << table->part_bits;
-        build->split |= table->part_bits > 0;
+        table->first_part = planning->part_count;
+        planning->part_count += 1U << table->part_bits;
+        planning->split |= table->part_bits > 0;
     }
     for (uint32_t i = 0; i < batch->feature_count; i++) {
         struct batch_feature *feature = &batch->features[i];
         const struct plan_table *table = &plan->tables[feature->table];
-        uint64_t pieces = divide_up(feature->key_count, PIECE_KEYS);
+        uint64_t pieces = pieces_of(feature);
         feature->first_key += table->first_key;
-        build->piece_count += (uint32_t)pieces;
-        build->cursor_count += table->part_bits ? pieces * round_up(1U << table->part_bits, 16) : 0;
+        plan->piece_count += (uint32_t)pieces;
+        planning->cursor_count +=
+            table->part_bits ? pieces * round_up(1U << table->part_bits, 16) : 0;
     }
 }
 
-static void list_pieces(struct build *build) {
-    const struct batch *batch = &build->plan->batch;
-    struct piece *piece = build->pieces;
-    uint32_t *cursors = build->cursors;
-    for (uint32_t i = 0; i < batch->feature_count; i++) {
-        uint64_t keys = batch->features[i].key_count;
-        uint32_t bits = build->plan->tables[batch->features[i].table].part_bits;
-        uint64_t pieces = divide_up(keys, PIECE_KEYS);
-        for (uint64_t n = 0; n < pieces; n++) {
-            *piece++ =
-                (struct piece){i, (uint32_t)(n * keys / pieces),
-                               (uint32_t)((n + 1) * keys / pieces), 1, bits ? cursors : NULL};
+static void list_pieces(struct planning *planning) {
+    struct plan *plan = planning->plan;
+    uint32_t *cursors = planning->cursors;
+    for (uint32_t i = 0, at = 0; i < plan->batch.feature_count; i++) {
+        const struct batch_feature *feature = &plan->batch.features[i];
+        uint32_t bits = plan->tables[feature->table].part_bits;
+        for (uint64_t n = 0, pieces = pieces_of(feature); n < pieces; n++, at++) {
+            plan->pieces[at] =
+                (struct key_piece){i, (uint32_t)(n * feature->key_count / pieces),
+                                   (uint32_t)((n + 1) * feature->key_count / pieces),
+                                   (uint32_t)(n * feature->bag_count / pieces),
+                                   (uint32_t)((n + 1) * feature->bag_count / pieces)};
+            planning->summaries[at] = (struct piece_summary){1, bits ? cursors : NULL};
             cursors += bits ? round_up(1U << bits, 16) : 0;
         }
     }
 }
 
-static const struct plan_table *table_of_piece(const struct build *build,
-                                               const struct piece *piece) {
-    return &build->plan->tables[build->plan->batch.features[piece->feature].table];
+static struct plan_table *table_of_piece(const struct plan *plan, uint32_t piece) {
+    return &plan->tables[plan->batch.features[plan->pieces[piece].feature].table];
 }
 
 /* Gives each part its range, and each piece its position in each part. Returns the longest. */
-static uint32_t place_parts(struct build *build) {
-    struct plan *plan = build->plan;
+static uint32_t place_parts(struct planning *planning) {
+    struct plan *plan = planning->plan;
     for (uint32_t i = 0; i < plan->batch.table_count; i++) {
         const struct plan_table *table = &plan->tables[i];
         for (uint32_t n = 0; n < 1U << table->part_bits; n++)
-            build->parts[table->first_part + n] =
+            planning->parts[table->first_part + n] =
                 (struct part){.table = i, .end = table->part_bits ? 0 : table->key_count};
     }
-    for (struct piece *piece = build->pieces; piece < build->pieces + build->piece_count; piece++) {
-        struct plan_table *table = &plan->tables[plan->batch.features[piece->feature].table];
+    for (uint32_t i = 0; i < plan->piece_count; i++) {
+        const struct piece_summary *piece = &planning->summaries[i];
+        struct plan_table *table = table_of_piece(plan, i);
         table->largest_weight = fmaxf(table->largest_weight, piece->largest_weight);
         for (uint32_t n = 0; piece->cursors && n < 1U << table->part_bits; n++) {
             uint32_t count = piece->cursors[n];
-            piece->cursors[n] = build->parts[table->first_part + n].end;
-            build->parts[table->first_part + n].end += count;
+            piece->cursors[n] = planning->parts[table->first_part + n].end;
+            planning->parts[table->first_part + n].end += count;
         }
     }
     uint32_t longest = 0;
-    for (uint32_t i = 0, keys = 0; i < build->part_count; i++) {
-        struct part *part = &build->parts[i];
+    for (uint32_t i = 0, keys = 0; i < planning->part_count; i++) {
+        struct part *part = &planning->parts[i];
         longest = (uint32_t)max_u64(longest, part->end);
         part->begin = keys;
         keys = part->end += keys;
@@ -292,22 +307,25 @@ static uint32_t place_parts(struct build *build) {
     return longest;
 }
 
-static void number_rows(struct build *build) {
-    struct plan *plan = build->plan;
+static void number_rows(struct planning *planning) {
+    struct plan *plan = planning->plan;
     struct batch *batch = &plan->batch;
-    for (struct part *part = build->parts; part < build->parts + build->part_count; part++) {
+    for (struct part *part = planning->parts; part < planning->parts + planning->part_count;
+         part++) {
         part->first_row = batch->row_count;
         batch->row_count += part->row_count;
         batch->tables[part->table].row_count += part->row_count;
     }
     for (uint32_t i = 0; i < batch->table_count; i++) {
-        batch->tables[i].first_row = build->parts[plan->tables[i].first_part].first_row;
+        batch->tables[i].first_row = planning->parts[plan->tables[i].first_part].first_row;
         plan->range_count += (uint32_t)divide_up(batch->tables[i].row_count, RANGE_ROWS);
+        plan->row_bytes +=
+            (uint64_t)batch->tables[i].row_count * batch->tables[i].layout->slot_bytes;
     }
 }
 
-static void list_ranges(struct build *build) {
-    struct plan *plan = build->plan;
+static void list_ranges(struct planning *planning) {
+    struct plan *plan = planning->plan;
     struct row_range *range = plan->ranges;
     for (uint32_t i = 0; i < plan->batch.table_count; i++) {
         uint64_t first = plan->batch.tables[i].first_row;
@@ -317,35 +335,65 @@ static void list_ranges(struct build *build) {
                                           .begin = (uint32_t)(first + n * rows / ranges),
                                           .end = (uint32_t)(first + (n + 1) * rows / ranges)};
     }
-    for (const struct part *part = build->parts; part < build->parts + build->part_count; part++) {
+    for (const struct part *part = planning->parts; part < planning->parts + planning->part_count;
+         part++) {
         struct plan_table *table = &plan->tables[part->table];
         table->most_uses = (uint32_t)max_u64(table->most_uses, part->most_uses);
     }
     plan->uses[plan->batch.row_count] = plan->batch.key_count;
-    plan->batch.row_uses = build->flags & PLAN_TRANSPOSE ? plan->uses : NULL;
+    plan->batch.row_uses = planning->flags & PLAN_TRANSPOSE ? plan->uses : NULL;
 }
 
 /* ---- The passes ---- */
 
-static embc_status copy_offsets(const struct build *build, uint32_t index, embc_error *error) {
-    const struct plan_source *source = &build->sources[index];
-    const struct batch *batch = &build->plan->batch;
-    uint32_t *copy = batch->offsets + batch->features[index].first_offset;
-    if (source->pooling == EMBC_NONE)
-        return EMBC_OK;
-    if (source->offsets)
-        return validate_offsets(index, source->offsets, source->bag_count, source->key_count, copy,
-                                error);
-    memcpy(copy, source->checked_offsets, (source->bag_count + 1) * sizeof *copy);
-    return EMBC_OK;
-}
-
+/* A piece copies the offsets at which its bags end. check_offsets() then sees to the joints. */
 static void offsets_pass(void *context, uint32_t index, uint32_t thread) {
     (void)thread;
-    struct build *build = context;
-    embc_error ignored;
-    if (copy_offsets(build, index, &ignored) != EMBC_OK)
-        build->bad_offsets = true;
+    struct planning *planning = context;
+    const struct batch *batch = &planning->plan->batch;
+    const struct key_piece *piece = &planning->plan->pieces[index];
+    const struct plan_source *source = &planning->sources[piece->feature];
+    if (source->pooling == EMBC_NONE)
+        return;
+    uint32_t *copy = batch->offsets + batch->features[piece->feature].first_offset;
+    bool leads = index == 0 || piece[-1].feature != piece->feature;
+    size_t begin = leads ? 0 : piece->first_bag + 1;
+    size_t end = piece->end_bag + 1;
+    if (!source->offsets) {
+        memcpy(copy + begin, source->checked_offsets + begin, (end - begin) * sizeof *copy);
+        return;
+    }
+    const volatile int64_t *shared = source->offsets;
+    bool bad = false;
+    for (uint64_t i = begin, previous = 0, keys = source->key_count; i < end; i++) {
+        uint64_t offset = (uint64_t)shared[i];
+        bad |= (offset < previous) | (offset > keys);
+        copy[i] = (uint32_t)(previous = offset);
+    }
+    if (bad)
+        planning->bad_offsets = true;
+}
+
+/* Offsets that are bad are copied again on this thread, which finds the message. */
+static embc_status check_offsets(struct planning *planning, embc_error *error) {
+    const struct plan *plan = planning->plan;
+    const struct batch *batch = &plan->batch;
+    bool bad = planning->bad_offsets;
+    for (const struct key_piece *piece = plan->pieces; piece < plan->pieces + plan->piece_count;
+         piece++) {
+        const struct batch_feature *feature = &batch->features[piece->feature];
+        const uint32_t *copy = batch->offsets + feature->first_offset;
+        if (feature->pooling != EMBC_NONE)
+            bad |= copy[0] != 0 || copy[feature->bag_count] != feature->key_count ||
+                   copy[piece->first_bag] > copy[min_u64(piece->first_bag + 1, piece->end_bag)];
+    }
+    for (uint32_t i = 0; bad && i < batch->feature_count; i++) {
+        const struct plan_source *source = &planning->sources[i];
+        if (source->pooling != EMBC_NONE && source->offsets)
+            TRY(validate_offsets(i, source->offsets, source->bag_count, source->key_count,
+                                 batch->offsets + batch->features[i].first_offset, error));
+    }
+    return EMBC_OK;
 }
 
 static float largest_magnitude(const float *values, uint32_t count) {
@@ -385,9 +433,9 @@ static void list_bags(const uint32_t *offsets, uint32_t bag_count, uint32_t begi
 }
 
 /* A table's own share of the use arrays: it may not need all that the plan has. */
-static struct use_arrays uses_for(const struct build *build, uint32_t table,
+static struct use_arrays uses_for(const struct planning *planning, uint32_t table,
                                   struct use_arrays uses) {
-    const struct batch_table *shape = &build->plan->batch.tables[table];
+    const struct batch_table *shape = &planning->plan->batch.tables[table];
     uses.features = shape->feature_count > 1 ? uses.features : NULL;
     uses.scales = shape->scaled ? uses.scales : NULL;
     return uses;
@@ -429,49 +477,53 @@ static uint32_t part_of(uint64_t key, uint32_t bits) {
 
 static void copy_pass(void *context, uint32_t index, uint32_t thread) {
     (void)thread;
-    struct build *build = context;
-    struct piece *piece = &build->pieces[index];
-    const struct plan_source *source = &build->sources[piece->feature];
-    const struct batch_feature *feature = &build->plan->batch.features[piece->feature];
+    struct planning *planning = context;
+    const struct key_piece *piece = &planning->plan->pieces[index];
+    struct piece_summary *summary = &planning->summaries[index];
+    const struct plan_source *source = &planning->sources[piece->feature];
+    const struct batch_feature *feature = &planning->plan->batch.features[piece->feature];
     uint32_t first = feature->first_key + piece->begin;
     uint32_t count = piece->end - piece->begin;
-    uint64_t *keys = build->plan->keys + first;
+    uint64_t *keys = planning->plan->keys + first;
+    uint32_t bits = table_of_piece(planning->plan, index)->part_bits;
+    if (bits)
+        memset(summary->cursors, 0, sizeof *summary->cursors << bits);
+    if (!count)
+        return;
     if (source->weights) {
-        float *weights = build->plan->batch.key_weights + first;
+        float *weights = planning->plan->batch.key_weights + first;
         memcpy(weights, source->weights + piece->begin, count * sizeof *weights);
-        piece->largest_weight = largest_magnitude(weights, count);
+        summary->largest_weight = largest_magnitude(weights, count);
     }
-    if (is_direct(build->plan, feature->table))
+    if (is_direct(planning->plan, feature->table))
         return;
     memcpy(keys, source->keys + piece->begin, count * sizeof *keys);
-    struct use_arrays uses = uses_for(build, feature->table, build->given.uses);
+    struct use_arrays uses = uses_for(planning, feature->table, planning->given.uses);
     if (uses.bags)
-        describe_uses(&build->plan->batch, piece->feature, piece->begin, piece->end,
+        describe_uses(&planning->plan->batch, piece->feature, piece->begin, piece->end,
                       uses_from(uses, feature->first_key));
-    if (piece->cursors) {
-        uint32_t bits = table_of_piece(build, piece)->part_bits;
-        uint32_t *counts = memset(piece->cursors, 0, sizeof *counts << bits);
-        for (uint32_t i = 0; i < count; i++)
-            counts[part_of(keys[i], bits)]++;
-    }
+    uint32_t *counts = summary->cursors;
+    for (uint32_t i = 0; bits && i < count; i++)
+        counts[part_of(keys[i], bits)]++;
 }
 
 /* Until the join pass, a split table's `given.rows` hold each key's position in `sorted`. */
 static void split_pass(void *context, uint32_t index, uint32_t thread) {
     (void)thread;
-    const struct build *build = context;
-    const struct piece *piece = &build->pieces[index];
-    const struct batch_feature *feature = &build->plan->batch.features[piece->feature];
-    const struct plan_table *table = table_of_piece(build, piece);
+    const struct planning *planning = context;
+    const struct key_piece *piece = &planning->plan->pieces[index];
+    const struct batch_feature *feature = &planning->plan->batch.features[piece->feature];
+    const struct plan_table *table = table_of_piece(planning->plan, index);
     uint32_t bits = table->part_bits;
     if (!bits)
         return;
     uint32_t cursors[1 << MAX_PART_BITS] = {0};
     for (uint32_t n = 0; n < 1U << bits; n++)
-        cursors[n] = piece->cursors[n] + build->parts[table->first_part + n].begin;
-    struct key_arrays from = build->given;
-    struct key_arrays to = build->sorted;
-    to.uses = uses_for(build, feature->table, to.uses);
+        cursors[n] =
+            planning->summaries[index].cursors[n] + planning->parts[table->first_part + n].begin;
+    struct key_arrays from = planning->given;
+    struct key_arrays to = planning->sorted;
+    to.uses = uses_for(planning, feature->table, to.uses);
     for (uint32_t i = feature->first_key + piece->begin, end = feature->first_key + piece->end;
          i < end; i++) {
         uint32_t at = from.rows[i] = cursors[part_of(from.keys[i], bits)]++;
@@ -488,49 +540,50 @@ static void split_pass(void *context, uint32_t index, uint32_t thread) {
     }
 }
 
-static const struct key_arrays *arrays_of(const struct build *build, const struct part *part) {
-    return build->plan->tables[part->table].part_bits ? &build->sorted : &build->given;
+static const struct key_arrays *arrays_of(const struct planning *planning,
+                                          const struct part *part) {
+    return planning->plan->tables[part->table].part_bits ? &planning->sorted : &planning->given;
 }
 
-static uint32_t *workspace_of(const struct build *build, uint32_t thread) {
-    return (uint32_t *)build->workspaces.bytes + thread * build->workspace_size;
+static uint32_t *workspace_of(const struct planning *planning, uint32_t thread) {
+    return (uint32_t *)planning->workspaces.bytes + thread * planning->workspace_size;
 }
 
 static void dedup_pass(void *context, uint32_t index, uint32_t thread) {
-    struct build *build = context;
-    struct part *part = &build->parts[index];
-    const struct key_arrays *arrays = arrays_of(build, part);
+    struct planning *planning = context;
+    struct part *part = &planning->parts[index];
+    const struct key_arrays *arrays = arrays_of(planning, part);
     uint64_t *keys = arrays->keys + part->begin;
-    uint32_t feature = build->plan->batch.tables[part->table].first_feature;
+    uint32_t feature = planning->plan->batch.tables[part->table].first_feature;
     part->row_count = dedup_keys(&(struct dedup){
         .count = part->end - part->begin,
-        .source = is_direct(build->plan, part->table) ? build->sources[feature].keys : keys,
+        .source = is_direct(planning->plan, part->table) ? planning->sources[feature].keys : keys,
         .keys = keys,
         .rows = arrays->rows + part->begin,
-        .distinct = build->distinct + part->begin,
-        .table = workspace_of(build, thread),
-        .seed = build->planner->seed,
+        .distinct = planning->distinct + part->begin,
+        .table = workspace_of(planning, thread),
+        .seed = planning->planner->seed,
     });
 }
 
 static void transpose_pass(void *context, uint32_t index, uint32_t thread) {
-    struct build *build = context;
-    struct part *part = &build->parts[index];
-    const struct batch *batch = &build->plan->batch;
-    const struct key_arrays *arrays = arrays_of(build, part);
+    struct planning *planning = context;
+    struct part *part = &planning->parts[index];
+    const struct batch *batch = &planning->plan->batch;
+    const struct key_arrays *arrays = arrays_of(planning, part);
     struct use_arrays out = {batch->use_bags, batch->use_features, batch->use_scales};
     struct transpose job = {.count = part->end - part->begin,
                             .row_count = part->row_count,
                             .first_use = part->begin,
                             .first_row = part->first_row,
                             .rows = arrays->rows + part->begin,
-                            .starts = build->plan->uses + part->first_row,
+                            .starts = planning->plan->uses + part->first_row,
                             .in = uses_from(arrays->uses, part->begin),
-                            .out = uses_for(build, part->table, out)};
-    memcpy(batch->row_keys + part->first_row, build->distinct + part->begin,
+                            .out = uses_for(planning, part->table, out)};
+    memcpy(batch->row_keys + part->first_row, planning->distinct + part->begin,
            part->row_count * sizeof *batch->row_keys);
-    if (out.bags && is_direct(build->plan, part->table)) {
-        uint32_t *bags = workspace_of(build, thread);
+    if (out.bags && is_direct(planning->plan, part->table)) {
+        uint32_t *bags = workspace_of(planning, thread);
         job.in = (struct use_arrays){bags,
                                      .scales = job.out.scales ? (float *)(bags + job.count) : NULL};
         describe_uses(batch, batch->tables[part->table].first_feature, 0, job.count, job.in);
@@ -540,58 +593,116 @@ static void transpose_pass(void *context, uint32_t index, uint32_t thread) {
 
 static void join_pass(void *context, uint32_t index, uint32_t thread) {
     (void)thread;
-    const struct build *build = context;
-    const struct piece *piece = &build->pieces[index];
-    uint32_t *rows = build->given.rows + build->plan->batch.features[piece->feature].first_key;
-    const uint32_t *sorted_rows = build->sorted.rows;
-    for (uint32_t i = piece->begin, end = piece->cursors ? piece->end : 0; i < end; i++)
+    const struct planning *planning = context;
+    const struct key_piece *piece = &planning->plan->pieces[index];
+    if (!planning->summaries[index].cursors)
+        return;
+    uint32_t *rows =
+        planning->given.rows + planning->plan->batch.features[piece->feature].first_key;
+    const uint32_t *sorted_rows = planning->sorted.rows;
+    for (uint32_t i = piece->begin, end = piece->end; i < end; i++)
         rows[i] = sorted_rows[rows[i]];
 }
 
-static embc_status run_passes(struct build *build, embc_error *error) {
-    struct plan *plan = build->plan;
-    struct pool *pool = build->planner->pool;
-    uint32_t keys = plan->batch.key_count;
-    TRY(allocate(build, lay_out_scratch, plan->account, &build->scratch, error));
-    spread(pool, plan->batch.feature_count, plan->batch.offset_count / 4, offsets_pass, build);
-    for (uint32_t i = 0; build->bad_offsets && i < plan->batch.feature_count; i++)
-        TRY(copy_offsets(build, i, error));
+/* ---- The order of the passes ---- */
 
-    list_pieces(build);
-    spread(pool, build->piece_count, keys, copy_pass, build);
-    build->workspace_size = dedup_table_size(place_parts(build));
-    TRY(block_take(plan->account, pool_threads(pool) * build->workspace_size * sizeof(uint32_t),
-                   build->flags & PLAN_OPTIONAL, &build->workspaces, error));
-    if (build->split)
-        spread(pool, build->piece_count, keys, split_pass, build);
-    spread(pool, build->part_count, keys, dedup_pass, build);
-
-    number_rows(build);
-    TRY(allocate(build, lay_out_rows, plan->account, &plan->row_block, error));
-    spread(pool, build->part_count, keys, transpose_pass, build);
-    if (build->split)
-        spread(pool, build->piece_count, keys, join_pass, build);
-    list_ranges(build);
+static embc_status allocate_keys(struct planning *planning, embc_error *error) {
+    TRY(allocate(planning, lay_out_keys, &planning->plan->key_block, error));
+    TRY(allocate(planning, lay_out_scratch, &planning->scratch, error));
+    list_pieces(planning);
     return EMBC_OK;
+}
+
+static embc_status allocate_workspaces(struct planning *planning, embc_error *error) {
+    planning->workspace_size = dedup_table_size(place_parts(planning));
+    size_t bytes = planning->workspace_size * sizeof(uint32_t);
+    return block_take(planning->account, pool_threads(planning->planner->pool) * bytes,
+                      planning->flags & PLAN_OPTIONAL, &planning->workspaces, error);
+}
+
+static embc_status allocate_rows(struct planning *planning, embc_error *error) {
+    number_rows(planning);
+    return allocate(planning, lay_out_rows, &planning->plan->row_block, error);
+}
+
+enum pass_items { OVER_OFFSETS, OVER_PIECES, OVER_SPLIT_PIECES, OVER_PARTS };
+
+static const struct planner_pass {
+    embc_status (*begin)(struct planning *, embc_error *); /* on the caller's thread; may be NULL */
+    pool_task *visit;
+    enum pass_items items;
+} passes[] = {
+    {allocate_keys, offsets_pass, OVER_OFFSETS},          {check_offsets, copy_pass, OVER_PIECES},
+    {allocate_workspaces, split_pass, OVER_SPLIT_PIECES}, {NULL, dedup_pass, OVER_PARTS},
+    {allocate_rows, transpose_pass, OVER_PARTS},          {NULL, join_pass, OVER_SPLIT_PIECES},
+};
+
+static bool run_pass(struct planning *planning, const struct planner_pass *pass) {
+    const struct plan *plan = planning->plan;
+    if (pass->items == OVER_SPLIT_PIECES && !planning->split)
+        return true;
+    return pool_spread_in_turns(
+        planning->planner->pool, &planning->progress,
+        pass->items == OVER_PARTS ? planning->part_count : plan->piece_count,
+        pass->items == OVER_OFFSETS ? plan->batch.offset_count / 4 : plan->batch.key_count,
+        pass->visit, planning);
+}
+
+embc_status planning_advance(struct planning *planning, struct plan **made, embc_error *error) {
+    *made = NULL;
+    do {
+        const struct planner_pass *pass = &passes[planning->pass];
+        if (!planning->pass_begun && pass->begin)
+            TRY(pass->begin(planning, error));
+        planning->pass_begun = !run_pass(planning, pass);
+        planning->pass += !planning->pass_begun;
+    } while (planning->pass < COUNT_OF(passes) && !pool_turn_is_over(planning->planner->pool));
+    if (planning->pass < COUNT_OF(passes))
+        return EMBC_OK;
+    list_ranges(planning);
+    *made = planning->plan;
+    planning->plan = NULL;
+    return EMBC_OK;
+}
+
+embc_status planning_begin(struct planner *planner, struct account *account,
+                           const struct plan_source *sources, uint32_t count, unsigned flags,
+                           struct planning **begun, embc_error *error) {
+    struct block own;
+    TRY(block_take(account, sizeof(struct planning) + numbering_bytes(count), flags & PLAN_OPTIONAL,
+                   &own, error));
+    struct planning *planning = (struct planning *)own.bytes;
+    *planning = (struct planning){planner, sources, flags, .account = account, .own = own};
+    embc_status status = create_plan(planning, count, error);
+    if (status != EMBC_OK) {
+        block_give(account, &own);
+        return status;
+    }
+    describe_tables(planning);
+    *begun = planning;
+    return EMBC_OK;
+}
+
+void planning_end(struct planning *planning) {
+    if (!planning)
+        return;
+    if (planning->plan)
+        plan_free(planning->plan);
+    struct block own = planning->own;
+    block_give(planning->account, &planning->workspaces);
+    block_give(planning->account, &planning->scratch);
+    block_give(planning->account, &own);
 }
 
 embc_status plan_make(struct planner *planner, struct account *account,
                       const struct plan_source *sources, uint32_t count, unsigned flags,
                       struct plan **made, embc_error *error) {
-    struct build build = {.planner = planner, .sources = sources, .flags = flags};
-    TRY(block_take(account, numbering_bytes(count), flags & PLAN_OPTIONAL, &build.numbering,
-                   error));
-    embc_status status = create_plan(&build, account, count, error);
-    if (status == EMBC_OK)
-        describe_tables(&build);
-    block_give(account, &build.numbering);
-    TRY(status);
-    status = run_passes(&build, error);
-    block_give(account, &build.workspaces);
-    block_give(account, &build.scratch);
-    if (status == EMBC_OK)
-        *made = build.plan;
-    else
-        plan_free(build.plan);
+    struct planning *planning;
+    TRY(planning_begin(planner, account, sources, count, flags, &planning, error));
+    embc_status status;
+    do
+        status = planning_advance(planning, made, error);
+    while (status == EMBC_OK && !*made);
+    planning_end(planning);
     return status;
 }

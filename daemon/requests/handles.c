@@ -38,4 +38,4 @@ const struct job_kind create_buffer_request = {
 const struct job_kind destroy_buffer_request = {
     .name = "destroy buffer", .start = destroy_buffer, .flags = JOB_FREES_BUFFER | JOB_GIVES_BACK};
 const struct job_kind release_request = {
-    .name = "release", .start = release, .flags = JOB_GIVES_BACK};
+    .name = "release", .start = release, .flags = JOB_GIVES_BACK | JOB_BESIDE_HINTS};

@@ -37,12 +37,21 @@ extern const struct job_kind list_snapshots_request, delete_snapshot_request, ve
 extern const struct job_kind stats_request, advise_request;
 
 /* For a phase that uses a claim: as claim_advance(), but it fails if the job is no longer wanted.
- * Unless the claim is `ready`, the job is then waiting for it. */
+ * Unless the claim is `ready`, the job is then waiting for it, or has yielded. */
 static inline embc_status await_claim(struct job *job, struct claim *claim, bool *ready) {
     *ready = false;
     TRY(job_wanted(job));
-    TRY(claim_advance(job->engine->tiering, claim, ready));
+    enum outcome outcome;
+    TRY(claim_advance(job->engine->tiering, claim, &outcome));
+    *ready = outcome == OUTCOME_DONE;
+    if (outcome == OUTCOME_PAUSED)
+        return job_yield(job, job->phase);
     return *ready ? EMBC_OK : job_wait(job, claim_waits_for(claim));
+}
+
+/* For a phase that has done a slice of its work: it goes on with the next, now or after a poll. */
+static inline embc_status job_go_on(struct job *job, job_phase *phase) {
+    return pool_turn_is_over(job->engine->pool) ? job_yield(job, phase) : job_next(job, phase);
 }
 
 /* Whether the back end has reached the fence. If not, the job is waiting for it. */
@@ -59,6 +68,8 @@ static inline struct claim claim_for(struct job *job, struct plan *plan,
     return (struct claim){.model = &job->served->model,
                           .plan = plan,
                           .purpose = purpose,
+                          .shares_cache =
+                              purpose == CLAIM_CHANGE && served_shares_cache(job->served),
                           .what = job->kind->name,
                           .error = &job->error};
 }

@@ -81,8 +81,7 @@ static embc_status write_piece(struct rows *rows) {
         TRY(pack_row(rows, i, &stamps[plan->batch.key_rows[i]]));
     backend->ops->upload(backend, &rows->staging->buffer, rows->staging->moves,
                          plan->batch.row_count);
-    for (uint32_t i = 0; i < plan->batch.row_count; i++)
-        claim_note_write(rows->job.engine->tiering, &rows->claim, i, stamps[i]);
+    claim_note_writes(rows->job.engine->tiering, &rows->claim, stamps);
     rows->job.served->model.changes++;
     return EMBC_OK;
 }

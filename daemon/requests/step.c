@@ -1,5 +1,5 @@
-/* STEP and MEASURE. A step's gradients are inspected last, when its rows are ready, and all of its
- * effect is had in one phase after that. */
+/* STEP and MEASURE. A step's gradients are inspected last, when its rows are ready. After that it
+ * cannot fail, and it has its model's gate to itself until all of its effect is had. */
 #include "daemon/engine/buffers.h"
 #include "daemon/engine/plans.h"
 #include "daemon/engine/tickets.h"
@@ -18,6 +18,11 @@ struct step {
     struct plan_source *sources; /* these two: one for each of those */
     struct span *gradients;
     uint32_t feature_count;
+    struct plan **tickets; /* the plans that those are from; it holds a reference to each */
+    uint32_t ticket_count;
+    bool whole; /* all features of those plans have a gradient */
+    struct planning *planning;
+    uint64_t plan_ns;
 
     struct step_rule *rules; /* these four: one for each of the plan's tables */
     uint32_t *listed_at;     /* where the request lists it */
@@ -25,6 +30,7 @@ struct step {
     double *squared_norms;
 
     struct claim claim;
+    uint32_t progress;
     uint64_t fence;
     uint64_t launched_ns;
 };
@@ -47,7 +53,7 @@ static embc_status add_feature(struct step *step, struct plan_source source,
 static embc_status add_ticket(struct step *step, const struct ticket_request *ticket,
                               const struct gradient_request *gradients) {
     struct job *job = &step->job;
-    const struct plan *plan = handles_find(&job->connection->tickets, ticket->ticket);
+    struct plan *plan = handles_find(&job->connection->tickets, ticket->ticket);
     if (!plan)
         return FAIL(&job->error, EMBC_NOT_FOUND,
                     "this connection has no ticket %" PRIu64
@@ -57,6 +63,7 @@ static embc_status add_ticket(struct step *step, const struct ticket_request *ti
         return FAIL(&job->error, EMBC_INVALID,
                     "ticket %" PRIu64 " has %u features, but %u gradients were given",
                     ticket->ticket, plan->batch.feature_count, ticket->feature_count);
+    uint32_t before = step->feature_count;
     for (uint32_t i = 0; i < ticket->feature_count; i++) {
         embc_status status = gradients[i].present
                                  ? add_feature(step, plan_feature(plan, i), &gradients[i])
@@ -64,33 +71,27 @@ static embc_status add_ticket(struct step *step, const struct ticket_request *ti
         if (status != EMBC_OK)
             return FAIL(&job->error, status, "feature %u: %s", i, job->error.message);
     }
+    if (step->feature_count > before) {
+        step->whole &= step->feature_count - before == ticket->feature_count;
+        step->tickets[step->ticket_count++] = plan;
+        plan->references++;
+    }
     return EMBC_OK;
 }
 
-/* A step over one ticket, with a gradient for each feature, uses that ticket's plan. */
-static embc_status find_plan(struct step *step) {
+static embc_status find_features(struct step *step) {
     struct job *job = &step->job;
     const struct step_request *request = &job->request.step;
     const struct gradient_request *gradients = request->gradients;
-    struct plan *whole = NULL;
     step->sources = memory_new(request->gradient_count, sizeof *step->sources);
     step->gradients = memory_new(request->gradient_count, sizeof *step->gradients);
-    if (!step->sources || !step->gradients)
+    step->tickets = memory_new(request->ticket_count, sizeof(struct plan *));
+    if (!step->sources || !step->gradients || !step->tickets)
         return FAIL_NO_MEMORY(&job->error, "the list of gradients");
+    step->whole = true;
     for (const struct ticket_request *ticket = request->tickets;
-         ticket < request->tickets + request->ticket_count; gradients += ticket++->feature_count) {
-        uint32_t before = step->feature_count;
+         ticket < request->tickets + request->ticket_count; gradients += ticket++->feature_count)
         TRY(add_ticket(step, ticket, gradients));
-        if (step->feature_count > before)
-            whole = step->feature_count == ticket->feature_count && !before
-                        ? handles_find(&job->connection->tickets, ticket->ticket)
-                        : NULL;
-    }
-    if (whole) {
-        step->plan = whole;
-        whole->references++;
-        return EMBC_OK;
-    }
     uint64_t keys = 0;
     uint64_t bags = 0;
     for (uint32_t i = 0; i < step->feature_count; i++) {
@@ -101,10 +102,29 @@ static embc_status find_plan(struct step *step) {
         return FAIL(&job->error, EMBC_LIMIT,
                     "this step has %" PRIu64 " keys or bags, and the limit is %d",
                     max_u64(keys, bags), MAX_KEYS);
+    return EMBC_OK;
+}
+
+/* A step over one ticket, with a gradient for each feature, uses that ticket's plan. It leaves
+ * `plan` NULL if its turn ends first. */
+static embc_status find_plan(struct step *step) {
+    struct job *job = &step->job;
+    if (step->whole && step->ticket_count == 1) {
+        step->plan = step->tickets[0];
+        step->plan->references++;
+        return EMBC_OK;
+    }
     uint64_t began_ns = monotonic_ns();
-    TRY(plan_make(&job->engine->planner, &job->served->account, step->sources, step->feature_count,
-                  PLAN_TRANSPOSE, &step->plan, &job->error));
-    count_stage(&job->served->model, STAGE_PLAN, began_ns);
+    if (!step->planning)
+        TRY(planning_begin(&job->engine->planner, &job->served->account, step->sources,
+                           step->feature_count, PLAN_TRANSPOSE, &step->planning, &job->error));
+    TRY(planning_advance(step->planning, &step->plan, &job->error));
+    step->plan_ns += monotonic_ns() - began_ns;
+    if (step->plan) {
+        planning_end(step->planning);
+        step->planning = NULL;
+        count_stage(&job->served->model, STAGE_PLAN, step->plan_ns);
+    }
     return EMBC_OK;
 }
 
@@ -135,25 +155,47 @@ static embc_status find_rules(struct step *step) {
     step->rules = memory_new(count, sizeof *step->rules);
     step->listed_at = memory_new(count, sizeof *step->listed_at);
     step->largest = memory_new(count, sizeof *step->largest);
+    step->squared_norms = memory_new(count, sizeof *step->squared_norms);
     uint32_t *listed = memory_new(job->served->model.table_count, sizeof *listed);
-    embc_status status = step->rules && step->listed_at && step->largest && listed
-                             ? match_rules(step, listed)
-                             : FAIL_NO_MEMORY(&job->error, "the list of tables");
+    embc_status status =
+        step->rules && step->listed_at && step->largest && step->squared_norms && listed
+            ? match_rules(step, listed)
+            : FAIL_NO_MEMORY(&job->error, "the list of tables");
     free(listed);
     return status;
 }
 
-static embc_status prepare(struct step *step) {
+static job_phase claim_rows, inspect_for_norms;
+
+static embc_status plan_step(struct job *job) {
+    struct step *step = (struct step *)job;
+    TRY(job_wanted(job));
     TRY(find_plan(step));
+    if (!step->plan)
+        return job_yield(job, plan_step);
+    TRY(plan_check_tables(step->plan, &job->error));
     TRY(find_rules(step));
-    return step->feature_count ? plan_attach(step->job.engine, step->plan, true, &step->job.error)
-                               : EMBC_OK;
+    if (step->feature_count)
+        TRY(plan_attach(job->engine, step->plan, true, &job->error));
+    if (job->request.type == MESSAGE_MEASURE)
+        return job_next(job, inspect_for_norms);
+    step->claim = claim_for(job, step->plan, CLAIM_CHANGE);
+    return job_next(job, claim_rows);
+}
+
+static embc_status start_step(struct job *job) {
+    TRY(find_features((struct step *)job));
+    return job_next(job, plan_step);
 }
 
 static void end_step(struct job *job) {
     struct step *step = (struct step *)job;
     claim_end(job->engine->tiering, &step->claim);
+    planning_end(step->planning);
     plan_release(job->engine, step->plan);
+    for (uint32_t i = 0; i < step->ticket_count; i++)
+        plan_release(job->engine, step->tickets[i]);
+    free(step->tickets);
     free(step->sources);
     free(step->gradients);
     free(step->rules);
@@ -185,112 +227,124 @@ static embc_status judge(const struct step *step, uint32_t index, embc_error *er
     return EMBC_OK;
 }
 
+/* Says whether it has inspected the last slice. */
+static bool inspect_slice(struct step *step) {
+    struct backend *backend = step->job.engine->backend;
+    if (step->plan->attached && !backend->ops->inspect(backend, &step->plan->batch, step->gradients,
+                                                       step->largest, &step->progress))
+        return false;
+    step->progress = 0;
+    return true;
+}
+
+static void set_fence(struct step *step) {
+    struct backend *backend = step->job.engine->backend;
+    step->fence = step->plan->attached ? backend->ops->fence(backend) : 0;
+}
+
 /* ---- STEP ---- */
 
 static embc_status await_update(struct job *job) {
     struct step *step = (struct step *)job;
     if (!await_fence(job, step->fence))
         return EMBC_OK;
-    count_stage(&job->served->model, STAGE_UPDATE, step->launched_ns);
+    count_stage(&job->served->model, STAGE_UPDATE, monotonic_ns() - step->launched_ns);
     return job_finish(job);
 }
 
-static void apply(struct step *step) {
-    struct job *job = &step->job;
-    struct backend *backend = job->engine->backend;
-    struct served_model *served = job->served;
-    struct plan *plan = step->plan;
-    for (uint32_t i = 0; i < plan->batch.table_count; i++)
-        step->rules[i].step = plan->tables[i].table->record.info.step + 1;
-    if (plan->attached) {
-        backend->ops->update(backend, &plan->batch, plan->placement.places, step->gradients,
-                             step->rules, NULL);
-        step->fence = backend->ops->fence(backend);
-    }
-    claim_note_step(job->engine->tiering, &step->claim);
-    job->reply.handle = ++served->model.step_count;
-    served->model.changes++;
-    served->model.statistics.steps++;
+static embc_status stamp(struct job *job) {
+    struct step *step = (struct step *)job;
+    struct model *model = &job->served->model;
+    if (!claim_note_step(job->engine->tiering, &step->claim))
+        return job_yield(job, stamp);
+    job->reply.handle = ++model->step_count;
+    model->changes++;
+    model->statistics.steps++;
     for (uint32_t i = 0; i < job->request.step.ticket_count; i++)
         ticket_end(job->connection, job->request.step.tickets[i].ticket);
-}
-
-static job_phase inspect;
-
-static embc_status update(struct job *job) {
-    struct step *step = (struct step *)job;
-    if (!await_fence(job, step->fence))
-        return EMBC_OK;
-    for (uint32_t i = 0; i < step->plan->batch.table_count; i++)
-        TRY(judge(step, i, &job->error));
-    /* If the device took a while over the inspection, other jobs may have evicted rows meanwhile.
-     */
-    bool ready = step->fence == 0;
-    if (!ready)
-        TRY(await_claim(job, &step->claim, &ready));
-    if (!ready)
-        return job_next(job, inspect);
-    apply(step);
     claim_end(job->engine->tiering, &step->claim);
     job_took_effect(job);
     return job_next(job, await_update);
 }
 
-static embc_status inspect(struct job *job) {
+static embc_status update(struct job *job) {
     struct step *step = (struct step *)job;
     struct backend *backend = job->engine->backend;
+    struct plan *plan = step->plan;
+    if (plan->attached && !backend->ops->update(backend, &plan->batch, plan->placement.places,
+                                                step->gradients, step->rules, &step->progress))
+        return job_go_on(job, update);
+    set_fence(step);
+    return job_go_on(job, stamp);
+}
+
+static embc_status await_verdict(struct job *job) {
+    struct step *step = (struct step *)job;
+    job->pressed = true;
+    if (!await_fence(job, step->fence))
+        return EMBC_OK;
+    TRY(job_wanted(job));
+    TRY(plan_check_tables(step->plan, &job->error));
+    for (uint32_t i = 0; i < step->plan->batch.table_count; i++) {
+        TRY(judge(step, i, &job->error));
+        step->rules[i].step = step->plan->tables[i].table->record.info.step + 1;
+    }
+    return job_next(job, update);
+}
+
+static embc_status inspect(struct job *job) {
+    struct step *step = (struct step *)job;
+    if (!inspect_slice(step))
+        return job_go_on(job, inspect);
+    set_fence(step);
+    return job_next(job, await_verdict);
+}
+
+static embc_status claim_rows(struct job *job) {
+    struct step *step = (struct step *)job;
     bool ready;
     TRY(await_claim(job, &step->claim, &ready));
     if (!ready)
         return EMBC_OK;
     step->launched_ns = monotonic_ns();
-    if (step->plan->attached) {
-        backend->ops->inspect(backend, &step->plan->batch, step->gradients, step->largest, NULL);
-        step->fence = backend->ops->fence(backend);
-    }
-    return job_next(job, update);
-}
-
-static embc_status start_step(struct job *job) {
-    struct step *step = (struct step *)job;
-    TRY(prepare(step));
-    step->claim = claim_for(job, step->plan, CLAIM_CHANGE);
     return job_next(job, inspect);
 }
 
-const struct job_kind step_request = {"step", start_step, JOB_USES_BUFFERS | JOB_LETS_HINTS_BY,
+const struct job_kind step_request = {"step", start_step, JOB_USES_BUFFERS | JOB_BESIDE_HINTS,
                                       sizeof(struct step), end_step};
 
 /* ---- MEASURE ---- */
 
 static embc_status await_norms(struct job *job) {
     struct step *step = (struct step *)job;
+    job->pressed = true;
     if (!await_fence(job, step->fence))
         return EMBC_OK;
+    job->reply.norms.count = job->request.step.table_count;
+    job->reply.norms.items = memory_new(job->reply.norms.count, sizeof(double));
+    if (!job->reply.norms.items)
+        return FAIL_NO_MEMORY(&job->error, "the list of tables");
     for (uint32_t i = 0; i < step->plan->batch.table_count; i++)
         job->reply.norms.items[step->listed_at[i]] =
             judge(step, i, NULL) == EMBC_OK ? step->squared_norms[i] : INFINITY;
     return job_finish(job);
 }
 
-static embc_status start_measure(struct job *job) {
+static embc_status measure(struct job *job) {
     struct step *step = (struct step *)job;
     struct backend *backend = job->engine->backend;
-    TRY(prepare(step));
-    const struct batch *batch = &step->plan->batch;
-    job->reply.norms.count = job->request.step.table_count;
-    job->reply.norms.items = memory_new(job->reply.norms.count, sizeof(double));
-    step->squared_norms = memory_new(batch->table_count, sizeof(double));
-    if (!job->reply.norms.items || !step->squared_norms)
-        return FAIL_NO_MEMORY(&job->error, "the list of tables");
-    if (step->plan->attached) {
-        backend->ops->inspect(backend, batch, step->gradients, step->largest, NULL);
-        backend->ops->measure(backend, batch, step->gradients, step->rules, step->squared_norms,
-                              NULL);
-        step->fence = backend->ops->fence(backend);
-    }
+    if (step->plan->attached &&
+        !backend->ops->measure(backend, &step->plan->batch, step->gradients, step->rules,
+                               step->squared_norms, &step->progress))
+        return job_go_on(job, measure);
+    set_fence(step);
     return job_next(job, await_norms);
 }
 
-const struct job_kind measure_request = {"measure", start_measure, JOB_USES_BUFFERS,
+static embc_status inspect_for_norms(struct job *job) {
+    return inspect_slice((struct step *)job) ? job_next(job, measure)
+                                             : job_go_on(job, inspect_for_norms);
+}
+
+const struct job_kind measure_request = {"measure", start_step, JOB_USES_BUFFERS | JOB_BESIDE_HINTS,
                                          sizeof(struct step), end_step};

@@ -121,6 +121,8 @@ static embc_status describe_all(struct job *job) {
 static embc_status start_describing(struct job *job) {
     uint32_t id = job->request.table.id;
     struct table *table = NULL;
+    if (!job_pass_gate(job, false))
+        return EMBC_OK;
     if (id == 0)
         return describe_all(job);
     if (id != NO_TABLES)
@@ -137,6 +139,8 @@ static embc_status advance(struct job *job) {
     struct served_model *served = job->served;
     uint64_t step = job->request.table.step;
     struct table *table = NULL;
+    if (!job_pass_gate(job, true))
+        return EMBC_OK;
     if (job->request.table.id)
         TRY(model_need_table(&served->model, job->request.table.id, &table, &job->error));
     if (step > MAX_STEP)

@@ -10,94 +10,74 @@
 struct table_tally {
     uint64_t dirty[MARK_END];
     uint64_t loading;
+    uint64_t cached[TIER_COUNT];
 };
 
 struct recount {
     const struct tiering *tiering;
     struct table_tally *tables; /* by number */
-    uint16_t *pins;             /* by slot of the first tier */
+    uint32_t *pins;             /* by slot of the first tier */
 };
 
-static bool is_loaded_in(const struct cache *cache, const struct slot *row) {
-    uint32_t slot = cache_find(cache, row->table, row->key);
-    return slot != NO_SLOT && !(cache->slots[slot].flags & SLOT_LOADING);
-}
-
-/* For a row in the RAM tier, or an evicted one in the queue. */
-static embc_status check_outside(const struct tiering *tiering, const struct slot *row, bool queued,
-                                 embc_error *error) {
-    const struct table *table = table_of(tiering, row);
-    if (is_loaded_in(&tiering->tiers[TIER_DEVICE], row) ||
-        (queued && is_loaded_in(&tiering->tiers[TIER_HOST], row)))
-        return BROKEN(error, 1, "row %" PRIu64 " of table \"%s\" is in two places", row->key,
-                      table->record.info.name);
-    if (!table->spilled)
-        return BROKEN(error, 6, "table \"%s\" has a row outside the first tier",
-                      table->record.info.name);
-    return EMBC_OK;
-}
-
 static embc_status count_tier(struct recount *recount, enum tier tier, embc_error *error) {
-    const struct cache *cache = &recount->tiering->tiers[tier];
+    const struct tiering *tiering = recount->tiering;
+    const struct cache *cache = &tiering->tiers[tier];
     for (uint32_t slot = 0; slot < cache_slot_end(cache); slot++) {
         const struct slot *row = &cache->slots[slot];
         uint32_t pins = tier == TIER_DEVICE ? recount->pins[slot] : 0;
         if (row->pins != pins)
-            return BROKEN(error, 3, "slot %u has %u pins, and %u claims", slot, row->pins, pins);
-        if (!row->table || (row->flags & SLOT_LOST))
+            return BROKEN(error, 3, "slot %u has %u pins, and %u plans", slot, row->pins, pins);
+        if (!row->table)
             continue;
         bool loading = row->flags & SLOT_LOADING;
         if (loading && (row->dirty || tier == TIER_HOST))
             return BROKEN(error, 4, "loading slot %u is dirty, or in the RAM tier", slot);
+        if (tier == TIER_HOST &&
+            cache_find(&tiering->tiers[TIER_DEVICE], row->table, row->key) != NO_SLOT)
+            return BROKEN(error, 1, "row %" PRIu64 " of table \"%s\" is in both tiers", row->key,
+                          table_of(tiering, row)->record.info.name);
         recount->tables[row->table].dirty[row->dirty]++;
         recount->tables[row->table].loading += loading;
-        if (tier == TIER_HOST)
-            TRY(check_outside(recount->tiering, row, false, error));
-    }
-    return EMBC_OK;
-}
-
-static embc_status count_queue(struct recount *recount, embc_error *error) {
-    const struct out_transfer *transfer;
-    TAILQ_FOREACH(transfer, &recount->tiering->evictions.ready, link) {
-        for (uint32_t i = transfer->delivered; i < transfer->count; i++) {
-            const struct victim *victim = &transfer->victims[i];
-            if (!victim->row.table)
-                continue;
-            recount->tables[victim->row.table].dirty[victim->row.dirty]++;
-            if (victim->evicted)
-                TRY(check_outside(recount->tiering, &victim->row, true, error));
-        }
+        recount->tables[row->table].cached[tier]++;
     }
     return EMBC_OK;
 }
 
 static embc_status count_pins(struct recount *recount, embc_error *error) {
-    const struct claims *claims = &recount->tiering->claims;
-    const struct claim *claim;
-    LIST_FOREACH(claim, &claims->pinning, pinning_link) {
-        for (uint32_t i = 0; i < claim->plan->batch.row_count; i++) {
-            uint32_t slot = claim->plan->placement.slots[i];
-            if (slot != NO_SLOT)
-                recount->pins[slot]++;
-            else if (TAILQ_FIRST(&claims->queue) != &claim->turn)
-                return BROKEN(error, 5, "a %s holds pins and lacks slots out of turn", claim->what);
-        }
+    const struct tiering *tiering = recount->tiering;
+    uint32_t lacking = 0;
+    const struct plan *plan;
+    TAILQ_FOREACH(plan, &tiering->pinning, placement.link) {
+        const struct placement *placement = &plan->placement;
+        lacking += placement->firm && placement->located && placement->missing;
+        for (const struct row_range *range = plan->ranges; range < plan->ranges + plan->range_count;
+             range++)
+            for (uint32_t i = range->begin; range->pinned && i < range->end; i++)
+                if (placement->slots[i] != NO_SLOT)
+                    recount->pins[placement->slots[i]]++;
     }
+    if (lacking > (tiering->room_holder != NULL))
+        return BROKEN(error, 5, "%u plans have firm pins and lack slots", lacking);
     return EMBC_OK;
 }
 
 static embc_status check_model(const struct recount *recount, const struct model *model,
                                embc_error *error) {
+    uint64_t bytes = 0;
     for (uint8_t mark = FIRST_MARK; mark < MARK_END; mark++) {
         uint64_t rows = 0;
-        for (uint32_t i = 0; i < model->table_count; i++)
-            rows += recount->tables[model->tables[i]->number].dirty[mark];
-        if (rows != model->dirty.counts[mark])
+        for (uint32_t i = 0; i < model->table_count; i++) {
+            uint64_t dirty = recount->tables[model->tables[i]->number].dirty[mark];
+            rows += dirty;
+            bytes += dirty * model->tables[i]->layout.slot_bytes;
+        }
+        if (rows != model->rows.dirty_counts[mark])
             return BROKEN(error, 2,
                           "model \"%s\" counts %" PRIu64 " rows with mark %u, and has %" PRIu64,
-                          model->name, model->dirty.counts[mark], mark, rows);
+                          model->name, model->rows.dirty_counts[mark], mark, rows);
     }
+    if (bytes != model->rows.dirty_bytes)
+        return BROKEN(error, 2, "model \"%s\" miscounts its dirty bytes", model->name);
     return EMBC_OK;
 }
 
@@ -106,7 +86,6 @@ static embc_status check_all(struct recount *recount, embc_error *error) {
     TRY(count_pins(recount, error));
     for (enum tier tier = 0; tier < TIER_COUNT; tier++)
         TRY(count_tier(recount, tier, error));
-    TRY(count_queue(recount, error));
     uint64_t loading = 0;
     for (uint32_t number = 1; number < tiering->tables->capacity; number++) {
         const struct table *table = tiering->tables->tables[number];
@@ -116,6 +95,10 @@ static embc_status check_all(struct recount *recount, embc_error *error) {
             TRY(check_model(recount, table->model, error));
         if (table->loading != recount->tables[number].loading)
             return BROKEN(error, 4, "table \"%s\" miscounts its loading rows",
+                          table->record.info.name);
+        if (memcmp(table->cached_rows, recount->tables[number].cached, sizeof table->cached_rows) !=
+            0)
+            return BROKEN(error, 6, "table \"%s\" miscounts its cached rows",
                           table->record.info.name);
         loading += table->loading;
     }

@@ -1,77 +1,107 @@
-/* Claims. tiering.h has their states. */
-#include "daemon/model/row_count.h"
+/* Claims. tiering.h has their states. Each state has a function here, which either sets the next
+ * state or gives the outcome that stops the claim for now. */
 #include "daemon/tiering/internal.h"
-#include "daemon/tiering/locate.h"
+#include "daemon/tiering/pins.h"
+#include "daemon/tiering/room.h"
 
-enum { AHEAD = 16 };
-
-bool room_take_turn(struct tiering *tiering, struct room_turn *turn) {
-    if (!turn->queued)
-        TAILQ_INSERT_TAIL(&tiering->claims.queue, turn, link);
-    turn->queued = true;
-    return TAILQ_FIRST(&tiering->claims.queue) == turn;
+static bool is_preload(const struct claim *claim) {
+    return claim->purpose == CLAIM_PRELOAD;
 }
 
-void room_end_turn(struct tiering *tiering, struct room_turn *turn) {
-    if (turn->queued) {
-        TAILQ_REMOVE(&tiering->claims.queue, turn, link);
-        tiering->changed = true;
-    }
-    turn->queued = false;
+/* Invariant 5. Whoever waits for room may be able to go on once pins stop being firm. */
+static void set_firm(struct tiering *tiering, struct claim *claim, bool firm) {
+    struct placement *placement = &claim->plan->placement;
+    if (placement->firm && !firm && tiering->room_holder)
+        note_release(tiering);
+    placement->firm = firm && !is_preload(claim);
 }
 
-/* ---- Pins ---- */
-
-static void pin_rows(struct tiering *tiering, struct claim *claim) {
-    struct slot *slots = tiering->tiers[TIER_DEVICE].slots;
-    const struct plan *plan = claim->plan;
-    for (uint32_t i = 0; i < plan->batch.row_count; i++)
-        if (plan->placement.slots[i] != NO_SLOT)
-            slots[plan->placement.slots[i]].pins++;
-    claim->pinned = true;
-    claim->loaded = 0;
-    LIST_INSERT_HEAD(&tiering->claims.pinning, claim, pinning_link);
+static void leave_gate(struct tiering *tiering, struct claim *claim) {
+    tiering->changed |= gate_leave(&claim->pass);
 }
 
-static void unpin_rows(struct tiering *tiering, struct claim *claim) {
-    if (!claim->pinned)
-        return;
-    const struct plan *plan = claim->plan;
-    for (uint32_t i = 0; i < plan->batch.row_count; i++)
-        if (plan->placement.slots[i] != NO_SLOT)
-            cache_unpin(&tiering->tiers[TIER_DEVICE], plan->placement.slots[i]);
-    claim->pinned = false;
-    LIST_REMOVE(claim, pinning_link);
-    tiering->claims.releases++;
-    tiering->changed = true;
+static embc_status meet(struct tiering *tiering, struct claim *claim, enum obstacle obstacle,
+                        enum outcome *outcome) {
+    *outcome = hold_up(tiering, &claim->holdup, obstacle);
+    return check_obstacle(tiering, claim->model, obstacle, claim->error);
 }
 
-void claim_end(struct tiering *tiering, struct claim *claim) {
-    unpin_rows(tiering, claim);
-    room_end_turn(tiering, &claim->turn);
-    fill_disown(&claim->filling);
-    claim->state = CLAIM_NEW;
+static void end_stage(struct claim *claim, enum stage stage) {
+    uint64_t now_ns = monotonic_ns();
+    count_stage(claim->model, stage, now_ns - claim->since_ns);
+    claim->since_ns = now_ns;
 }
 
-/* ---- Getting slots ---- */
-
-static struct located find_rows(struct tiering *tiering, struct claim *claim) {
+static embc_status start(struct tiering *tiering, struct claim *claim, enum outcome *outcome) {
     struct plan *plan = claim->plan;
-    bool first_look = claim->purpose == CLAIM_LOOKUP && !claim->counted;
-    uint64_t began_ns = monotonic_ns();
-    struct located found = locate_rows(tiering, plan, first_look);
-    for (uint32_t i = 0; first_look && i < plan->batch.table_count; i++)
+    if (claim->purpose == CLAIM_CHANGE && claim->shares_cache) {
+        TRY(meet(tiering, claim, tiering_write_back(tiering, claim->model, plan->row_bytes),
+                 outcome));
+        if (*outcome != OUTCOME_DONE)
+            return EMBC_OK;
+    }
+    TRY(plan_make_placement(plan, claim->error));
+    /* The lookup that a thin plan is for makes another, which counts the use. */
+    plan->placement.touch = claim->purpose == CLAIM_LOOKUP || (is_preload(claim) && plan->keys);
+    if (plan->placement.losses != claim->model->rows.losses)
+        tiering_release(tiering, plan);
+    claim->state = CLAIM_FINDING;
+    return EMBC_OK;
+}
+
+static void count_found(struct claim *claim) {
+    const struct plan *plan = claim->plan;
+    for (uint32_t i = 0; claim->purpose == CLAIM_LOOKUP && i < plan->batch.table_count; i++)
         count_hits(plan->tables[i].table, TIER_DEVICE,
                    plan->batch.tables[i].row_count - plan->tables[i].missing,
                    plan->tables[i].missing);
+    count_stage(claim->model, STAGE_FIND, claim->find_ns);
     claim->counted = true;
-    claim->since_ns = count_stage(claim->model, STAGE_FIND, began_ns);
-    return found;
+    claim->since_ns = monotonic_ns();
 }
 
-static embc_status check_fit(struct tiering *tiering, const struct claim *claim) {
-    const struct cache *cache = &tiering->tiers[TIER_DEVICE];
-    locate_want(tiering, claim->plan);
+static void begin_loading(struct tiering *tiering, struct claim *claim) {
+    if (claim->turn.queued)
+        end_stage(claim, STAGE_ROOM);
+    room_end_turn(tiering, &claim->turn);
+    claim->state = is_preload(claim) ? CLAIM_READY : CLAIM_LOADING;
+}
+
+static embc_status find(struct tiering *tiering, struct claim *claim, enum outcome *outcome) {
+    set_firm(tiering, claim, true);
+    if (!pins_are_current(tiering, claim->plan)) {
+        uint64_t began_ns = monotonic_ns();
+        bool found = pins_find(tiering, claim->model, claim->plan);
+        claim->find_ns += monotonic_ns() - began_ns;
+        if (!found)
+            return meet(tiering, claim, OBSTACLE_TURN, outcome);
+    }
+    if (!claim->counted)
+        count_found(claim);
+    if (claim->plan->placement.missing)
+        claim->state = CLAIM_QUEUED;
+    else
+        begin_loading(tiering, claim);
+    return EMBC_OK;
+}
+
+static embc_status await_turn(struct tiering *tiering, struct claim *claim, enum outcome *outcome) {
+    bool has_turn = room_take_turn(tiering, &claim->turn, claim->model);
+    set_firm(tiering, claim, has_turn);
+    if (has_turn)
+        claim->state = pins_are_current(tiering, claim->plan) ? CLAIM_ADMITTING : CLAIM_FINDING;
+    else
+        *outcome = OUTCOME_BLOCKED;
+    return EMBC_OK;
+}
+
+static embc_status describe_needs(struct tiering *tiering, const struct claim *claim) {
+    struct cache *cache = &tiering->tiers[TIER_DEVICE];
+    const struct plan *plan = claim->plan;
+    evict_begin(cache);
+    for (uint32_t i = 0; i < plan->batch.table_count; i++)
+        evict_want(cache, plan->batch.tables[i].layout->slot_bytes, plan->batch.tables[i].row_count,
+                   plan->tables[i].missing);
     if (evict_fits(cache))
         return EMBC_OK;
     return FAIL(claim->error, EMBC_CACHE_TOO_SMALL,
@@ -80,183 +110,151 @@ static embc_status check_fit(struct tiering *tiering, const struct claim *claim)
                 size_text(tiering->size_bytes[TIER_DEVICE]).text);
 }
 
-static embc_status look(struct tiering *tiering, struct claim *claim, bool *resident) {
-    struct located found = find_rows(tiering, claim);
-    if (!found.missing) {
-        room_end_turn(tiering, &claim->turn);
-        *resident = !found.loading;
-        if (found.loading)
-            pin_rows(tiering, claim);
-        claim->state = found.loading ? CLAIM_LOADING : CLAIM_NEW;
-    } else if (room_take_turn(tiering, &claim->turn)) {
-        TRY(check_fit(tiering, claim));
-        pin_rows(tiering, claim);
-        claim->barrier = tiering->evictions.added;
-        claim->stuck = false;
-        claim->state = CLAIM_EVICTING;
-    } else {
+/* For a claim that has the turn, and could not make all the room that it needs. */
+static embc_status wait_for_room(struct tiering *tiering, struct claim *claim,
+                                 enum obstacle obstacle, enum outcome *outcome) {
+    bool may_clear = pins_held_by_others(tiering, claim->plan) || tiering->fills.loading;
+    if (obstacle == OBSTACLE_STORE && !is_preload(claim)) {
+        room_stall(tiering, &claim->turn);
+        set_firm(tiering, claim, false);
         claim->state = CLAIM_QUEUED;
-    }
-    return EMBC_OK;
-}
-
-static bool others_hold_pins(const struct tiering *tiering, const struct claim *claim) {
-    const struct claim *first = LIST_FIRST(&tiering->claims.pinning);
-    return first && (first != claim || LIST_NEXT(first, pinning_link));
-}
-
-/* The cache still has this claim's needs from check_fit(): only the head of the queue for room
- * describes a request to it. */
-static embc_status make_room(struct tiering *tiering, struct claim *claim) {
-    if (claim->stuck && claim->releases == tiering->claims.releases)
-        return EMBC_OK;
-    if (claim->backed_up && !eviction_queue_has_room(&tiering->evictions))
-        return eviction_queue_health(tiering, claim->error);
-    enum room room = claim->state == CLAIM_EMPTYING ? empty_pages_of(tiering, TIER_DEVICE, 0)
-                                                    : make_room_in(tiering, TIER_DEVICE, false);
-    claim->backed_up = room == ROOM_LATER;
-    claim->stuck =
-        room == ROOM_NONE && (others_hold_pins(tiering, claim) || tiering->fills.loading);
-    claim->releases = tiering->claims.releases;
-    if (room == ROOM_NO_MEMORY)
-        return FAIL_NO_MEMORY(claim->error, "the cache's index");
-    if (claim->backed_up)
-        return eviction_queue_health(tiering, claim->error);
-    if (claim->stuck)
-        return EMBC_OK;
-    if (room == ROOM_NONE) {
-        unpin_rows(tiering, claim);
+    } else if (obstacle == OBSTACLE_OTHER_STORE && may_clear) {
+        obstacle = OBSTACLE_PINS;
+    } else if (obstacle == OBSTACLE_PINS && !may_clear && !is_preload(claim)) {
+        tiering_release(tiering, claim->plan);
         claim->state = CLAIM_EMPTYING;
-    } else if (claim->state == CLAIM_EMPTYING) {
-        claim->state = CLAIM_NEW;
+        return EMBC_OK;
+    }
+    return meet(tiering, claim, obstacle, outcome);
+}
+
+/* It admits what it has room for, even if that is not all: their reads can start, and no claim that
+ * passes it can take those slots. */
+static embc_status admit(struct tiering *tiering, struct claim *claim, enum outcome *outcome) {
+    const struct placement *placement = &claim->plan->placement;
+    TRY(describe_needs(tiering, claim));
+    enum obstacle obstacle = room_make(tiering, claim->model, !is_preload(claim));
+    bool admits = obstacle != OBSTACLE_TURN && obstacle != OBSTACLE_MEMORY &&
+                  (obstacle != OBSTACLE_PINS || is_preload(claim));
+    for (uint32_t count = admits; count && placement->missing;) {
+        TRY(admit_rows(tiering, claim, &count));
+        claim->admitted += count;
+        claim->model->statistics.prefetched_rows += is_preload(claim) ? count : 0;
+        if (count && placement->missing && pool_turn_is_over(tiering->pool))
+            return meet(tiering, claim, OBSTACLE_TURN, outcome);
+    }
+    if (placement->missing)
+        return wait_for_room(tiering, claim, obstacle, outcome);
+    begin_loading(tiering, claim);
+    return EMBC_OK;
+}
+
+static embc_status empty(struct tiering *tiering, struct claim *claim, enum outcome *outcome) {
+    enum obstacle obstacle = room_empty(tiering, claim->model, TIER_DEVICE, 0);
+    if (obstacle != OBSTACLE_NONE)
+        return wait_for_room(tiering, claim, obstacle, outcome);
+    claim->state = CLAIM_FINDING;
+    return EMBC_OK;
+}
+
+static embc_status await_rows(struct tiering *tiering, struct claim *claim, enum outcome *outcome) {
+    struct placement *placement = &claim->plan->placement;
+    if (fills_awaited(tiering, claim)) {
+        *outcome = OUTCOME_BLOCKED;
+    } else if (placement->losses != claim->model->rows.losses) {
+        /* A fill that was not this claim's own has failed, so it starts again. */
+        tiering_release(tiering, claim->plan);
+        claim->state = CLAIM_FINDING;
     } else {
-        claim->filling = (struct fill_owner){.error = claim->error};
-        TRY(locate_claim(tiering, claim->plan, claim->barrier, claim->purpose == CLAIM_LOOKUP,
-                         &claim->filling, claim->error));
-        room_end_turn(tiering, &claim->turn);
-        claim->since_ns = count_stage(claim->model, STAGE_ROOM, claim->since_ns);
-        claim->state = CLAIM_LOADING;
+        if (placement->fills)
+            end_stage(claim, STAGE_FILL);
+        placement->fills = 0;
+        claim->state = CLAIM_HELD;
     }
     return EMBC_OK;
 }
 
-static embc_status await_rows(struct tiering *tiering, struct claim *claim) {
-    const struct cache *cache = &tiering->tiers[TIER_DEVICE];
-    struct plan *plan = claim->plan;
-    TRY(claim->filling.status);
-    for (; claim->loaded < plan->batch.row_count; claim->loaded++) {
-        uint8_t flags = cache->slots[plan->placement.slots[claim->loaded]].flags;
-        if (flags & SLOT_LOADING)
-            return EMBC_OK;
-        if (flags & SLOT_LOST) {
-            /* The fill that failed was not this claim's own, so it starts again. */
-            claim_end(tiering, claim);
-            return EMBC_OK;
-        }
+static embc_status prepare(struct tiering *tiering, struct claim *claim, enum outcome *outcome) {
+    if (!gate_enter(&claim->model->gate, &claim->pass, claim->purpose == CLAIM_CHANGE)) {
+        *outcome = OUTCOME_BLOCKED;
+        return EMBC_OK;
     }
-    plan->placement.complete = true;
-    plan->placement.removals = cache->removals;
-    count_stage(claim->model, STAGE_FILL, claim->since_ns);
-    claim->state = CLAIM_HELD;
+    TRY(meet(tiering, claim, prepare_rows(tiering, claim), outcome));
+    if (*outcome == OUTCOME_BLOCKED)
+        leave_gate(tiering, claim);
+    if (*outcome == OUTCOME_DONE)
+        claim->state = CLAIM_READY;
     return EMBC_OK;
 }
 
-static embc_status get_slots(struct tiering *tiering, struct claim *claim, bool *resident) {
-    for (;;) {
-        enum claim_state before = claim->state;
-        if (before == CLAIM_NEW) {
-            TRY(look(tiering, claim, resident));
-        } else if (before == CLAIM_QUEUED && room_take_turn(tiering, &claim->turn)) {
-            count_stage(claim->model, STAGE_ROOM, claim->since_ns);
-            claim->state = CLAIM_NEW;
-        } else if (before == CLAIM_EVICTING || before == CLAIM_EMPTYING) {
-            TRY(make_room(tiering, claim));
-        } else if (before == CLAIM_LOADING) {
-            TRY(await_rows(tiering, claim));
-        }
-        *resident |= claim->state == CLAIM_HELD;
-        if (*resident || claim->state == before)
-            return EMBC_OK;
-    }
-}
-
-/* ---- Before the rows are used ---- */
-
-static bool is_expired(const struct table *table, const struct slot *row) {
-    return (row->flags & SLOT_EXISTS) && has_expired(&table->record.info, row->stamp);
-}
-
-/* Queues copies of the rows that the open checkpoint still needs, and that are about to change.
- * False if the queue filled up first. */
-static bool save_for_checkpoint(struct tiering *tiering, const struct claim *claim) {
-    const struct plan *plan = claim->plan;
-    struct slot *slots = tiering->tiers[TIER_DEVICE].slots;
-    bool saved = true;
-    for (uint32_t t = 0; saved && t < plan->batch.table_count; t++) {
-        const struct table *table = plan->tables[t].table;
-        if (claim->purpose != CLAIM_CHANGE && !table->record.rows_by_stamp)
-            continue;
-        uint32_t end = plan->batch.tables[t].first_row + plan->batch.tables[t].row_count;
-        for (uint32_t i = plan->batch.tables[t].first_row; saved && i < end; i++) {
-            __builtin_prefetch(&slots[plan->placement.slots[min_u64(i + AHEAD, end - 1)]]);
-            const struct slot *row = &slots[plan->placement.slots[i]];
-            if (is_for_checkpoint(claim->model, row) &&
-                (claim->purpose == CLAIM_CHANGE || is_expired(table, row)))
-                saved = copy_for_checkpoint(tiering, plan->placement.slots[i]);
-        }
-    }
-    eviction_queue_flush(tiering);
-    return saved;
-}
-
-/* Gives expired rows their initial values. Such a row keeps its stamp and its dirty mark: it must
- * still reach the store, or an older version there could be taken for the newest. */
-static void blank_expired(struct tiering *tiering, const struct plan *plan) {
-    struct slot *slots = tiering->tiers[TIER_DEVICE].slots;
-    struct row_inits inits;
-    inits.count = 0;
-    for (uint32_t t = 0; t < plan->batch.table_count; t++) {
-        const struct table *table = plan->tables[t].table;
-        uint32_t end = plan->batch.tables[t].first_row + plan->batch.tables[t].row_count;
-        for (uint32_t i = plan->batch.tables[t].first_row; table->record.rows_by_stamp && i < end;
-             i++) {
-            __builtin_prefetch(&slots[plan->placement.slots[min_u64(i + AHEAD, end - 1)]]);
-            struct slot *row = &slots[plan->placement.slots[i]];
-            if (is_expired(table, row)) {
-                row->flags &= (uint8_t)~SLOT_EXISTS;
-                row_inits_add(tiering, &inits, table, plan->placement.slots[i]);
-            }
-        }
-    }
-    row_inits_flush(tiering, &inits);
-}
-
-embc_status claim_advance(struct tiering *tiering, struct claim *claim, bool *ready) {
-    *ready = false;
-    if (claim->purges != tiering->claims.purges)
+static embc_status advance(struct tiering *tiering, struct claim *claim, enum outcome *outcome) {
+    static embc_status (*const steps[])(struct tiering *, struct claim *, enum outcome *) = {
+        [CLAIM_NEW] = start,       [CLAIM_FINDING] = find,   [CLAIM_QUEUED] = await_turn,
+        [CLAIM_ADMITTING] = admit, [CLAIM_EMPTYING] = empty, [CLAIM_LOADING] = await_rows,
+        [CLAIM_HELD] = prepare,
+    };
+    if (claim->purges != tiering->purges)
         TRY(plan_check_tables(claim->plan, claim->error));
-    claim->purges = tiering->claims.purges;
-
-    if (claim->saving && !eviction_queue_has_room(&tiering->evictions))
-        return eviction_queue_health(tiering, claim->error);
-    bool resident = false;
-    TRY(get_slots(tiering, claim, &resident));
-    claim->saving =
-        resident && checkpoint_has_rows(claim->model) && !save_for_checkpoint(tiering, claim);
-    if (claim->saving)
-        return eviction_queue_health(tiering, claim->error);
-    if (resident)
-        blank_expired(tiering, claim->plan);
-    *ready = resident;
+    claim->purges = tiering->purges;
+    TRY(claim->fill_status);
+    if (is_held_up(tiering, &claim->holdup) ||
+        (is_preload(claim) && !room_is_free(tiering, claim->model))) {
+        *outcome = OUTCOME_BLOCKED;
+        return check_obstacle(tiering, claim->model, claim->holdup.obstacle, claim->error);
+    }
+    claim->holdup.obstacle = OBSTACLE_NONE;
+    while (*outcome == OUTCOME_DONE && claim->state != CLAIM_READY) {
+        TRY(steps[claim->state](tiering, claim, outcome));
+        TRY(claim->fill_status);
+    }
     return EMBC_OK;
+}
+
+/* A preload has the turn only within a call, so that it keeps no claim waiting. */
+embc_status claim_advance(struct tiering *tiering, struct claim *claim, enum outcome *outcome) {
+    *outcome = OUTCOME_DONE;
+    if (claim->state == CLAIM_READY)
+        return EMBC_OK;
+    embc_status status = advance(tiering, claim, outcome);
+    if (is_preload(claim) && claim->turn.queued) {
+        room_end_turn(tiering, &claim->turn);
+        claim->state = CLAIM_FINDING;
+    }
+    return status;
+}
+
+void claim_end(struct tiering *tiering, struct claim *claim) {
+    if (!claim->plan)
+        return;
+    if (claim->admitted)
+        fills_disown(tiering, claim);
+    room_end_turn(tiering, &claim->turn);
+    leave_gate(tiering, claim);
+    set_firm(tiering, claim, false);
+    /* A purge may be waiting for it. */
+    tiering->changed |= claim->purges != tiering->purges;
+    if (claim->purpose == CLAIM_LOOKUP)
+        claim->plan->placement.forecast = false;
+    claim->plan = NULL;
 }
 
 const char *claim_waits_for(const struct claim *claim) {
-    if (claim->saving)
-        return "room in the eviction queue, to copy rows for a commit";
+    switch (claim->holdup.obstacle) {
+    case OBSTACLE_QUEUE:
+        return "room in the eviction queue";
+    case OBSTACLE_STORE:
+        return claim->state == CLAIM_HELD
+                   ? "room in the write-back buffer, to copy rows for a commit"
+                   : "evicted rows to be written";
+    case OBSTACLE_OTHER_STORE:
+        return "another model's evicted rows to be written";
+    case OBSTACLE_PINS:
+        return "other requests to unpin their rows";
+    default:
+        break;
+    }
     if (claim->state == CLAIM_QUEUED)
         return "its turn to make room in the cache";
-    if (claim->state == CLAIM_LOADING)
-        return "its rows to be loaded";
-    return claim->backed_up ? "evicted rows to be written" : "other requests to unpin their rows";
+    return claim->state == CLAIM_LOADING ? "its rows to be loaded"
+                                         : "another request that is using its model's rows";
 }

@@ -1,64 +1,57 @@
-/* The eviction queue: rows on their way out of the first tier, to the RAM tier or the store.
- * They are delivered in the order in which they were added. A queued row cannot be looked up, so a
- * fill first waits for the queue: see invariant 7. */
+/* The eviction queue: copies of dirty rows on their way from either tier to their stores.
+ *
+ * It takes rows only when their store has reserved room for them, so it never waits for a disk, and
+ * no model can hold up another's rows in it. The back end copies them into a ring, and a thread of
+ * the queue's own puts them into the stores, in order. A queued row cannot be looked up, so a fill
+ * first waits for the queue: see invariant 7. */
 #ifndef EMBC_EVICTION_QUEUE_H
 #define EMBC_EVICTION_QUEUE_H
 
-#include "daemon/tiering/rows.h"
+#include "daemon/tiering/slot_lists.h"
 
-#include <sys/queue.h>
+#include <pthread.h>
+#include <stdatomic.h>
 
-struct victim {
-    struct slot row; /* its slot as it was; the table is 0 if it is not to be delivered after all */
-    bool evicted;    /* false in a copy for a checkpoint, of a row that stays cached */
+enum { QUEUE_WRITES = 256 };
+
+/* Rows of one model, size and mark. In the ring, their descriptions are followed by their bytes. */
+struct queued_write {
+    struct store *store;
+    struct store_write write;
+    const struct stored_row *rows;
+    uint64_t fence;    /* the ring has their bytes once this is reached */
+    uint64_t ring_end; /* the ring is free up to here once it is delivered */
 };
 
-/* The victims that cross to the host together, in one staging buffer. */
-struct out_transfer {
-    struct buffer staging;
-    struct victim *victims; /* these two: [TRANSFER_ROWS] */
-    struct row_move *moves;
-    uint32_t count;
-    uint32_t bytes;
-    uint32_t delivered;
-    uint64_t fence; /* the staging buffer has their bytes once this is reached */
-    TAILQ_ENTRY(out_transfer) link;
-};
-
-TAILQ_HEAD(out_transfers, out_transfer);
-
+/* Writes are numbered from 1, and write n is at n - 1 modulo QUEUE_WRITES. */
 struct eviction_queue {
-    struct out_transfer transfers[TRANSFERS];
-    struct out_transfers idle;
-    struct out_transfer *open;  /* being added to; NULL after a flush */
-    struct out_transfers ready; /* oldest first */
-    uint64_t added;             /* rows, ever */
-    uint64_t delivered;
-    uint64_t bytes;      /* not yet delivered */
-    uint64_t blocked_ns; /* since when the write-back buffer has had no room; 0 if it has */
+    struct buffer ring;
+    uint64_t ring_begin, ring_end; /* they only rise, and are taken modulo its size */
+    struct queued_write writes[QUEUE_WRITES];
+    uint64_t added;
+    uint64_t delivered;  /* `put`, as of the last eviction_queue_advance() */
+    uint64_t refused_ns; /* since when a store has had no room; 0 if the last one asked had some */
     uint64_t back_pressure_ns;
+
+    bool has_thread;
+    pthread_t thread;
+    pthread_mutex_t lock; /* held to change the next two */
+    pthread_cond_t work;
+    uint64_t arrived; /* the writes whose fences have been reached */
+    bool stopping;
+    _Atomic uint64_t put; /* those that the thread has put into their stores */
 };
 
 embc_status eviction_queue_init(struct tiering *, embc_error *);
 void eviction_queue_free(struct tiering *);
-
-/* Takes a copy of a row of the first tier, with its dirty mark. False while there is no room. */
-bool eviction_queue_add(struct tiering *, uint32_t slot, bool evicted);
-/* Has the back end copy what was added. It must come before anything changes those places. */
-void eviction_queue_flush(struct tiering *);
-
-/* Delivers what has arrived. That evicts from the RAM tier, so no eviction may be under way. */
 void eviction_queue_advance(struct tiering *);
 
-/* For those who wait for the queue: fails with the cause if it is stuck behind a failing disk. */
-embc_status eviction_queue_health(struct tiering *, embc_error *);
+/* Queues copies of dirty rows that are alike, which makes them clean. It takes as many as it can
+ * from the start of the list, and leaves `count` at that many. In the `background`, it leaves room
+ * for evictions. */
+enum obstacle eviction_queue_add(struct tiering *, struct slot_list *, bool background);
 
-static inline bool eviction_queue_has_room(const struct eviction_queue *queue) {
-    return !TAILQ_EMPTY(&queue->idle);
-}
-
-/* Calls `visit` for each row that is not delivered yet. It may set a row's table to 0. */
-void eviction_queue_visit(struct tiering *, void (*visit)(void *context, struct slot *),
-                          void *context);
+/* The same for any dirty rows of one model. */
+enum obstacle eviction_queue_save(struct tiering *, struct slot_list, bool background);
 
 #endif

@@ -1,54 +1,66 @@
-/* Ending tables: their rows leave both tiers and the eviction queue without being saved. */
+/* Ending tables: their rows leave both tiers without being saved. */
 #include "daemon/tiering/internal.h"
-
-struct purge {
-    struct tiering *tiering;
-    const struct model *model;
-};
 
 void tiering_kill_table(struct tiering *tiering, struct table *table) {
     table->dead = true;
-    tiering->claims.purges++;
+    tiering->purges++;
     tiering->changed = true;
 }
 
-static bool is_doomed(const struct purge *purge, const struct slot *row) {
-    const struct table *table = table_of(purge->tiering, row);
-    return table->dead && table->model == purge->model;
+static bool is_doomed(const struct tiering *tiering, const void *model, struct slot *row) {
+    const struct table *table = table_of(tiering, row);
+    return table->dead && table->model == model;
 }
 
-static bool drop_slot(void *context, enum tier tier, uint32_t slot) {
-    const struct purge *purge = context;
-    struct cache *cache = &purge->tiering->tiers[tier];
-    if (is_doomed(purge, &cache->slots[slot])) {
-        discard_row(purge->tiering, &cache->slots[slot]);
-        cache_drop(cache, slot);
+/* Revokes the pins on dead tables, and says whether any are firm. Their claims are about to fail,
+ * or else to finish. */
+static bool is_pinned(struct tiering *tiering, const struct model *model) {
+    bool firm = false;
+    for (struct plan *plan = TAILQ_FIRST(&tiering->pinning), *next; plan; plan = next) {
+        next = TAILQ_NEXT(plan, placement.link);
+        if (plan_check_tables(plan, NULL) == EMBC_OK || plan->tables[0].table->model != model)
+            continue;
+        firm |= plan->placement.firm;
+        if (!plan->placement.firm)
+            tiering_release(tiering, plan);
     }
-    return true;
+    return firm;
 }
 
-static void cancel_victim(void *context, struct slot *row) {
-    const struct purge *purge = context;
-    if (is_doomed(purge, row)) {
-        discard_row(purge->tiering, row);
-        row->table = 0;
+static bool is_in_use(struct tiering *tiering, const struct model *model) {
+    for (uint32_t i = 0; i < model->table_count; i++)
+        if (model->tables[i]->dead && model->tables[i]->loading)
+            return true;
+    return is_pinned(tiering, model);
+}
+
+static bool has_dead_rows(const struct model *model) {
+    for (uint32_t i = 0; i < model->table_count; i++) {
+        const struct table *table = model->tables[i];
+        if (table->dead && (table->cached_rows[TIER_DEVICE] || table->cached_rows[TIER_HOST]))
+            return true;
     }
+    return false;
 }
 
 /* A dead table's rows no longer move between the tiers, so one sweep finds them all. */
-enum sweep_end tiering_purge(struct tiering *tiering, struct model *model, struct sweep *sweep) {
-    if (!model->table_count)
-        return SWEEP_DONE;
-    for (uint32_t i = 0; i < model->table_count; i++)
-        if (model->tables[i]->dead && model->tables[i]->loading)
-            return SWEEP_BLOCKED;
-    struct purge purge = {tiering, model};
-    if (sweep_slice(tiering, sweep, drop_slot, &purge) != SWEEP_DONE)
-        return SWEEP_PAUSED;
-    eviction_queue_visit(tiering, cancel_victim, &purge);
-    tiering_unblock(tiering);
-    tiering->claims.releases++;
-    tiering->changed = true;
+enum outcome tiering_purge(struct tiering *tiering, struct model *model, struct sweep *sweep) {
+    if (!sweep->position) {
+        sweep->last_write = sweep->last_write ? sweep->last_write : model->rows.last_write;
+        if (is_in_use(tiering, model) || tiering->evictions.delivered < sweep->last_write)
+            return OUTCOME_BLOCKED;
+    }
+    while (has_dead_rows(model)) {
+        struct slot_list list =
+            slots_sweep(tiering, &sweep->position, batch_rows(tiering, UINT32_MAX),
+                        (struct row_test){is_doomed, model});
+        while (list.count)
+            slots_drop(tiering, slots_take_alike(tiering, &list));
+        note_release(tiering);
+        if (pool_turn_is_over(tiering->pool))
+            return OUTCOME_PAUSED;
+    }
+    tiering_wake(tiering);
     model_remove_dead_tables(model);
-    return SWEEP_DONE;
+    return OUTCOME_DONE;
 }

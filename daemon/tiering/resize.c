@@ -1,9 +1,9 @@
 /* Resizing the tiers. All memory that the new sizes need is taken first, so that a failure changes
- * nothing. Then the pages that go are emptied, at the head of the queue for room. */
+ * nothing. Then the pages that go are emptied, in a turn at making room. */
 #include "daemon/cache/pages.h"
 #include "daemon/tiering/internal.h"
+#include "daemon/tiering/room.h"
 #include "protocol/base/log.h"
-#include "protocol/base/memory.h"
 
 static uint64_t extent_of(const struct cache *cache) {
     return (uint64_t)cache->page_count * cache->page_bytes;
@@ -17,15 +17,8 @@ static embc_status set_memory(struct tiering *tiering, enum tier tier, uint64_t 
                               embc_error *error) {
     if (bytes == tiering->memory_bytes[tier])
         return EMBC_OK;
-    if (tier == TIER_DEVICE) {
-        TRY(tiering->backend->ops->resize(tiering->backend, bytes, error));
-    } else {
-        char *rows = memory_remap(tiering->host_rows, tiering->memory_bytes[tier], bytes);
-        if (!rows)
-            return FAIL(error, EMBC_NO_MEMORY, "out of memory for a cache.host_size of %s",
-                        size_text(bytes).text);
-        tiering->host_rows = rows;
-    }
+    const struct backend_ops *ops = tiering->backend->ops;
+    TRY((tier == TIER_DEVICE ? ops->resize : ops->resize_host)(tiering->backend, bytes, error));
     tiering->memory_bytes[tier] = bytes;
     return EMBC_OK;
 }
@@ -61,25 +54,29 @@ static void apply(struct tiering *tiering, struct tier_resize *resize) {
     }
 }
 
-/* The RAM tier is emptied last, and the new sizes apply in the same call, because the rows that the
- * eviction queue delivers would take its free pages again. */
-embc_status tiering_resize(struct tiering *tiering, struct tier_resize *resize, bool *done,
-                           embc_error *error) {
-    *done = false;
-    if (!room_take_turn(tiering, &resize->turn))
+/* The RAM tier is emptied last, because the first tier's victims go there. */
+static enum obstacle empty_pages(struct tiering *tiering, const struct tier_resize *resize) {
+    enum obstacle obstacle = OBSTACLE_NONE;
+    for (enum tier tier = 0; tier < TIER_COUNT && obstacle == OBSTACLE_NONE; tier++) {
+        bool same_pages = resize->page_bytes[tier] == tiering->tiers[tier].page_bytes;
+        obstacle = room_empty(tiering, NULL, tier,
+                              same_pages ? (uint32_t)new_page_count(resize, tier) : 0);
+    }
+    return obstacle;
+}
+
+embc_status tiering_resize(struct tiering *tiering, struct tier_resize *resize,
+                           enum outcome *outcome, embc_error *error) {
+    *outcome = OUTCOME_BLOCKED;
+    if (!room_take_turn(tiering, &resize->turn, NULL))
         return EMBC_OK;
     if (!resize->allocated)
         TRY(allocate(tiering, resize, error));
-    for (enum tier tier = 0; tier < TIER_COUNT; tier++) {
-        bool same_pages = resize->page_bytes[tier] == tiering->tiers[tier].page_bytes;
-        eviction_queue_advance(tiering);
-        enum room room =
-            empty_pages_of(tiering, tier, same_pages ? (uint32_t)new_page_count(resize, tier) : 0);
-        if (room != ROOM_MADE)
-            return room == ROOM_LATER ? storage_health(tiering->storage, error) : EMBC_OK;
-    }
-    apply(tiering, resize);
-    *done = true;
+    if (!is_held_up(tiering, &resize->holdup))
+        *outcome = hold_up(tiering, &resize->holdup, empty_pages(tiering, resize));
+    TRY(check_obstacle(tiering, NULL, resize->holdup.obstacle, error));
+    if (*outcome == OUTCOME_DONE)
+        apply(tiering, resize);
     return EMBC_OK;
 }
 
@@ -91,4 +88,5 @@ void tiering_end_resize(struct tiering *tiering, struct tier_resize *resize) {
         if (set_memory(tiering, tier, extent_of(&tiering->tiers[tier]), &error) != EMBC_OK)
             log_line(LEVEL_WARNING, "cannot give memory back: %s", error.message);
     room_end_turn(tiering, &resize->turn);
+    note_release(tiering);
 }

@@ -34,6 +34,12 @@ static inline unsigned log2_up(uint64_t value) {
     return value <= 1 ? 0 : 64 - (unsigned)__builtin_clzll(value - 1);
 }
 
+/* Adds to a count that other threads add to meanwhile, and that none reads until they have all
+ * finished. It wraps, so it can also subtract. */
+static inline void shared_add(uint64_t *count, uint64_t amount) {
+    __atomic_add_fetch(count, amount, __ATOMIC_RELAXED);
+}
+
 static inline uint64_t monotonic_ns(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);

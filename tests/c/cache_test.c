@@ -10,24 +10,46 @@
 #include <stdlib.h>
 
 struct rig {
-    struct policy policy;
-    struct reservations reservations;
+    struct pool *pool;
+    struct ranking ranking;
     struct cache cache;
-    struct evictor evictor;
     uint64_t evicted;
     uint64_t outlet; /* victims that it will still take */
     uint64_t random;
+    uint32_t victims[4096];
 };
 
-static bool release(void *context, uint32_t slot) {
-    struct rig *rig = context;
-    assert_int_equal(rig->cache.slots[slot].pins, 0);
-    assert_false(rig->cache.slots[slot].flags & SLOT_LOADING);
-    if (!rig->outlet)
-        return false;
-    rig->outlet--;
-    rig->evicted++;
-    return true;
+struct dropping {
+    struct cache *cache;
+    const struct victims *victims;
+};
+
+static void drop_one(void *context, uint32_t index, uint32_t thread) {
+    (void)thread;
+    const struct dropping *all = context;
+    cache_drop_many(all->cache, all->victims->slot_bytes, &all->victims->slots[index], 1);
+}
+
+/* Drops victims, on several threads, until there is room. ROOM_VICTIMS if the outlet closes first.
+ */
+static enum room make_room(struct rig *rig, uint32_t first_page) {
+    for (;;) {
+        struct victims victims = {rig->victims, COUNT_OF(rig->victims), .most_bytes = UINT64_MAX};
+        enum room room = first_page == NO_PAGE
+                             ? evict_for_request(&rig->cache, &victims)
+                             : evict_pages_from(&rig->cache, first_page, &victims);
+        if (room != ROOM_VICTIMS)
+            return room;
+        uint32_t count = (uint32_t)min_u64(victims.count, rig->outlet);
+        for (uint32_t i = 0; i < count; i++)
+            assert_false(rig->cache.slots[rig->victims[i]].flags & SLOT_LOADING);
+        pool_spread(rig->pool, count, 8 * (uint64_t)count, drop_one,
+                    &(struct dropping){&rig->cache, &victims});
+        rig->outlet -= count;
+        rig->evicted += count;
+        if (count < victims.count)
+            return ROOM_VICTIMS;
+    }
 }
 
 static void resize(struct rig *rig, uint64_t bytes) {
@@ -35,18 +57,16 @@ static void resize(struct rig *rig, uint64_t bytes) {
     uint32_t page_bytes = page_bytes_after_resize(cache, bytes);
     uint32_t page_count = (uint32_t)(bytes / page_bytes);
     assert_true(pages_reserve(cache, page_count));
-    assert_int_equal(
-        evict_pages_from(cache, page_bytes == cache->page_bytes ? page_count : 0, &rig->evictor),
-        ROOM_MADE);
+    assert_int_equal(make_room(rig, page_bytes == cache->page_bytes ? page_count : 0), ROOM_MADE);
     pages_resize(cache, page_bytes, page_count);
 }
 
 static int set_up(void **state) {
     struct rig *rig = *state = calloc(1, sizeof *rig);
-    policy_init(&rig->policy);
-    rig->evictor = (struct evictor){release, rig, false};
+    policy_init(&rig->ranking.policy);
     rig->outlet = UINT64_MAX;
-    assert_int_equal(cache_init(&rig->cache, &rig->policy, &rig->reservations, NULL), EMBC_OK);
+    assert_int_equal(pool_create(3, &rig->pool, NULL), EMBC_OK);
+    assert_int_equal(cache_init(&rig->cache, rig->pool, &rig->ranking, NULL), EMBC_OK);
     resize(rig, MIB);
     return 0;
 }
@@ -55,6 +75,7 @@ static int tear_down(void **state) {
     struct rig *rig = *state;
     cache_check(&rig->cache);
     cache_free(&rig->cache);
+    pool_destroy(rig->pool);
     free(rig);
     return 0;
 }
@@ -66,7 +87,21 @@ static uint64_t random_below(struct rig *rig, uint64_t bound) {
 static enum room want(struct rig *rig, uint32_t slot_bytes, uint64_t rows) {
     evict_begin(&rig->cache);
     evict_want(&rig->cache, slot_bytes, rows, rows);
-    return evict_for_request(&rig->cache, &rig->evictor);
+    return make_room(rig, NO_PAGE);
+}
+
+struct adding {
+    struct cache *cache;
+    const uint32_t *slots;
+    struct slot first;
+};
+
+static void add_one(void *context, uint32_t index, uint32_t thread) {
+    (void)thread;
+    const struct adding *all = context;
+    struct slot row = all->first;
+    row.key += index;
+    cache_add_many(all->cache, &all->slots[index], &row, 1);
 }
 
 /* A table's number is its slot size here. */
@@ -74,9 +109,12 @@ static void add_rows(struct rig *rig, uint32_t slot_bytes, uint64_t first, uint6
                      struct slot like) {
     assert_int_equal(want(rig, slot_bytes, count), ROOM_MADE);
     like.table = slot_bytes;
-    like.heat = policy_fresh(&rig->policy);
-    for (like.key = first; like.key < first + count; like.key++)
-        assert_int_not_equal(cache_claim(&rig->cache, slot_bytes, &like), NO_SLOT);
+    like.heat = policy_fresh(&rig->ranking.policy);
+    like.key = first;
+    uint32_t taken = (uint32_t)count;
+    struct adding all = {&rig->cache, cache_take_slots(&rig->cache, slot_bytes, &taken), like};
+    assert_int_equal(taken, count);
+    pool_spread(rig->pool, taken, 8 * count, add_one, &all);
 }
 
 static uint64_t count_cached(const struct rig *rig, uint32_t table, uint64_t first,
@@ -111,7 +149,7 @@ static void rows_of_any_sizes_never_overlap_through_evictions_and_resizes(void *
             resize(rig, budgets[random_below(rig, COUNT_OF(budgets))]);
         uint32_t bytes = sizes[random_below(rig, COUNT_OF(sizes))];
         uint64_t count = 1 + random_below(rig, min_u64(4000, 700 * KIB / bytes));
-        policy_advance(&rig->policy, count * bytes, MIB);
+        policy_advance(&rig->ranking.policy, count * bytes, MIB);
         add_rows(rig, bytes, next_key, count, (struct slot){0});
         assert_int_equal(count_cached(rig, bytes, next_key, count), count);
         next_key += count;
@@ -139,21 +177,37 @@ static void finding_many_agrees_with_finding_each(void **state) {
     assert_int_equal(count_cached(rig, 16, 0, COUNT), 0);
 }
 
-static void pinned_and_loading_rows_stay_and_reserved_ones_go_last(void **state) {
+static void pinned_loading_and_unsaveable_rows_stay(void **state) {
     struct rig *rig = *state;
     add_rows(rig, 256, 0, 1024, (struct slot){.pins = 1});
     add_rows(rig, 256, 1024, 1024, (struct slot){.flags = SLOT_LOADING});
-    add_rows(rig, 256, 2048, 1024,
-             (struct slot){.reservation = reservation_begin(&rig->reservations)});
+    add_rows(rig, 256, 2048, 1024, (struct slot){.dirty = 1});
     add_rows(rig, 256, 3072, 1024, (struct slot){0});
 
-    rig->evictor.keep_reserved = true;
+    const struct table_rule rules[257] = {[256] = {NO_CEILING, true}};
+    rig->cache.rules = rules;
     assert_int_equal(want(rig, 256, 1025), ROOM_NONE);
     assert_int_equal(count_cached(rig, 256, 0, 4096), 3072);
-    rig->evictor.keep_reserved = false;
+    rig->cache.rules = NULL;
     assert_int_equal(want(rig, 256, 1025), ROOM_MADE);
     assert_int_equal(want(rig, 256, 2049), ROOM_NONE);
     assert_int_equal(count_cached(rig, 256, 0, 2048), 2048);
+}
+
+static void rows_that_no_forecast_has_go_first_and_then_the_farthest(void **state) {
+    struct rig *rig = *state;
+    rig->ranking.use_ranks[1] = -9 * POLICY_HALF_LIFE;
+    rig->ranking.use_ranks[2] = -10 * POLICY_HALF_LIFE;
+    add_rows(rig, 256, 0, 1024, (struct slot){.next_use = 1});
+    add_rows(rig, 256, 1024, 1536, (struct slot){.next_use = 2});
+    add_rows(rig, 256, 2560, 1536, (struct slot){.next_use = 3});
+    const struct table_rule rules[257] = {[256] = {rig->ranking.use_ranks[2], false}};
+    rig->cache.rules = rules;
+    for (uint64_t wanted = 100; wanted <= 2000; wanted += 100) {
+        assert_int_equal(want(rig, 256, wanted), ROOM_MADE);
+        assert_true(wanted > 1000 || count_cached(rig, 256, 0, 2560) == 2560);
+    }
+    assert_int_equal(count_cached(rig, 256, 0, 1024), 1024);
 }
 
 static void a_few_free_slots_do_not_cost_a_hot_class_its_pages(void **state) {
@@ -161,7 +215,7 @@ static void a_few_free_slots_do_not_cost_a_hot_class_its_pages(void **state) {
     add_rows(rig, 256, 0, 50, (struct slot){0});
     for (uint64_t key = 0; key < 50; key++) {
         struct slot *row = &rig->cache.slots[cache_find(&rig->cache, 256, key)];
-        row->heat = policy_touch(&rig->policy, row->heat, 20);
+        row->heat = policy_touch(&rig->ranking.policy, row->heat, 20);
     }
     for (uint64_t first = 0; first < 4000; first += 20)
         add_rows(rig, 1024, first, 20, (struct slot){0});
@@ -174,23 +228,21 @@ static void eviction_carries_on_once_victims_have_somewhere_to_go(void **state) 
     add_rows(rig, 256, 0, 4096, (struct slot){0});
     for (int call = 0; call < 9; call++) {
         rig->outlet = 100;
-        assert_int_equal(want(rig, 256, 1000), ROOM_LATER);
+        assert_int_equal(want(rig, 256, 1000), ROOM_VICTIMS);
     }
     rig->outlet = UINT64_MAX;
     assert_int_equal(want(rig, 256, 1000), ROOM_MADE);
     assert_int_equal(rig->evicted, 1000);
 }
 
-static void a_dropped_row_keeps_its_slot_until_its_last_pin_goes(void **state) {
+static void a_lost_row_is_not_found_and_is_the_first_to_go(void **state) {
     struct rig *rig = *state;
-    add_rows(rig, 256, 7, 1, (struct slot){.pins = 2});
-    uint32_t slot = cache_find(&rig->cache, 256, 7);
-    cache_drop(&rig->cache, slot);
-    assert_int_equal(cache_find(&rig->cache, 256, 7), NO_SLOT);
-    cache_unpin(&rig->cache, slot);
-    assert_int_equal(rig->cache.row_count, 1);
-    cache_unpin(&rig->cache, slot);
-    assert_int_equal(rig->cache.row_count, 0);
+    add_rows(rig, 256, 0, 4096, (struct slot){0});
+    for (uint64_t key = 0; key < 1000; key++)
+        cache_lose(&rig->cache, cache_find(&rig->cache, 256, key));
+    assert_int_equal(count_cached(rig, 256, 0, 1000), 0);
+    assert_int_equal(want(rig, 256, 100), ROOM_MADE);
+    assert_int_equal(count_cached(rig, 256, 1000, 3096), 3096);
 }
 
 static void what_is_said_to_fit_does(void **state) {
@@ -213,8 +265,8 @@ static void what_is_said_to_fit_does(void **state) {
                 resize(rig, evict_size_needed(cache));
         }
         assert_true(evict_fits(cache));
-        assert_int_equal(evict_pages_from(cache, 0, &rig->evictor), ROOM_MADE);
-        assert_int_equal(evict_for_request(cache, &rig->evictor), ROOM_MADE);
+        assert_int_equal(make_room(rig, 0), ROOM_MADE);
+        assert_int_equal(make_room(rig, NO_PAGE), ROOM_MADE);
     }
 }
 
@@ -223,10 +275,11 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(rows_of_any_sizes_never_overlap_through_evictions_and_resizes),
         TEST(finding_many_agrees_with_finding_each),
-        TEST(pinned_and_loading_rows_stay_and_reserved_ones_go_last),
+        TEST(pinned_loading_and_unsaveable_rows_stay),
+        TEST(rows_that_no_forecast_has_go_first_and_then_the_farthest),
         TEST(a_few_free_slots_do_not_cost_a_hot_class_its_pages),
         TEST(eviction_carries_on_once_victims_have_somewhere_to_go),
-        TEST(a_dropped_row_keeps_its_slot_until_its_last_pin_goes),
+        TEST(a_lost_row_is_not_found_and_is_the_first_to_go),
         TEST(what_is_said_to_fit_does),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

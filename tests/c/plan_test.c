@@ -23,8 +23,8 @@ struct plan_rig {
     uint64_t random;
 };
 
-static bool shed_nothing(void *context) {
-    (void)context;
+static bool shed_nothing(void *context, bool optional) {
+    (void)context, (void)optional;
     return false;
 }
 

@@ -67,7 +67,7 @@ static void pump(struct tiering_rig *rig) {
     if (!tiering_changed(rig->tiering)) {
         struct timespec deadline = {time(NULL) + 60, 0};
         assert_int_equal(sem_timedwait(&rig->woken, &deadline), 0);
-        tiering_unblock(rig->tiering);
+        tiering_wake(rig->tiering);
     }
     rig->fences_reached = rig->fences_set;
     tiering_advance(rig->tiering);
@@ -76,9 +76,9 @@ static void pump(struct tiering_rig *rig) {
 
 static void resize(struct tiering_rig *rig, uint64_t cache_bytes, uint64_t host_bytes) {
     struct tier_resize change = {.bytes = {cache_bytes, host_bytes}};
-    for (bool done = false;; pump(rig)) {
-        assert_works(rig, tiering_resize(rig->tiering, &change, &done, &rig->error));
-        if (done)
+    for (enum outcome outcome;; pump(rig)) {
+        assert_works(rig, tiering_resize(rig->tiering, &change, &outcome, &rig->error));
+        if (outcome == OUTCOME_DONE)
             break;
     }
     tiering_end_resize(rig->tiering, &change);
@@ -131,7 +131,7 @@ static int remove_file(const char *path, const struct stat *about, int kind, str
 
 static int tear_down(void **state) {
     struct tiering_rig *rig = *state;
-    while (tiering_is_loading(rig->tiering))
+    while (tiering_is_busy(rig->tiering))
         pump(rig);
     store_close(rig->model.store);
     storage_close(rig->storage);
@@ -166,16 +166,27 @@ static struct claim claim_of(struct tiering_rig *rig, uint32_t first, uint32_t c
 }
 
 static void end(struct tiering_rig *rig, struct claim *claim) {
+    struct plan *plan = claim->plan;
     claim_end(rig->tiering, claim);
-    tiering_unreserve(rig->tiering, claim->plan);
-    plan_free(claim->plan);
+    tiering_release(rig->tiering, plan);
+    plan_free(plan);
+}
+
+static bool is_ready(struct tiering_rig *rig, struct claim *claim) {
+    enum outcome outcome;
+    assert_works(rig, claim_advance(rig->tiering, claim, &outcome));
+    return outcome == OUTCOME_DONE;
+}
+
+static void begin_checkpoint(struct tiering_rig *rig) {
+    while (!tiering_may_checkpoint(rig->tiering, &rig->model))
+        pump(rig);
+    tiering_begin_checkpoint(&rig->model);
 }
 
 /* If the claim is ready, checks its rows, adds 1 to those that it is to change, and ends it. */
 static bool use_if_ready(struct tiering_rig *rig, struct claim *claim) {
-    bool ready;
-    assert_works(rig, claim_advance(rig->tiering, claim, &ready));
-    if (!ready)
+    if (!is_ready(rig, claim))
         return false;
     const struct plan *plan = claim->plan;
     float *row = (float *)rig->staging.host;
@@ -192,7 +203,7 @@ static bool use_if_ready(struct tiering_rig *rig, struct claim *claim) {
         }
     }
     if (claim->purpose == CLAIM_CHANGE)
-        claim_note_step(rig->tiering, claim);
+        assert_true(claim_note_step(rig->tiering, claim));
     end(rig, claim);
     return true;
 }
@@ -210,7 +221,7 @@ static void use_all(struct tiering_rig *rig, enum claim_purpose purpose) {
 }
 
 static uint64_t dirty_count(const struct tiering_rig *rig) {
-    return rig->model.dirty.counts[1] + rig->model.dirty.counts[2];
+    return rig->model.rows.dirty_counts[1] + rig->model.rows.dirty_counts[2];
 }
 
 static void evicted_rows_come_back_from_the_store(void **state) {
@@ -242,8 +253,8 @@ static void a_claim_of_cached_rows_is_ready_at_once(void **state) {
 static void a_plan_larger_than_the_tier_is_refused_with_the_size_that_it_needs(void **state) {
     struct tiering_rig *rig = *state;
     struct claim claim = claim_of(rig, 0, TIER_ROWS + 1, CLAIM_LOOKUP);
-    bool ready;
-    assert_int_equal(claim_advance(rig->tiering, &claim, &ready), EMBC_CACHE_TOO_SMALL);
+    enum outcome outcome;
+    assert_int_equal(claim_advance(rig->tiering, &claim, &outcome), EMBC_CACHE_TOO_SMALL);
     assert_non_null(strstr(rig->error.message, "needs 2 MiB"));
     end(rig, &claim);
     use(rig, 0, TIER_ROWS, CLAIM_CHANGE);
@@ -275,10 +286,11 @@ static void a_preload_turns_misses_into_hits(void **state) {
     struct tiering_rig *rig = *state;
     use_all(rig, CLAIM_CHANGE);
     struct claim claim = claim_of(rig, 0, 300, CLAIM_LOOKUP);
-    struct preload preload = {0};
-    tiering_reserve(rig->tiering, claim.plan);
-    while (!preload_advance(rig->tiering, &preload, &rig->model, claim.plan))
+    struct claim preload = claim;
+    preload.purpose = CLAIM_PRELOAD;
+    while (!is_ready(rig, &preload))
         pump(rig);
+    claim_end(rig->tiering, &preload);
     use(rig, 1000, 700, CLAIM_READ);
     while (!use_if_ready(rig, &claim))
         pump(rig);
@@ -286,17 +298,64 @@ static void a_preload_turns_misses_into_hits(void **state) {
     assert_int_equal(rig->totals.rows.hits[TIER_DEVICE], 300);
 }
 
+static void a_plan_is_found_once_unless_its_pins_are_revoked(void **state) {
+    struct tiering_rig *rig = *state;
+    use_all(rig, CLAIM_CHANGE);
+    for (uint32_t others = 400; others <= 800; others += 400) {
+        struct claim lookup = claim_of(rig, 0, 500, CLAIM_LOOKUP);
+        struct claim step = lookup;
+        step.purpose = CLAIM_CHANGE;
+        while (!is_ready(rig, &lookup))
+            pump(rig);
+        claim_end(rig->tiering, &lookup);
+        use(rig, 1000, others, CLAIM_READ);
+        uint64_t version = step.plan->batch.places_version;
+        while (!is_ready(rig, &step))
+            pump(rig);
+        assert_int_equal(step.plan->batch.places_version != version, 500 + others > TIER_ROWS);
+        assert_true(use_if_ready(rig, &step));
+    }
+}
+
+static void no_claim_passes_the_gate_beside_one_that_changes_rows(void **state) {
+    struct tiering_rig *rig = *state;
+    struct claim reads[] = {claim_of(rig, 0, 9, CLAIM_READ), claim_of(rig, 0, 9, CLAIM_LOOKUP)};
+    struct claim change = claim_of(rig, 0, 9, CLAIM_CHANGE);
+    struct claim late = claim_of(rig, 0, 9, CLAIM_READ);
+    assert_true(is_ready(rig, &reads[0]) && is_ready(rig, &reads[1]));
+    for (int i = 0; i < 2; i++) {
+        assert_false(is_ready(rig, &change) || is_ready(rig, &late));
+        assert_true(use_if_ready(rig, &reads[i]));
+    }
+    assert_true(is_ready(rig, &change));
+    assert_false(is_ready(rig, &late));
+    assert_true(use_if_ready(rig, &change) && use_if_ready(rig, &late));
+}
+
+static void a_model_that_shares_the_cache_leaves_an_eighth_of_it_clean(void **state) {
+    struct tiering_rig *rig = *state;
+    for (uint32_t first = 0; first < 2 * TIER_ROWS; first += 64) {
+        struct claim claim = claim_of(rig, first, 64, CLAIM_CHANGE);
+        claim.shares_cache = true;
+        while (!use_if_ready(rig, &claim))
+            pump(rig);
+        assert_true(dirty_count(rig) <= TIER_ROWS / 8 * 7);
+    }
+    assert_true(dirty_count(rig) > TIER_ROWS / 2);
+    use_all(rig, CLAIM_READ);
+}
+
 static void a_checkpoint_has_the_rows_as_they_were_when_it_began(void **state) {
     struct tiering_rig *rig = *state;
     resize(rig, MIB, 2 * MIB);
     use_all(rig, CLAIM_CHANGE);
-    tiering_begin_checkpoint(&rig->model);
+    begin_checkpoint(rig);
     for (int i = 0; i < 6; i++)
         use(rig, KEYS - 600 * (uint32_t)i, 700, CLAIM_CHANGE);
     struct sweep sweep = {0};
-    for (enum sweep_end step;
-         (step = tiering_save_checkpoint(rig->tiering, &rig->model, &sweep)) != SWEEP_DONE;)
-        if (step == SWEEP_BLOCKED)
+    for (enum outcome step;
+         (step = tiering_save_checkpoint(rig->tiering, &rig->model, &sweep)) != OUTCOME_DONE;)
+        if (step == OUTCOME_BLOCKED)
             pump(rig);
 
     struct store_view *view;
@@ -317,11 +376,11 @@ static void a_checkpoint_has_the_rows_as_they_were_when_it_began(void **state) {
 static void an_abandoned_checkpoint_leaves_its_rows_dirty(void **state) {
     struct tiering_rig *rig = *state;
     use(rig, 0, 500, CLAIM_CHANGE);
-    tiering_begin_checkpoint(&rig->model);
+    begin_checkpoint(rig);
     tiering_abandon_checkpoint(rig->tiering, &rig->model);
     store_abandon_checkpoint(rig->model.store);
     assert_works(rig, tiering_check(rig->tiering, &rig->error));
-    assert_int_equal(rig->model.dirty.counts[rig->model.dirty.mark], 500);
+    assert_int_equal(rig->model.rows.dirty_counts[rig->model.rows.mark], 500);
     use_all(rig, CLAIM_READ);
     use_all(rig, CLAIM_READ);
 }
@@ -341,16 +400,15 @@ static void a_dead_table_fails_its_claims_and_leaves_both_tiers(void **state) {
     resize(rig, MIB, 2 * MIB);
     use_all(rig, CLAIM_CHANGE);
     struct claim claim = claim_of(rig, 0, 500, CLAIM_LOOKUP);
-    bool ready;
-    assert_works(rig, claim_advance(rig->tiering, &claim, &ready));
-    assert_false(ready);
+    enum outcome outcome;
+    assert_false(is_ready(rig, &claim));
     tiering_kill_table(rig->tiering, rig->table);
-    assert_int_equal(claim_advance(rig->tiering, &claim, &ready), EMBC_NOT_FOUND);
+    assert_int_equal(claim_advance(rig->tiering, &claim, &outcome), EMBC_NOT_FOUND);
     end(rig, &claim);
     struct sweep sweep = {0};
-    for (enum sweep_end step;
-         (step = tiering_purge(rig->tiering, &rig->model, &sweep)) != SWEEP_DONE;)
-        if (step == SWEEP_BLOCKED)
+    for (enum outcome step;
+         (step = tiering_purge(rig->tiering, &rig->model, &sweep)) != OUTCOME_DONE;)
+        if (step == OUTCOME_BLOCKED)
             pump(rig);
     assert_int_equal(dirty_count(rig), 0);
     for (enum tier tier = 0; tier < TIER_COUNT; tier++)
@@ -366,22 +424,22 @@ static void the_check_fails_on_a_miscount(void **state) {
     struct tiering_rig *rig = *state;
     resize(rig, MIB, 2 * MIB);
     use_all(rig, CLAIM_CHANGE);
-    rig->model.dirty.counts[rig->model.dirty.mark]--;
+    rig->model.rows.dirty_counts[rig->model.rows.mark]--;
     assert_broken(rig, "invariant 2");
-    rig->model.dirty.counts[rig->model.dirty.mark]++;
+    rig->model.rows.dirty_counts[rig->model.rows.mark]++;
     rig->table->loading++;
     assert_broken(rig, "invariant 4");
     rig->table->loading--;
-    rig->table->spilled = false;
+    rig->table->cached_rows[TIER_HOST]++;
     assert_broken(rig, "invariant 6");
-    rig->table->spilled = true;
+    rig->table->cached_rows[TIER_HOST]--;
 
     struct claim claim = claim_of(rig, 0, 500, CLAIM_READ);
-    for (bool ready = false; !ready; pump(rig))
-        assert_works(rig, claim_advance(rig->tiering, &claim, &ready));
-    claim.plan->batch.row_count--;
+    while (!is_ready(rig, &claim))
+        pump(rig);
+    claim.plan->ranges[0].end--;
     assert_broken(rig, "invariant 3");
-    claim.plan->batch.row_count++;
+    claim.plan->ranges[0].end++;
     end(rig, &claim);
     assert_works(rig, tiering_check(rig->tiering, &rig->error));
 }
@@ -396,6 +454,9 @@ int main(void) {
         TEST(a_plan_larger_than_the_tier_is_refused_with_the_size_that_it_needs),
         TEST(claims_that_each_fill_the_tier_all_get_their_turn),
         TEST(a_preload_turns_misses_into_hits),
+        TEST(a_plan_is_found_once_unless_its_pins_are_revoked),
+        TEST(no_claim_passes_the_gate_beside_one_that_changes_rows),
+        TEST(a_model_that_shares_the_cache_leaves_an_eighth_of_it_clean),
         TEST(a_checkpoint_has_the_rows_as_they_were_when_it_began),
         TEST(an_abandoned_checkpoint_leaves_its_rows_dirty),
         TEST(shrinking_the_tiers_loses_no_row),

@@ -3,6 +3,7 @@
 EMBCACHE_MODEL_SEEDS=100:200 runs other seeds.
 """
 
+import itertools
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -17,8 +18,11 @@ from harness.training import counting_table, train
 
 SEEDS = range(*map(int, os.environ.get("EMBCACHE_MODEL_SEEDS", "0:1").split(":")))
 ROOMY = {"cache.size": "256MiB", "server.threads": 1}
-TIGHT = {"cache.size": "1MiB", "server.threads": 3}
+TIGHT = {"cache.size": "1MiB", "server.threads": 7}
 TIERED = {"cache.size": "1MiB", "cache.host_size": "1MiB", "server.threads": 2}
+DEEP = {"cache.size": "1MiB", "server.threads": 32, "server.request_memory": "64MiB"}
+# In a test build, every pass then stops after each of its tasks, and other work runs between.
+SHORT_TURNS = {"EMBC_FAULT_SABOTAGE": "turns"}
 COMMITS = ("commit", "snapshot", "restore", "restart")
 
 
@@ -39,6 +43,38 @@ def prefetcher(seed):
             count = dice.choice([10, min(20_000, (3 << 20) // (4 * table.dim))])
             keys = np.arange(count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
             player.client.prefetch([embcache.Feature(table, keys, None, pooling="none")])
+
+    return meddle
+
+
+def forecaster(seed):
+    """Announces all lookups to come, a little out of order, behind up to 1,024 that never come."""
+    dice = random.Random(f"forecast {seed}")
+    depths = itertools.cycle([1024, 0, 16, 128])
+    announced = set()
+
+    def meddle(player, rest):
+        names = {table.name for table in player.client.tables()}
+        lookups = [
+            request
+            for request in rest
+            if request.kind == "lookup"
+            and id(request) not in announced
+            and all(feature["table"] in names for feature in request.arguments["features"])
+        ]
+        if not lookups:
+            return
+        places = {id(request): at + dice.randrange(4) for at, request in enumerate(lookups)}
+        lookups.sort(key=lambda request: places[id(request)])
+        client = player.clients[lookups[0].client]
+        table = client.open_table(dice.choice(sorted(names))) if names else None
+        for first in range(next(depths) if table is not None else 0):
+            keys = np.arange(first, first + 12, dtype=np.uint64)
+            client.prefetch([embcache.Feature(table, keys, None, pooling="none")])
+        for request in lookups:
+            announced.add(id(request))
+            client = player.clients[request.client]
+            client.prefetch(player.features(request.arguments["features"], client))
 
     return meddle
 
@@ -101,6 +137,8 @@ def run_everywhere(make_daemon, seed, length, settings, **options):
     tiered = traffic(TIERED, prefetcher, crowder, committer)
     assert min(tiered[name] for name in ("host_hits", "host_evictions", "plans_reused")) > 0
     traffic(TIGHT, prefetcher, crowder, resizer)
+    deep = traffic(DEEP | {"cache.host_size": ["1MiB", 0][seed // 1000 % 2]}, forecaster, crowder)
+    assert deep["plans_reused"] > 0
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -117,7 +155,8 @@ def test_script_matches_the_reference_on_other_instruction_sets(make_daemon, isa
 
 
 def test_script_under_sanitizers(make_daemon):
-    run_everywhere(make_daemon, SEEDS[0] + 2000, 40, {"cache.device": "cpu"}, variant="asan")
+    settings = {"cache.device": "cpu"}
+    run_everywhere(make_daemon, SEEDS[0] + 2000, 40, settings, variant="asan", env=SHORT_TURNS)
 
 
 @pytest.mark.emulator
@@ -130,7 +169,8 @@ def test_models_that_share_a_small_cache_get_the_bits_that_they_get_alone(make_d
     scripts = {seed: write_script(seed, 40, restarts=False) for seed in seeds}
     alone = make_daemon(ROOMY)
     answers = {seed: check(Player(alone, f"m{seed}"), scripts[seed]) for seed in seeds}
-    shared = make_daemon(TIGHT | {"storage.commit_interval": "1s"})
+    settings = TIGHT | {"storage.commit_interval": "1s"}
+    shared = make_daemon(settings, variant="check", env=SHORT_TURNS)
 
     def run(seed):
         player = Player(shared, f"m{seed}")

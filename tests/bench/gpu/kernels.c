@@ -86,6 +86,7 @@ static void make_plan(struct setup *s, const struct workload *workload,
     s->account.budget = &s->budget;
     MUST(plan_make(&(struct planner){.pool = s->bench->pool}, &s->account, sources, TABLES,
                    PLAN_TRANSPOSE, &s->plan, &error));
+    MUST(plan_make_placement(s->plan, &error));
     free(offsets);
     free(keys);
 }
