@@ -348,8 +348,10 @@ embc_status database_cursor_open(database *self, progress_hook progress, databas
     if (!ahead)
         return FAIL_NO_MEMORY(error, "a scan");
     *out = new database_cursor{self, ahead, {}, 0, false};
+    /* This opens the files of level 0. */
+    thread_io().clear_error();
     (*out)->rows.reset(self->db->NewIterator(embc::read_options()));
-    return EMBC_OK;
+    return after_reading(self, Status::OK(), error);
 }
 
 embc_status database_cursor_seek(database_cursor *cursor, uint32_t table, uint64_t key,

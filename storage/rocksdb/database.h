@@ -55,7 +55,7 @@ embc_status database_compact(struct database *, const struct compaction *,
                              const struct watermarks *, struct progress_hook, embc_error *);
 
 /* A cursor reads rows in order, as view_seek() and view_next() in storage/storage.h describe. Only
- * one thread at a time may use it. */
+ * one thread at a time may use it. Close it even if opening it has failed. */
 embc_status database_cursor_open(struct database *, struct progress_hook, struct database_cursor **,
                                  embc_error *);
 embc_status database_cursor_seek(struct database_cursor *, uint32_t table, uint64_t key,
