@@ -423,6 +423,11 @@ embc_status embc_stats(embc_client *client, embc_stat **stats, size_t *count, em
 embc_status embc_advise(embc_client *client, embc_advice **points, size_t *count,
                         embc_error *error);
 
+/* What each of the model's tables has of the cache. On a connection without a model, the same for
+ * each of this user's models that is open. */
+embc_status embc_usage(embc_client *client, embc_usage_info **usage, size_t *count,
+                       embc_error *error);
+
 /* This user's connections, oldest first. Root and the daemon's user get everyone's. */
 embc_status embc_clients(embc_client *client, embc_client_info **clients, size_t *count,
                          embc_error *error);

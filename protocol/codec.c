@@ -174,6 +174,7 @@ static void request_fields(struct cursor *c, struct request *r) {
     case MESSAGE_VERIFY:
     case MESSAGE_ADVISE:
     case MESSAGE_LIST_CLIENTS:
+    case MESSAGE_USAGE:
         return;
     }
     CURSOR_FAIL(c, EMBC_PROTOCOL, "unknown message type %u", r->type);
@@ -245,6 +246,15 @@ static void client_info_fields(struct cursor *c, void *item) {
     cursor_u32(c, &client->scans);
 }
 
+static void usage_fields(struct cursor *c, void *item) {
+    embc_usage_info *usage = item;
+    cursor_text(c, "a name", usage->name, sizeof usage->name);
+    cursor_u64(c, &usage->cache_bytes);
+    cursor_u64(c, &usage->host_bytes);
+    cursor_u64(c, &usage->hits);
+    cursor_u64(c, &usage->misses);
+}
+
 static void greeting_fields(struct cursor *c, struct reply *r) {
     version_field(c, &r->hello.version);
     cursor_text(c, "the release", r->hello.release, sizeof r->hello.release);
@@ -304,6 +314,9 @@ static void answer_fields(struct cursor *c, struct reply *r) {
     case MESSAGE_LIST_CLIENTS:
         cursor_array(c, &r->clients.count, &r->clients.items, sizeof *r->clients.items, 59,
                      client_info_fields);
+        return;
+    case MESSAGE_USAGE:
+        cursor_array(c, &r->usage.count, &r->usage.items, sizeof *r->usage.items, 34, usage_fields);
         return;
     case MESSAGE_DESTROY_BUFFER:
     case MESSAGE_DROP_TABLE:
@@ -467,6 +480,8 @@ static void *items_of(const struct reply *reply) {
         return reply->advice.items;
     case MESSAGE_LIST_CLIENTS:
         return reply->clients.items;
+    case MESSAGE_USAGE:
+        return reply->usage.items;
     default:
         return NULL;
     }

@@ -42,6 +42,7 @@ enum message_type {
     MESSAGE_LIST_CLIENTS = 28, /* -> clients that the user may end, oldest first */
     MESSAGE_END_CLIENT = 29,   /* handle */
     MESSAGE_CREATE_MODEL = 30, /* hello.model and hello.owner_uid */
+    MESSAGE_USAGE = 31,        /* -> usage of each table; without a model, of each open model */
 };
 
 #define NO_TABLES UINT32_MAX
@@ -194,6 +195,10 @@ struct reply {
             uint32_t count;
             embc_client_info *items;
         } clients;
+        struct {
+            uint32_t count;
+            embc_usage_info *items;
+        } usage;
         uint64_t handle;
     };
 };

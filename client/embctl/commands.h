@@ -15,6 +15,9 @@ embc_status command_models(struct run *, embc_error *);
 embc_status command_tables(struct run *, embc_error *);
 embc_status command_snapshots(struct run *, embc_error *);
 
+/* usage.c */
+embc_status command_usage(struct run *, embc_error *);
+
 /* clients.c */
 embc_status command_clients(struct run *, embc_error *);
 embc_status command_disconnect(struct run *, embc_error *);

@@ -15,6 +15,10 @@ static const struct command commands[] = {
      "Draws the hit rate that recent lookups would get at other values of cache.size."},
     {"models", "", 0, 0, 0, command_models, "list the models",
      "Lists the models that you may open."},
+    {"usage", "", 0, 0, 0, command_usage, "show who has the cache and the disk",
+     "Shows each model's bytes in the cache and on disk, and its hit rate since the daemon "
+     "started.\n"
+     "With --model, it shows the cache bytes and the hit rate of each of that model's tables."},
     {"clients", "", 0, 0, 0, command_clients, "list the connections",
      "Lists your other connections, or with --model those to one model. Root and the daemon's\n"
      "user see everyone's."},

@@ -69,6 +69,10 @@ static void print_model(const json_t *now) {
            count_of(now, "committed_step_count"),
            seconds_figure(number_of(now, "commit_age_seconds")).text,
            count_figure(count_of(now, "dirty_rows")).text);
+    if (json_object_get(now, "model_cache_bytes"))
+        printf("Its rows     %s in the cache, %s in the RAM tier\n",
+               bytes_figure(count_of(now, "model_cache_bytes")).text,
+               bytes_figure(count_of(now, "model_host_bytes")).text);
     printf("Disk         %s in %s files, for %s of live rows; %s to compact\n",
            bytes_figure(count_of(now, "disk_bytes")).text,
            count_figure(count_of(now, "sst_files")).text,

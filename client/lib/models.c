@@ -43,6 +43,8 @@ static struct list list_in(const struct reply *reply) {
         return LIST_OF(reply->advice);
     case MESSAGE_LIST_CLIENTS:
         return LIST_OF(reply->clients);
+    case MESSAGE_USAGE:
+        return LIST_OF(reply->usage);
     default:
         return LIST_OF(reply->tables);
     }
@@ -140,6 +142,13 @@ embc_status embc_create_model(embc_client *client, const char *name, uint32_t ow
     struct request request = {.type = MESSAGE_CREATE_MODEL, .hello.owner_uid = owner_uid};
     TRY(name_copy("model", name, request.hello.model, error));
     return explain_unknown(client, request_handle(client, &request, NULL, error), error);
+}
+
+embc_status embc_usage(embc_client *client, embc_usage_info **usage, size_t *count,
+                       embc_error *error) {
+    struct request request = {.type = MESSAGE_USAGE};
+    embc_status status = request_list(client, &request, (void **)usage, count, error);
+    return explain_unknown(client, status, error);
 }
 
 embc_status embc_clients(embc_client *client, embc_client_info **clients, size_t *count,

@@ -37,6 +37,7 @@ static const struct key keys[] = {
     {"storage.write_buffer_size", &write_buffer_value, FIELD(write_buffer_bytes), AT_RESTART},
     {"storage.index_size", &budget_value, FIELD(index_bytes), AT_RESTART},
     {"log.level", &level_value, FIELD(log_level), AT_RELOAD},
+    {"log.slow_request", &interval_value, FIELD(slow_request_ms), AT_RELOAD},
     {"metrics.listen", &address_value, FIELD(metrics), AT_RESTART},
 };
 
@@ -52,6 +53,7 @@ void config_defaults(struct config *config) {
     config->commit_interval_ms = 10 * 60 * 1000;
     config->index_bytes = GIB;
     config->log_level = LEVEL_INFO;
+    config->slow_request_ms = 10 * 1000;
 }
 
 struct engine_options config_engine_options(const struct config *config) {
@@ -67,6 +69,7 @@ struct engine_options config_engine_options(const struct config *config) {
         .host_bytes = config->host_bytes,
         .request_bytes = config->request_bytes,
         .commit_interval_ms = config->commit_interval_ms,
+        .slow_request_ms = config->slow_request_ms,
         .model_limit_bytes = config->model_limit_bytes,
     };
 }

@@ -41,6 +41,7 @@ struct config {
     uint64_t write_buffer_bytes; /* 0: auto */
     uint64_t index_bytes;
     enum log_level log_level;
+    uint64_t slow_request_ms;
     struct listen_address metrics;
 };
 

@@ -2,6 +2,7 @@
 
 #include "daemon/engine/buffers.h"
 #include "daemon/engine/scans.h"
+#include "daemon/engine/slow_log.h"
 #include "daemon/engine/state.h"
 #include "daemon/engine/tickets.h"
 #include "protocol/base/memory.h"
@@ -177,6 +178,7 @@ static void made_progress(struct job *job) {
 
 static void answer(struct job *job) {
     const struct connection *connection = job->connection;
+    log_if_slow(job);
     job->reply.id = job->request.id;
     job->reply.type = job->request.type;
     job->reply.status = job->status;

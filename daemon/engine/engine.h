@@ -31,6 +31,7 @@ struct engine_options {
     uint64_t host_bytes;
     uint64_t request_bytes;
     uint64_t commit_interval_ms;
+    uint64_t slow_request_ms;   /* 0: none is logged */
     uint64_t model_limit_bytes; /* 0: none */
 };
 

@@ -27,6 +27,7 @@ static void apply_limits(struct engine *engine, const struct engine_options *opt
     engine->budget.limit = options->request_bytes;
     engine->backend->request_limit = options->request_bytes;
     engine->commit_interval_ms = options->commit_interval_ms;
+    engine->slow_request_ms = options->slow_request_ms;
     budget_free_idle(&engine->budget);
     warn_of_tight_memory(options, engine->backend);
 }

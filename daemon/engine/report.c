@@ -31,6 +31,17 @@ struct engine_report engine_report(const struct engine *engine) {
     return report;
 }
 
+static uint64_t cached_bytes(const struct table *table, enum tier tier) {
+    return table->cached_rows[tier] * table->layout.slot_bytes;
+}
+
+struct table_report table_report(const struct table *table) {
+    struct table_report report = {.info = table->record.info, .rows = table->counters};
+    for (enum tier tier = 0; tier < TIER_COUNT; tier++)
+        report.cache_bytes[tier] = cached_bytes(table, tier);
+    return report;
+}
+
 struct model_report model_report(const struct served_model *served) {
     const struct model *model = &served->model;
     struct model_report report = {
@@ -47,6 +58,9 @@ struct model_report model_report(const struct served_model *served) {
     report.statistics.rows_written += stats.rows_written;
     for (uint32_t mark = FIRST_MARK; mark < MARK_END; mark++)
         report.dirty_rows += model->rows.dirty_counts[mark];
+    for (uint32_t i = 0; i < model->table_count; i++)
+        for (enum tier tier = 0; tier < TIER_COUNT; tier++)
+            report.cache_bytes[tier] += cached_bytes(model->tables[i], tier);
     const struct connection *connection;
     TAILQ_FOREACH(connection, &served->connections, link) {
         report.connections++;
@@ -66,8 +80,9 @@ void engine_visit_reports(const struct engine *engine, const struct report_visit
             continue;
         struct model_report of_model = model_report(served);
         visitor->model(context, &of_model);
-        for (uint32_t i = 0; i < model->table_count; i++)
-            visitor->table(context, model->name, &model->tables[i]->record.info,
-                           &model->tables[i]->counters);
+        for (uint32_t i = 0; i < model->table_count; i++) {
+            struct table_report of_table = table_report(model->tables[i]);
+            visitor->table(context, model->name, &of_table);
+        }
     }
 }

@@ -33,21 +33,28 @@ struct model_report {
     int64_t committed_unix_ns;
     bool uncommitted; /* it has changed since then */
     struct store_status store;
+    uint64_t cache_bytes[TIER_COUNT];
     uint64_t dirty_rows;
     uint32_t tickets;
     uint32_t connections;
 };
 
+struct table_report {
+    embc_table_info info;
+    struct row_counters rows;
+    uint64_t cache_bytes[TIER_COUNT];
+};
+
 struct engine_report engine_report(const struct engine *);
 /* The model must be open. */
 struct model_report model_report(const struct served_model *);
+struct table_report table_report(const struct table *);
 
 /* Pointers are good during the call alone. A model's tables follow it. */
 struct report_visitor {
     void (*engine)(void *context, const struct engine_report *);
     void (*model)(void *context, const struct model_report *);
-    void (*table)(void *context, const char *model, const embc_table_info *,
-                  const struct row_counters *);
+    void (*table)(void *context, const char *model, const struct table_report *);
 };
 
 /* Visits the engine, and each model that is open and whole. */

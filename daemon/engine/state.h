@@ -20,6 +20,7 @@ struct engine {
     uint64_t write_buffer_bytes;
     uint64_t live_bytes_ns; /* when the stores were last told theirs */
     uint64_t commit_interval_ms;
+    uint64_t slow_request_ms;
 
     struct job_list jobs;
     bool moved; /* something has happened since the waiting jobs were last called */

@@ -9,7 +9,7 @@
 #include <string.h>
 
 /* The struct that a family's value lies in. */
-enum source { OF_ENGINE, OF_MODEL, OF_TABLE, OF_TABLE_ROWS };
+enum source { OF_ENGINE, OF_MODEL, OF_TABLE };
 
 enum field_type { FLAG, U32, U64, NANOSECONDS, AGE /* of a Unix time in nanoseconds */ };
 
@@ -25,8 +25,7 @@ struct family {
 
 #define ENGINE(member) OF_ENGINE, offsetof(struct engine_report, member)
 #define MODEL(member) OF_MODEL, offsetof(struct model_report, member)
-#define TABLE(member) OF_TABLE, offsetof(embc_table_info, member)
-#define TABLE_ROWS(member) OF_TABLE_ROWS, offsetof(struct row_counters, member)
+#define TABLE(member) OF_TABLE, offsetof(struct table_report, member)
 #define TIER_BYTES sizeof(((struct engine_report *)NULL)->tiers[0])
 
 static const struct family families[] = {
@@ -66,6 +65,10 @@ static const struct family families[] = {
     {"model_last_commit_age_seconds", MODEL(committed_unix_ns), AGE, 0,
      "Time since its newest commit."},
     {"model_uncommitted", MODEL(uncommitted), FLAG, 0, "1 if it has changed since."},
+    {"model_cache_bytes", MODEL(cache_bytes), U64, 8, "Taken by its rows in a tier."},
+    {"model_hits_total", MODEL(statistics.rows.hits), U64, 8, "Distinct rows found in a tier."},
+    {"model_misses_total", MODEL(statistics.rows.misses), U64, 8,
+     "Distinct rows not found in a tier."},
     {"model_dirty_rows", MODEL(dirty_rows), U64, 0, "Cached rows that are newer than on disk."},
     {"model_connections", MODEL(connections), U32, 0, "Open connections to the model."},
     {"model_tickets", MODEL(tickets), U32, 0, "Training lookups that wait for a step."},
@@ -95,11 +98,12 @@ static const struct family families[] = {
     {"model_writes_failing", MODEL(store.writes_failing), FLAG, 0,
      "1 while its rows cannot be written."},
 
-    {"table_rows", TABLE(rows), U64, 0, "Rows that exist."},
-    {"table_step", TABLE(step), U64, 0, "The table's step count."},
-    {"table_hits_total", TABLE_ROWS(hits), U64, 8, "Distinct rows found in a tier."},
-    {"table_misses_total", TABLE_ROWS(misses), U64, 8, "Distinct rows not found in a tier."},
-    {"table_evictions_total", TABLE_ROWS(evictions), U64, 8, "Rows evicted from a tier."},
+    {"table_rows", TABLE(info.rows), U64, 0, "Rows that exist."},
+    {"table_step", TABLE(info.step), U64, 0, "The table's step count."},
+    {"table_cache_bytes", TABLE(cache_bytes), U64, 8, "Taken by its rows in a tier."},
+    {"table_hits_total", TABLE(rows.hits), U64, 8, "Distinct rows found in a tier."},
+    {"table_misses_total", TABLE(rows.misses), U64, 8, "Distinct rows not found in a tier."},
+    {"table_evictions_total", TABLE(rows.evictions), U64, 8, "Rows evicted from a tier."},
 };
 
 static const char *const tier_names[TIER_COUNT] = {[TIER_DEVICE] = "device", [TIER_HOST] = "host"};
@@ -216,10 +220,8 @@ static void visit_model(void *context, const struct model_report *counters) {
     end_sample(pass, FLAG, &(bool){counters->store.trouble != TROUBLE_NONE});
 }
 
-static void visit_table(void *context, const char *model, const embc_table_info *table,
-                        const struct row_counters *rows) {
-    put_samples(context, OF_TABLE, table, model, table->name);
-    put_samples(context, OF_TABLE_ROWS, rows, model, table->name);
+static void visit_table(void *context, const char *model, const struct table_report *counters) {
+    put_samples(context, OF_TABLE, counters, model, counters->info.name);
 }
 
 char *exposition_render(struct engine *engine, size_t *size) {

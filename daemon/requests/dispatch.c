@@ -37,6 +37,7 @@ static const struct job_kind *const request_kinds[] = {
     [MESSAGE_LIST_CLIENTS] = &list_clients_request,
     [MESSAGE_END_CLIENT] = &end_client_request,
     [MESSAGE_CREATE_MODEL] = &create_model_request,
+    [MESSAGE_USAGE] = &usage_request,
 };
 
 void request_dispatch(struct connection *connection, struct request *request) {

@@ -11,6 +11,9 @@ extern const struct job_kind hello_request, create_model_request, list_models_re
 /* clients.c */
 extern const struct job_kind list_clients_request, end_client_request;
 
+/* usage.c */
+extern const struct job_kind usage_request;
+
 /* tables.c */
 extern const struct job_kind declare_table_request, describe_request, drop_table_request,
     advance_request;

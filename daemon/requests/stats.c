@@ -70,6 +70,8 @@ static void add_model(struct job *job, const struct model_report *model) {
     add_count(job, "prefetched_rows", model->statistics.prefetched_rows);
     add_count(job, "plans_reused", model->statistics.plans_reused);
     add_count(job, "tickets", model->tickets);
+    add_count(job, "model_cache_bytes", model->cache_bytes[TIER_DEVICE]);
+    add_count(job, "model_host_bytes", model->cache_bytes[TIER_HOST]);
     add_count(job, "dirty_rows", model->dirty_rows);
     add_count(job, "commits", model->statistics.commits);
     add_count(job, "failed_commits", model->statistics.failed_commits);

@@ -111,6 +111,15 @@ typedef struct embc_client_info {
     uint32_t scans;
 } embc_client_info;
 
+/* What one model, or one table, has of the cache. */
+typedef struct embc_usage_info {
+    char name[EMBC_MAX_TABLE_NAME + 1];
+    uint64_t cache_bytes;
+    uint64_t host_bytes;
+    uint64_t hits; /* of the first tier, as in the stats */
+    uint64_t misses;
+} embc_usage_info;
+
 typedef struct embc_snapshot_info {
     char name[EMBC_MAX_NAME + 1];
     uint64_t step_count;

@@ -81,6 +81,7 @@ static const struct request_case {
     {{.type = 28}, BODY("")},
     {{.type = 29, .handle = 5}, BODY(U64("\5"))},
     {{.type = 30, .hello = {.model = "m", .owner_uid = 5}}, BODY("\1\0m" U32("\5"))},
+    {{.type = 31}, BODY("")},
 };
 
 static embc_table_info table = {3, "", SPEC, 4, 5};
@@ -132,6 +133,8 @@ static const struct reply_case {
               U32("\7"))},
     {{.type = 29}, BODY("")},
     {{.type = 30}, BODY("")},
+    {{.type = 31, .usage = {1, &(embc_usage_info){"", 2, 3, 4, 5}}},
+     BODY(U32("\1") "\0\0" U64("\2") U64("\3") U64("\4") U64("\5"))},
     {{.type = 9, .status = EMBC_NOT_FINITE, .message = "no"}, BODY("\2\0no")},
     {{.type = 18, .progress = true}, BODY("")},
 };
@@ -180,7 +183,7 @@ static void assert_reply_refused(struct byte_buffer frame, const char *why) {
 
 static void every_request_has_the_documented_bytes(void **state) {
     (void)state;
-    assert_int_equal(COUNT_OF(requests), MESSAGE_CREATE_MODEL);
+    assert_int_equal(COUNT_OF(requests), MESSAGE_USAGE);
     for (const struct request_case *c = requests; c < requests + COUNT_OF(requests); c++) {
         struct byte_buffer frame = frame_of(c->message.type, REQUEST, 0, c->body, c->size);
         struct byte_buffer out = {0};

@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import embcache
@@ -80,7 +82,8 @@ def test_a_user_sees_and_ends_only_their_own_clients(shared):
     with acting_as(OWNER):
         client = shared.connect()
     (listed,) = embctl(shared, "-j", "clients", uid=OWNER)
-    assert embctl(shared, "-j", "clients", uid=STRANGER) == []
+    for command in ("clients", "usage"):
+        assert embctl(shared, "-j", command, uid=STRANGER) == []
     with acting_as(STRANGER):
         stranger = wire.Wire(shared.socket, "")
     with stranger:
@@ -88,6 +91,7 @@ def test_a_user_sees_and_ends_only_their_own_clients(shared):
             (wire.Type.END_CLIENT, wire.handle(listed["id"])),
             (wire.Type.CREATE_MODEL, wire.text("m") + struct.pack("<I", OWNER)),
         )
+        assert stranger.call(wire.Type.USAGE).body == wire.array([])
     assert [answer.status for answer in answers] == [wire.Status.DENIED] * 2
     assert client.step_count == 0
     embctl(shared, "disconnect", "-y", listed["id"], uid=OWNER)
@@ -114,3 +118,51 @@ def test_a_models_status_has_the_daemons_totals_under_their_own_heading(daemon, 
     for label in ("\nCache  ", "\nRequests  ", "disk written", "waiting for writes"):
         assert label in totals and label not in own
     assert "hit rate" in own and "hit rate" not in totals
+
+
+def test_usage_tells_the_cache_and_the_hit_rate_by_model_and_by_table(make_daemon):
+    daemon = make_daemon({"cache.size": "1MiB", "cache.host_size": "8MiB"})
+    daemon.connect("closed").commit()
+    daemon.restart()
+    ranker, hog = daemon.connect("ranker"), daemon.connect("hog")
+    for _ in range(4):
+        train(ranker, counting_table(ranker, "users"), np.arange(100))
+    train(ranker, counting_table(ranker, "items", dim=16), np.arange(10))
+    tables = {row["name"]: row for row in embctl(daemon, "-j", "usage", "-m", "ranker")}
+    assert [tables[name]["cache_bytes"] for name in ("users", "items")] == [100 * 256, 10 * 64]
+    assert [tables[name]["hit_rate"] for name in ("users", "items")] == [0.75, 0]
+    assert "75.0%" in embctl(daemon, "usage", "-m", "ranker")
+
+    push_out(hog, 3)
+    hog.commit()
+    models = {row["name"]: row for row in embctl(daemon, "-j", "usage")}
+    held = {name: row["cache_bytes"] + row["host_bytes"] for name, row in models.items()}
+    assert held == {"closed": 0, "hog": 3 << 20, "ranker": 100 * 256 + 10 * 64}
+    assert models["hog"]["disk_bytes"] > 3 << 20 and models["closed"]["hit_rate"] is None
+    stats = hog.stats()
+    assert stats["model_cache_bytes"] == models["hog"]["cache_bytes"] <= 1 << 20
+    assert stats["model_host_bytes"] == models["hog"]["host_bytes"]
+
+
+def test_a_slow_request_is_logged_with_the_stage_that_held_it_up(make_daemon, tmp_path):
+    stall = tmp_path / "stall"
+    settings = {"cache.size": "1MiB", "log.slow_request": 0}
+    daemon = make_daemon(settings, variant="check", env={"EMBC_FAULT_STALL": f"write:{stall}"})
+    client, overview = daemon.connect("ranker"), daemon.connect("")
+    push_out(client, 2)
+    assert "slow" not in daemon.reload({"log.slow_request": "200ms"}) + daemon.log
+    stall.touch()
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            training = pool.submit(push_out, client, 8)
+            wait_until(lambda: overview.stats()["back_pressure_seconds"] > 0.5, "back pressure")
+        finally:
+            stall.unlink()
+    training.result()
+    line = (
+        rf'slow lookup of model "ranker" for client \d+ \(process {os.getpid()}\): (\S+) ms; (.*)'
+    )
+    total, listed = max(re.findall(line, daemon.log), key=lambda match: float(match[0]))
+    stages = {name: float(ms) for name, ms in map(str.split, listed.split(", "))}
+    assert max(stages, key=stages.get) == "room"
+    assert sum(stages.values()) == pytest.approx(float(total), abs=1)

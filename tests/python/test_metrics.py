@@ -146,6 +146,9 @@ def test_the_metrics_count_what_happened(busy):
     users = '{model="ranker",table="users",tier="device"}'
     events = [metrics[f"table_{name}_total{users}"] for name in ("hits", "misses", "evictions")]
     assert events == [1, 3, 2]
+    assert metrics[f"table_cache_bytes{users}"] == 256
+    for metric, stat in (("cache_bytes", "model_cache_bytes"), ("hits_total", "hits")):
+        assert metrics[f'model_{metric}{{model="ranker",tier="device"}}'] == stats[stat]
     for name in ("hits", "misses", "evictions"):
         for tier, prefix in (("device", ""), ("host", "host_")):
             assert metrics[f'cache_{name}_total{{tier="{tier}"}}'] == stats[prefix + name]
