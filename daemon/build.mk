@@ -2,7 +2,7 @@ CORE_OBJECTS += $(filter-out $(OBJ)/daemon/main.o, \
 	$(call objects,daemon/*.c daemon/*.cc daemon/*/*.c daemon/*/*.cc))
 CORE_LIBS += -luv -lmicrohttpd -lxxhash
 
-$(OBJ)/daemon/plan/planner.o $(OBJ)/daemon/plan/dedup.o: FILE_FLAGS += -ftree-vectorize
+$(call objects,daemon/plan/*.c): FILE_FLAGS += -ftree-vectorize
 
 # What --version prints. The file is replaced only when that changes.
 $(OBJ)/build_info.h: always

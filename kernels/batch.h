@@ -35,6 +35,7 @@ struct batch {
     struct batch_table *tables;
     struct batch_feature *features;
 
+    /* The first three of these are NULL in a batch that is for a step alone. */
     uint32_t *offsets;  /* bag_count + 1 for each pooled feature, from 0 to its key_count */
     uint32_t *key_rows; /* [key_count]: each key's row */
     float *key_weights; /* [key_count], set for weighted features; NULL if there is none */

@@ -4,10 +4,11 @@
 #define EMBC_BUDGET_H
 
 #include "protocol/base/error.h"
+#include "protocol/base/util.h"
 
 #include <stddef.h>
 
-enum { IDLE_BLOCKS = 32 };
+enum { IDLE_BLOCKS = 32, BLOCK_ALIGNMENT = 64 };
 
 struct block {
     char *bytes;
@@ -42,6 +43,13 @@ void budget_give(struct account *, uint64_t bytes);
 /* A block's contents are undefined. Giving back one that was never taken does nothing. */
 embc_status block_take(struct account *, size_t size, bool optional, struct block *, embc_error *);
 void block_give(struct account *, struct block *);
+
+/* Lays an array out in a block, at the next multiple of BLOCK_ALIGNMENT from `at` on. */
+static inline void *block_carve(uintptr_t *at, uint64_t count, size_t size) {
+    uintptr_t start = round_up(*at, BLOCK_ALIGNMENT);
+    *at = start + count * size;
+    return (void *)start;
+}
 
 void budget_free_idle(struct budget *);
 

@@ -151,6 +151,13 @@ embc_status plan_check_tables(const struct plan *, embc_error *);
 /* One of a plan's features, to make another plan from. */
 struct plan_source plan_feature(const struct plan *, uint32_t feature);
 
+/* ---- joining.c ---- */
+
+/* Makes one plan for a step over several, which have transposes and no table in common. It has
+ * their rows in their order, and no keys: it is thin, but the kernels of a step can use it. */
+embc_status plan_join(struct pool *, struct plan *const *parts, uint32_t count, struct plan **,
+                      embc_error *);
+
 /* ---- matching.c ---- */
 
 /* A hash of the features' shapes, and of a few of their keys. */

@@ -86,18 +86,13 @@ struct planning {
  * Each lay_out function runs twice: from address 0, to find the size of a block, and then from the
  * start of that block, to set the pointers. */
 
-static void *carve(uintptr_t *at, uint64_t count, size_t size) {
-    uintptr_t start = round_up(*at, 64);
-    *at = start + count * size;
-    return (void *)start;
-}
-
 static embc_status allocate(struct planning *planning,
                             void (*layout)(struct planning *, uintptr_t *), struct block *block,
                             embc_error *error) {
     uintptr_t at = 0;
     layout(planning, &at);
-    TRY(block_take(planning->account, at + 64, planning->flags & PLAN_OPTIONAL, block, error));
+    TRY(block_take(planning->account, at + BLOCK_ALIGNMENT, planning->flags & PLAN_OPTIONAL, block,
+                   error));
     at = (uintptr_t)block->bytes;
     layout(planning, &at);
     return EMBC_OK;
@@ -107,9 +102,9 @@ static struct use_arrays carve_uses(const struct planning *planning, uintptr_t *
     uint32_t keys = planning->plan->batch.key_count;
     if (!(planning->flags & PLAN_TRANSPOSE))
         return (struct use_arrays){0};
-    struct use_arrays uses = {.bags = carve(at, keys, sizeof(uint32_t))};
-    uses.features = planning->shared ? carve(at, keys, sizeof(uint32_t)) : NULL;
-    uses.scales = planning->scaled ? carve(at, keys, sizeof(float)) : NULL;
+    struct use_arrays uses = {.bags = block_carve(at, keys, sizeof(uint32_t))};
+    uses.features = planning->shared ? block_carve(at, keys, sizeof(uint32_t)) : NULL;
+    uses.scales = planning->scaled ? block_carve(at, keys, sizeof(float)) : NULL;
     return uses;
 }
 
@@ -117,19 +112,20 @@ static void lay_out_head(struct planning *planning, uintptr_t *at) {
     struct plan *plan = planning->plan;
     struct batch *batch = &plan->batch;
     *at += sizeof *plan;
-    plan->tables = carve(at, batch->table_count, sizeof *plan->tables);
-    batch->tables = carve(at, batch->table_count, sizeof *batch->tables);
-    batch->features = carve(at, batch->feature_count, sizeof *batch->features);
+    plan->tables = block_carve(at, batch->table_count, sizeof *plan->tables);
+    batch->tables = block_carve(at, batch->table_count, sizeof *batch->tables);
+    batch->features = block_carve(at, batch->feature_count, sizeof *batch->features);
 }
 
 static void lay_out_keys(struct planning *planning, uintptr_t *at) {
     struct plan *plan = planning->plan;
     struct batch *batch = &plan->batch;
-    plan->pieces = carve(at, plan->piece_count, sizeof *plan->pieces);
-    batch->offsets = carve(at, batch->offset_count, sizeof *batch->offsets);
-    plan->keys = carve(at, batch->key_count, sizeof *plan->keys);
-    batch->key_rows = carve(at, batch->key_count, sizeof *batch->key_rows);
-    batch->key_weights = planning->weighted ? carve(at, batch->key_count, sizeof(float)) : NULL;
+    plan->pieces = block_carve(at, plan->piece_count, sizeof *plan->pieces);
+    batch->offsets = block_carve(at, batch->offset_count, sizeof *batch->offsets);
+    plan->keys = block_carve(at, batch->key_count, sizeof *plan->keys);
+    batch->key_rows = block_carve(at, batch->key_count, sizeof *batch->key_rows);
+    batch->key_weights =
+        planning->weighted ? block_carve(at, batch->key_count, sizeof(float)) : NULL;
     struct use_arrays uses = carve_uses(planning, at);
     batch->use_bags = uses.bags;
     batch->use_features = uses.features;
@@ -139,15 +135,15 @@ static void lay_out_keys(struct planning *planning, uintptr_t *at) {
 static void lay_out_scratch(struct planning *planning, uintptr_t *at) {
     struct plan *plan = planning->plan;
     uint32_t keys = plan->batch.key_count;
-    planning->summaries = carve(at, plan->piece_count, sizeof *planning->summaries);
-    planning->parts = carve(at, planning->part_count, sizeof *planning->parts);
-    planning->cursors = carve(at, planning->cursor_count, sizeof *planning->cursors);
-    planning->distinct = carve(at, keys, sizeof *planning->distinct);
+    planning->summaries = block_carve(at, plan->piece_count, sizeof *planning->summaries);
+    planning->parts = block_carve(at, planning->part_count, sizeof *planning->parts);
+    planning->cursors = block_carve(at, planning->cursor_count, sizeof *planning->cursors);
+    planning->distinct = block_carve(at, keys, sizeof *planning->distinct);
     planning->given =
         (struct key_arrays){plan->keys, plan->batch.key_rows, carve_uses(planning, at)};
     if (planning->split) {
-        planning->sorted.keys = carve(at, keys, sizeof(uint64_t));
-        planning->sorted.rows = carve(at, keys, sizeof(uint32_t));
+        planning->sorted.keys = block_carve(at, keys, sizeof(uint64_t));
+        planning->sorted.rows = block_carve(at, keys, sizeof(uint32_t));
         planning->sorted.uses = carve_uses(planning, at);
     }
 }
@@ -155,9 +151,9 @@ static void lay_out_scratch(struct planning *planning, uintptr_t *at) {
 static void lay_out_rows(struct planning *planning, uintptr_t *at) {
     struct plan *plan = planning->plan;
     uint32_t rows = plan->batch.row_count;
-    plan->ranges = carve(at, plan->range_count, sizeof *plan->ranges);
-    plan->batch.row_keys = carve(at, rows, sizeof(uint64_t));
-    plan->uses = carve(at, rows + 1, sizeof *plan->uses);
+    plan->ranges = block_carve(at, plan->range_count, sizeof *plan->ranges);
+    plan->batch.row_keys = block_carve(at, rows, sizeof(uint64_t));
+    plan->uses = block_carve(at, rows + 1, sizeof *plan->uses);
 }
 
 /* ---- The shape: tables, features, pieces and parts ---- */

@@ -105,15 +105,50 @@ static embc_status find_features(struct step *step) {
     return EMBC_OK;
 }
 
-/* A step over one ticket, with a gradient for each feature, uses that ticket's plan. It leaves
- * `plan` NULL if its turn ends first. */
-static embc_status find_plan(struct step *step) {
+/* Finds whether no two of its tickets have a table in common. */
+static embc_status compare_tables(struct step *step, bool *disjoint) {
+    const struct model *model = &step->job.served->model;
+    bool *seen = memory_new(model->table_count, sizeof *seen);
+    if (!seen)
+        return FAIL_NO_MEMORY(&step->job.error, "the list of tables");
+    *disjoint = true;
+    for (struct plan **plan = step->tickets; plan < step->tickets + step->ticket_count; plan++) {
+        for (uint32_t i = 0; i < (*plan)->batch.table_count; i++) {
+            uint32_t at = model_position_of(model, (*plan)->tables[i].table->record.info.id);
+            *disjoint &= !seen[at];
+            seen[at] = true;
+        }
+    }
+    free(seen);
+    return EMBC_OK;
+}
+
+/* Tickets that have a gradient for each feature, and no table in common, need no new plan. */
+static embc_status reuse_plans(struct step *step) {
     struct job *job = &step->job;
-    if (step->whole && step->ticket_count == 1) {
+    if (!step->whole || !step->ticket_count)
+        return EMBC_OK;
+    if (step->ticket_count == 1) {
         step->plan = step->tickets[0];
         step->plan->references++;
         return EMBC_OK;
     }
+    uint64_t began_ns = monotonic_ns();
+    bool disjoint = false;
+    TRY(compare_tables(step, &disjoint));
+    if (!disjoint)
+        return EMBC_OK;
+    TRY(plan_join(job->engine->pool, step->tickets, step->ticket_count, &step->plan, &job->error));
+    if (job->request.type == MESSAGE_STEP)
+        TRY(tiering_pass_pins(job->engine->tiering, step->tickets, step->ticket_count, step->plan,
+                              &job->error));
+    count_stage(&job->served->model, STAGE_PLAN, monotonic_ns() - began_ns);
+    return EMBC_OK;
+}
+
+/* It leaves `plan` NULL if its turn ends first. */
+static embc_status make_plan(struct step *step) {
+    struct job *job = &step->job;
     uint64_t began_ns = monotonic_ns();
     if (!step->planning)
         TRY(planning_begin(&job->engine->planner, &job->served->account, step->sources,
@@ -170,7 +205,8 @@ static job_phase claim_rows, inspect_for_norms;
 static embc_status plan_step(struct job *job) {
     struct step *step = (struct step *)job;
     TRY(job_wanted(job));
-    TRY(find_plan(step));
+    if (!step->plan)
+        TRY(make_plan(step));
     if (!step->plan)
         return job_yield(job, plan_step);
     TRY(plan_check_tables(step->plan, &job->error));
@@ -185,6 +221,7 @@ static embc_status plan_step(struct job *job) {
 
 static embc_status start_step(struct job *job) {
     TRY(find_features((struct step *)job));
+    TRY(reuse_plans((struct step *)job));
     return job_next(job, plan_step);
 }
 

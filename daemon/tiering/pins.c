@@ -182,6 +182,35 @@ void tiering_release(struct tiering *tiering, struct plan *plan) {
     }
 }
 
+embc_status tiering_pass_pins(struct tiering *tiering, struct plan *const *parts, uint32_t count,
+                              struct plan *joined, embc_error *error) {
+    struct placement *placement = &joined->placement;
+    TRY(plan_make_placement(joined, error));
+    for (uint32_t i = 0; i < count; i++) {
+        const struct placement *part = &parts[i]->placement;
+        if (!part->located || part->missing || part->fills ||
+            part->losses != parts[0]->placement.losses)
+            return EMBC_OK;
+    }
+    for (uint32_t i = 0, first = 0; i < count; first += parts[i++]->batch.row_count) {
+        struct plan *part = parts[i];
+        size_t rows = part->batch.row_count;
+        memcpy(placement->slots + first, part->placement.slots, rows * sizeof *placement->slots);
+        memcpy(placement->places + first, part->placement.places, rows * sizeof *placement->places);
+        pins_begin_release(part);
+        for (uint32_t range = 0; range < part->range_count; range++)
+            part->ranges[range].pinned = false;
+        pins_end_release(tiering, part);
+    }
+    for (uint32_t range = 0; range < joined->range_count; range++)
+        joined->ranges[range].pinned = true;
+    TAILQ_INSERT_TAIL(&tiering->pinning, joined, placement.link);
+    placement->listed = placement->located = true;
+    placement->losses = parts[0]->placement.losses;
+    joined->batch.places_version++;
+    return EMBC_OK;
+}
+
 bool pins_revoke(struct tiering *tiering, uint32_t count) {
     uint32_t revoked = 0;
     for (struct plan *plan = TAILQ_FIRST(&tiering->pinning), *next; plan && revoked < count;

@@ -193,6 +193,10 @@ void tiering_release(struct tiering *, struct plan *);
 /* The same, but false if the pool's turn ends first. `progress` starts as 0. */
 bool tiering_release_in_turns(struct tiering *, struct plan *, uint32_t *progress);
 
+/* Gives a plan from plan_join() the pins of its parts, if they have all of theirs and no claims. */
+embc_status tiering_pass_pins(struct tiering *, struct plan *const *parts, uint32_t count,
+                              struct plan *joined, embc_error *);
+
 /* These three are for the rows of a claim that is done. Rows are in the order of its plan. */
 
 /* Gives a row's stamp, and says whether the row exists. */

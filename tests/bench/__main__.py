@@ -24,7 +24,7 @@ from bench.report import Report
 from harness import builds
 
 HEADINGS = ["Section", "Measure", "Median", "Range", "Target", "Verdict", "Detail"]
-QUICK_SECTIONS = ["adam", "cold", "cold_misses", "cold_sizes", "hot", "sizes"]
+QUICK_SECTIONS = ["adam", "cold", "cold_lookahead", "cold_misses", "gpu_host", "hot", "sizes"]
 PEERS = ("torch", "fbgemm-gpu-cpu", "deepspeed", "torchrec")
 
 

@@ -60,9 +60,9 @@ class TorchBags:
 
 
 class Fbgemm:
-    """FBGEMM's CPU table-batched embedding, with row-wise Adagrad and no bounds checks."""
+    """FBGEMM's CPU table-batched embedding, with no bounds checks."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, optimizer: str = "EXACT_ROWWISE_ADAGRAD") -> None:
         import bench.fbgemm  # noqa: F401, I001
         from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
 
@@ -70,7 +70,7 @@ class Fbgemm:
         spec = (shape.rows, shape.dim, tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)
         self.module = tbe.SplitTableBatchedEmbeddingBagsCodegen(
             [spec] * shape.tables,
-            optimizer=tbe.OptimType.EXACT_ROWWISE_ADAGRAD,
+            optimizer=tbe.OptimType[optimizer],
             learning_rate=LR,
             eps=EPS,
             stochastic_rounding=False,

@@ -2,7 +2,7 @@
 
 import ctypes
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -35,19 +35,28 @@ def step_seconds(run: Callable[[Keys], object], keys: Keys) -> float:
 class Trainer:
     """Steps through the C library, on the tables "0", "1" and so on of a model."""
 
-    def __init__(self, socket: str, model: str, shape: Shape) -> None:
+    def __init__(self, socket: str, model: str, shape: Shape, bags: Sequence[int] = ()) -> None:
+        """`bags` gives each table a length of its own. Unpooled tables have gradients of zero."""
         self.shape = shape
-        sizes = (shape.tables, shape.batch, shape.bag)
-        arguments = (socket, model, *sizes, shape.gradients(), LR, EPS)
+        sizes = (shape.tables, shape.batch, np.array(bags or [shape.bag] * shape.tables))
+        arguments = (socket, model, *sizes, shape.gradients() if shape.bag else 0, LR, EPS)
         self.handle: int = call("trainer", "trainer_open", ctypes.c_void_p, *arguments)
 
-    def run(self, keys: Keys) -> None:
-        call("trainer", "trainer_run", None, self.handle, keys, len(keys), 0)
+    def share(self, keys: Keys) -> Keys:
+        """A copy that the daemon reads in place. It lasts until close()."""
+        pointer = ctypes.POINTER(ctypes.c_int64)
+        memory = call("trainer", "trainer_share", pointer, self.handle, keys.nbytes)
+        shared: Keys = np.ctypeslib.as_array(memory, keys.shape)
+        shared[:] = keys
+        return shared
+
+    def run(self, keys: Keys, depth: int = 0) -> None:
+        call("trainer", "trainer_run", None, self.handle, keys, len(keys), depth, 0)
 
     def outputs(self, keys: Keys) -> Floats:
         """Runs the steps, and gives the last one's outputs."""
         outputs = np.empty((self.shape.tables, self.shape.batch, self.shape.dim), np.float32)
-        call("trainer", "trainer_run", None, self.handle, keys, len(keys), outputs)
+        call("trainer", "trainer_run", None, self.handle, keys, len(keys), 0, outputs)
         return outputs
 
     def close(self) -> None:

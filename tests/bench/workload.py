@@ -28,18 +28,20 @@ class Shape:
     rows: int  # in each table
     dim: int
     batch: int
-    bag: int  # keys in each
+    bag: int  # keys in each; 0 for one key and no pooling
     exponent: float
 
     @property
     def keys_per_step(self) -> int:
-        return self.tables * self.batch * self.bag
+        return self.tables * self.batch * max(self.bag, 1)
 
     def keys(self, seed: int, steps: int) -> Keys:
         """[steps, tables, batch * bag]"""
         random = np.random.default_rng(seed)
-        keys = zipf_keys(random, steps * self.keys_per_step, self.rows, self.exponent)
-        return keys.reshape(steps, self.tables, -1)
+        keys = [
+            zipf_keys(random, self.keys_per_step, self.rows, self.exponent) for _ in range(steps)
+        ]
+        return np.reshape(keys, (steps, self.tables, -1))
 
     def arrival_order(self) -> Keys:
         """A table's keys in the order in which a long run first meets them, which is the order in

@@ -163,6 +163,56 @@ static void a_plan_does_not_depend_on_threads_or_the_seed(void **state) {
     plan_free(five);
 }
 
+static void joined_plans_of_other_tables_equal_one_plan_of_them_all(void **state) {
+    struct plan_rig *rig = *state;
+    static const uint32_t firsts[] = {0, 2, 3, FEATURES};
+    struct planner planner = {0};
+    assert_int_equal(pool_create(3, &planner.pool, NULL), EMBC_OK);
+    for (int round = 0; round < 20; round++) {
+        make_features(rig, 9000);
+        struct plan *parts[TABLES], *joined;
+        for (int t = 0; t < TABLES; t++) {
+            for (uint32_t f = firsts[t]; f < firsts[t + 1]; f++)
+                rig->sources[f].table = &rig->tables[t];
+            assert_int_equal(plan_make(&planner, &rig->account, rig->sources + firsts[t],
+                                       firsts[t + 1] - firsts[t], PLAN_TRANSPOSE, &parts[t], NULL),
+                             EMBC_OK);
+        }
+        assert_int_equal(plan_join(planner.pool, parts, TABLES, &joined, NULL), EMBC_OK);
+        struct plan *whole = make_plan(rig, 1);
+        uint32_t *seen = calloc(whole->batch.row_count + 1, sizeof *seen);
+        joined->batch.key_rows = whole->batch.key_rows;
+        for (uint32_t f = 0; f < FEATURES; f++)
+            assert_feature_planned(rig, joined, f, seen);
+        free(seen);
+        plan_free(whole);
+        plan_free(joined);
+        for (int t = 0; t < TABLES; t++)
+            plan_free(parts[t]);
+    }
+    pool_destroy(planner.pool);
+}
+
+static void offsets_that_fall_anywhere_in_a_long_feature_are_refused(void **state) {
+    struct plan_rig *rig = *state;
+    enum { BAGS = 4 * 16384 };
+    make_features(rig, 2);
+    for (uint32_t i = 0; i <= BAGS; i++)
+        rig->offsets[0][i] = i;
+    rig->sources[0] = (struct plan_source){
+        &rig->tables[0], EMBC_SUM, BAGS, BAGS, rig->keys[0], .offsets = rig->offsets[0]};
+    static const uint32_t places[] = {0, 2, 16384, 16385, 16386, 49153, BAGS};
+    for (size_t i = 0; i < COUNT_OF(places); i++) {
+        struct plan *plan;
+        embc_error error;
+        rig->offsets[0][places[i]] -= 2;
+        assert_int_equal(try_plan(rig, 2, &plan, &error), EMBC_INVALID);
+        assert_non_null(strstr(error.message, "feature 0: offsets["));
+        rig->offsets[0][places[i]] += 2;
+    }
+    plan_free(make_plan(rig, 2));
+}
+
 static void a_plan_that_is_refused_memory_holds_none(void **state) {
     struct plan_rig *rig = *state;
     make_features(rig, 20000);
@@ -184,6 +234,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(a_plan_lists_each_row_once_with_its_uses_in_order),
         TEST(a_plan_does_not_depend_on_threads_or_the_seed),
+        TEST(joined_plans_of_other_tables_equal_one_plan_of_them_all),
+        TEST(offsets_that_fall_anywhere_in_a_long_feature_are_refused),
         TEST(a_plan_that_is_refused_memory_holds_none),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -8,15 +8,17 @@ from bench.cold.peers import Baseline, resumed, stopped
 from bench.report import alternate, duration
 
 
-def race(report, ours, rounds, baseline_timed_steps):
+def race(report, ours, rounds, fio_rate, baseline_timed_steps):
     """`rounds` has the batches of each; the first is a warm-up. The baseline skips the reads of all
     but a round's last steps, and is timed on those alone, starting with no compaction owed. That
     favours it: ours is timed on every step, with all of its compactions."""
-    steps = []
+    steps, reads = [], []
 
     def our_round(number):
         with resumed(ours.daemon.process):
+            before = ours.client.stats()["rows_read"]
             seconds = ours.step_seconds(rounds[number])
+            reads.append((ours.client.stats()["rows_read"] - before) / len(seconds))
         steps.extend(seconds[1:] if number else [])
         return seconds.mean()
 
@@ -42,6 +44,9 @@ def race(report, ours, rounds, baseline_timed_steps):
     spread = f"rounds from {ratios.min():.3g}× to {ratios.max():.3g}×"
     detail = f"{duration(theirs)} ÷ {duration(mine)}; {spread}"
     report.add("steps a second, to stock RocksDB", theirs / mine, at_least=3, detail=detail)
+    disk = np.mean(reads[1:]) / fio_rate
+    detail = f"{duration(mine)} ÷ {duration(disk)}"
+    report.add("a step ÷ fio's time for as many reads", mine / disk, at_most=1.35, detail=detail)
     detail = f"of {len(steps):,}; p99 {duration(np.percentile(steps, 99))}"
     report.add("longest step", max(steps), "s", detail=detail)
     report.data["seconds a step"] = seconds

@@ -69,8 +69,8 @@ class Trainer(contextlib.AbstractContextManager):
             self.daemon.kill()
         self.daemon.close()
 
-    def start(self):
-        self.client = self.daemon.start().connect()
+    def start(self, settings=None):
+        self.client = self.daemon.start(settings).connect()
         self.table = self.client.table("rows", dim=self.shape.dim, optimizer="adam")
 
     def load(self):

@@ -15,11 +15,11 @@ from bench.report import alternate, duration
 from embcache import Feature
 
 
-def step_rate(report, ours, stream):
+def step_rate(report, ours, stream, fio_rate):
     """The timed rounds together cover a whole cycle of compactions."""
     steps = 30 if report.quick else 300
     rounds = [stream.take(count) for count in (steps // 3, *[steps] * 4)]
-    race(report, ours, rounds, baseline_timed_steps=steps // 6)
+    race(report, ours, rounds, fio_rate, baseline_timed_steps=steps // 6)
     report.data["stats after training"] = ours.client.stats()
 
 
@@ -113,16 +113,19 @@ def crash(report, ours, stream):
 
 
 def read_rate(report, ours):
-    """Comes before training, when the right answer to any lookup is known."""
+    """Comes before training, when the right answer to any lookup is known. Gives fio's rate."""
     shape, random = ours.shape, np.random.default_rng(2)
     keys = random.integers(shape.rows, size=shape.keys_per_step)
     wanted = first_weights(keys, shape.dim).reshape(-1, BAG_KEYS, shape.dim).sum(axis=1)
     np.testing.assert_array_equal(ours.client.lookup(ours.bags(keys)).outputs[0], wanted)
 
-    def our_round(_):
+    def our_round(depth):
         batches = random.integers(shape.rows, size=(40 if report.quick else 4, len(keys)))
+        if not depth:
+            ours.daemon.stop()
+            ours.start()
         before, start = ours.client.stats()["rows_read"], time.perf_counter()
-        for bags in ours.prefetched(batches, 2):
+        for bags in ours.prefetched(batches, depth):
             ours.client.lookup(bags, train=False)
         return (ours.client.stats()["rows_read"] - before) / (time.perf_counter() - start)
 
@@ -133,14 +136,22 @@ def read_rate(report, ours):
     with tempfile.TemporaryDirectory(prefix="embc-") as folder:
         with stopped(ours.daemon.process):
             fio = Fio(shape, folder, 0.1 if report.quick else 0.5)
-        rates = alternate({"ours": our_round, "fio": their_round}, 3)
-    report.add(
-        "rows read a second, to fio",
-        [100 * a / b for a, b in zip(rates["ours"], rates["fio"])],
-        "%",
-        at_least=80,
-        detail=" ÷ ".join(f"{statistics.median(rate):,.0f}" for rate in rates.values()),
-    )
+        contenders = {
+            "with prefetch": lambda _: our_round(2),
+            "fio": their_round,
+            "one lookup at a time from a fresh start": lambda _: our_round(0),
+        }
+        rates = alternate(contenders, 3)
+    theirs = rates.pop("fio")
+    for (how, own), target in zip(rates.items(), (90, 80)):
+        report.add(
+            f"rows read a second, to fio, {how}",
+            [100 * a / b for a, b in zip(own, theirs)],
+            "%",
+            at_least=target,
+            detail=" ÷ ".join(f"{statistics.median(rate):,.0f}" for rate in (own, theirs)),
+        )
+    return statistics.median(theirs)
 
 
 def run(report):
@@ -152,8 +163,7 @@ def run(report):
         if not (stats["io_uring"] and stats["direct_io"]):
             return report.skip("all", f"{ours.daemon.folder} lacks io_uring or direct I/O")
         ours.settle()
-        read_rate(report, ours)
-        step_rate(report, ours, stream)
+        step_rate(report, ours, stream, read_rate(report, ours))
         cached_lookups(report, ours, stream)
         trainer_wait(report, ours, stream)
         commit_gap(report, ours, stream)

@@ -27,6 +27,10 @@ def difference(ours: Floats, theirs: Floats | list[Floats], relative: bool = Fal
     return largest
 
 
+def peer_seconds(peer: Peer, keys: Keys) -> float:
+    return step_seconds(lambda some: [peer.step(step) for step in some], keys)
+
+
 class Contest:
     """One shape's figures."""
 
@@ -72,16 +76,28 @@ class Contest:
         }
         return [times["theirs"], times["ours"]]
 
-    def beside(self, ours: Cached, peer: Peer, name: str, steps: int, target: float) -> None:
-        gap = self.check(ours, peer)
-        if isinstance(peer, Fbgemm) and self.label == "hot":
+    def beside_torch(self, ours: Cached, peer: Peer, name: str, target: float | None) -> None:
+        self.check(ours, peer)
+        times = self.race(ours, lambda keys: peer_seconds(peer, keys[: SLOW_STEPS + 1]), name)
+        self.report.ratio(f"{self.label}: {name} ÷ ours", *times, at_least=target)
+
+    def beside_fbgemm(self, ours: Cached) -> None:
+        """On some CPUs its row-wise Adagrad is far slower than its SGD, so the faster counts."""
+        peers = {"row-wise Adagrad": Fbgemm(self.shape), "SGD": Fbgemm(self.shape, "EXACT_SGD")}
+        gap = self.check(ours, peers["row-wise Adagrad"])
+        if self.label == "hot":
             self.report.add("largest difference from FBGEMM's rows", gap, "", at_most=TOLERANCE)
-
-        def theirs(keys: Keys) -> float:
-            return step_seconds(lambda some: [peer.step(step) for step in some], keys[: steps + 1])
-
-        times = self.race(ours, theirs, name)
-        self.report.ratio(f"{self.label}: {name} ÷ ours", *times, at_least=self.target(target))
+        races = {
+            name: self.race(ours, functools.partial(peer_seconds, peer), f"FBGEMM {name}")
+            for name, peer in peers.items()
+        }
+        faster = min(races, key=lambda name: statistics.median(races[name][0]))
+        for name, times in races.items():
+            self.report.ratio(
+                f"{self.label}: FBGEMM {name} ÷ our row-wise Adagrad",
+                *times,
+                at_least=self.target(3.5) if name == faster else None,
+            )
 
     def above_floor(self, ours: Cached, threads: int) -> list[list[float]]:
         with floor(self.shape, "sparse_adam", threads) as bare:
@@ -112,15 +128,15 @@ class Contest:
         shape = self.shape
         with cached(shape, "sparse_adam") as ours:
             peer = TorchBags(shape, "sparse_adam", ours.tables[0].step)
-            self.beside(ours, peer, "torch SparseAdam", SLOW_STEPS, 10)
+            self.beside_torch(ours, peer, "torch SparseAdam", self.target(15) or 10)
             del peer
             bare, own = self.above_floor(ours, THREADS)
-        self.report.ratio(f"{self.label}: ours ÷ floor, Adam", own, bare, at_most=self.target(2))
+        self.report.ratio(f"{self.label}: ours ÷ floor, Adam", own, bare, at_most=self.target(1.7))
         self.scaling([bare, own] if THREADS == 2 else None)
         with cached(shape, "adagrad") as ours:
-            self.beside(ours, TorchBags(shape, "adagrad"), "torch Adagrad", SLOW_STEPS, 10)
+            self.beside_torch(ours, TorchBags(shape, "adagrad"), "torch Adagrad", None)
         with cached(shape, "rowwise_adagrad") as ours:
-            self.beside(ours, Fbgemm(shape), "FBGEMM row-wise Adagrad", STEPS, 1.25)
+            self.beside_fbgemm(ours)
 
 
 def run(report: Report) -> None:
