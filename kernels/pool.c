@@ -138,7 +138,7 @@ uint32_t pool_threads(const struct pool *pool) {
 
 /* Threads idle for half a task at the end of a slice, so each gets many. No slice is short. */
 uint32_t pool_slice(const struct pool *pool, uint64_t left) {
-    enum { THREAD_TASKS = 24, FEWEST_TASKS = 64 };
+    enum { THREAD_TASKS = 32, FEWEST_TASKS = 128 };
     uint64_t tasks =
         fault_sabotaged("turns") ? 1 : max_u64(THREAD_TASKS * pool->threads, FEWEST_TASKS);
     return (uint32_t)(left < 2 * tasks ? left : tasks);

@@ -59,19 +59,21 @@ void cache_find_many(const struct cache *cache, uint32_t table, const uint64_t *
     const struct slot *all = cache->slots;
     uint64_t seed = index_seed(&index, table);
     for (uint32_t i = 0; i < count && i < AHEAD; i++)
-        __builtin_prefetch(index_home(&index, hash_key(keys[i], seed)));
+        prefetch_line(index_home(&index, hash_key(keys[i], seed)));
 
     /* Guess from the tags alone, which is nearly always right, and fetch the guessed slots. */
     for (uint32_t i = 0; i < count; i++) {
         if (i + AHEAD < count)
-            __builtin_prefetch(index_home(&index, hash_key(keys[i + AHEAD], seed)));
+            prefetch_line(index_home(&index, hash_key(keys[i + AHEAD], seed)));
         uint64_t hash = hash_key(keys[i], seed);
         const struct bucket *bucket = index_home(&index, hash);
         uint32_t bits = bucket_match(bucket, index_tag(hash));
         uint32_t guess = bucket->slots[__builtin_ctz(bits | 1U << (BUCKET_ENTRIES - 1))];
         guess = bits ? guess : 0;
-        __builtin_prefetch(&all[guess], 1);
-        __builtin_prefetch(&cache->chunk_places[guess / CHUNK_SLOTS]);
+        /* With no tag to go by, the row can only be in a later bucket. */
+        const void *next = bucket->passed ? bucket + 1 : bucket;
+        prefetch_line(bits ? (const void *)&all[guess] : next);
+        prefetch_line(&cache->chunk_places[guess / CHUNK_SLOTS]);
         slots[i] = guess;
     }
     for (uint32_t i = 0; i < count; i++) {
@@ -88,9 +90,9 @@ const uint32_t *cache_take_slots(struct cache *cache, uint32_t slot_bytes, uint3
     return *count ? class->free_slots + class->free_count : NULL;
 }
 
-static void prefetch_bucket(const struct cache *cache, const struct slot *row) {
-    __builtin_prefetch(index_home(&cache->index, index_hash(&cache->index, row->table, row->key)),
-                       1);
+static inline __attribute__((always_inline)) void prefetch_bucket(const struct cache *cache,
+                                                                  const struct slot *row) {
+    prefetch_to_write(index_home(&cache->index, index_hash(&cache->index, row->table, row->key)));
 }
 
 /* The slots are written after the index, since an atomic operation waits for all earlier stores. */
@@ -101,8 +103,8 @@ void cache_add_many(struct cache *cache, const uint32_t *slots, const struct slo
     for (uint32_t i = 0; i < count; i++) {
         if (i + AHEAD < count)
             prefetch_bucket(cache, &rows[i + AHEAD]);
-        __builtin_prefetch(&cache->slots[slots[i]], 1);
-        __builtin_prefetch(&cache->chunk_places[slots[i] / CHUNK_SLOTS]);
+        prefetch_to_write(&cache->slots[slots[i]]);
+        prefetch_line(&cache->chunk_places[slots[i] / CHUNK_SLOTS]);
         index_insert(&cache->index, index_hash(&cache->index, rows[i].table, rows[i].key),
                      slots[i]);
     }

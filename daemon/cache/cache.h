@@ -14,6 +14,7 @@
 #include "daemon/cache/ranking.h"
 #include "kernels/layout.h"
 #include "protocol/base/error.h"
+#include "protocol/base/util.h"
 
 enum { CHUNK_SLOTS = 64, CLASS_COUNT = MAX_SLOT_BYTES / MIN_SLOT_BYTES + 1 };
 
@@ -107,7 +108,7 @@ static inline uint32_t cache_find(const struct cache *cache, uint32_t table, uin
 }
 
 static inline void cache_prefetch(const struct cache *cache, uint32_t table, uint64_t key) {
-    __builtin_prefetch(index_home(&cache->index, index_hash(&cache->index, table, key)));
+    prefetch_line(index_home(&cache->index, index_hash(&cache->index, table, key)));
 }
 
 /* Finds many keys with their memory accesses overlapped. A miss gives NO_SLOT. Leaves the slots and

@@ -32,7 +32,7 @@ static void rehash_block(void *context, uint32_t block, uint32_t thread) {
     uint64_t end = min_u64(((uint64_t)block + 1) * REHASH_SLOTS, rehash->used);
     for (uint32_t i = block * REHASH_SLOTS; i < end; i++) {
         const struct slot *later = &slots[min_u64((uint64_t)i + AHEAD, end - 1)];
-        __builtin_prefetch(index_home(index, index_hash(index, later->table, later->key)), 1);
+        prefetch_to_write(index_home(index, index_hash(index, later->table, later->key)));
         if (slots[i].table && !(slots[i].flags & SLOT_LOST))
             index_insert(index, index_hash(index, slots[i].table, slots[i].key), i);
     }

@@ -135,6 +135,8 @@ uint32_t pages_find_free(struct cache *cache, uint32_t count) {
 void pages_return_slots(struct cache *cache, struct row_class *class, const uint32_t *slots,
                         uint32_t count) {
     uint64_t position = __atomic_fetch_add(&class->free_count, count, __ATOMIC_RELAXED);
+    for (uint32_t i = 0; i < count; i += 16)
+        prefetch_to_write(&class->free_slots[position + i]);
     for (uint32_t i = 0; i < count; i++, position++) {
         class->free_slots[position] = slots[i];
         cache->slots[slots[i]] = (struct slot){.key = position};

@@ -35,7 +35,7 @@ int32_t victims_threshold(struct cache *cache, const struct row_class *class, in
         uint32_t number = class->chunks[victims_random_below(cache, class->chunk_count)];
         samples[i] = &cache->slots[number * CHUNK_SLOTS +
                                    victims_random_below(cache, cache->chunks[number].slot_count)];
-        __builtin_prefetch(samples[i]);
+        prefetch_line(samples[i]);
     }
     /* An insertion sort that keeps only the lowest ranks, up to the one that is wanted. */
     uint32_t last = quantile_for(class);

@@ -113,7 +113,7 @@ static void scatter(const struct transpose *t, size_t begin, size_t end) {
     uint32_t to[SCATTER_USES];
     for (size_t i = count; i-- > 0;) {
         to[i] = --starts[rows[i]];
-        __builtin_prefetch(&out.bags[to[i]], 1);
+        prefetch_to_write(&out.bags[to[i]]);
     }
     for (size_t i = 0; i < count; i++)
         out.bags[to[i]] = in.bags[begin + i];
@@ -130,7 +130,7 @@ static void count_uses(const struct transpose *t) {
     for (size_t line = 0, count = t->count; line < count; line += LINE_ENTRIES) {
         __builtin_prefetch(rows + line + STREAM_AHEAD);
         if (t->out.bags)
-            __builtin_prefetch(t->out.bags + t->first_use + line, 1, 2);
+            prefetch_to_write(t->out.bags + t->first_use + line);
         for (size_t i = line; i < min_u64(line + LINE_ENTRIES, count); i++)
             starts[rows[i]]++;
     }

@@ -19,9 +19,9 @@
 #include <string.h>
 
 enum {
-    PIECE_KEYS = 16384,
+    PIECE_KEYS = 8192,
     MOST_PIECES = 1024, /* of one feature */
-    PART_KEYS = 32768,  /* parts of a split table average half of this or less */
+    PART_KEYS = 32768,  /* parts of a split table average a quarter of this or less */
     /* A larger table is left whole too, up to WHOLE_KEYS, if this many like it would fit in the
      * plan: threads then have enough to share. */
     WHOLE_TABLES = 64,
@@ -236,7 +236,7 @@ static void describe_tables(struct planning *planning) {
         if (table->key_count >
             max_u64(PART_KEYS, min_u64(WHOLE_KEYS, batch->key_count / WHOLE_TABLES)))
             table->part_bits = (uint32_t)min_u64(
-                MAX_PART_BITS, log2_up(divide_up(table->key_count, PART_KEYS)) + 1);
+                MAX_PART_BITS, log2_up(divide_up(table->key_count, PART_KEYS)) + 2);
         table->first_part = planning->part_count;
         planning->part_count += 1U << table->part_bits;
         planning->split |= table->part_bits > 0;
@@ -523,10 +523,10 @@ static void split_pass(void *context, uint32_t index, uint32_t thread) {
     for (uint32_t i = feature->first_key + piece->begin, end = feature->first_key + piece->end;
          i < end; i++) {
         uint32_t at = from.rows[i] = cursors[part_of(from.keys[i], bits)]++;
-        __builtin_prefetch(&to.keys[at] + SPLIT_AHEAD, 1);
+        prefetch_to_write(&to.keys[at] + SPLIT_AHEAD);
         to.keys[at] = from.keys[i];
         if (to.uses.bags) {
-            __builtin_prefetch(&to.uses.bags[at] + SPLIT_AHEAD, 1);
+            prefetch_to_write(&to.uses.bags[at] + SPLIT_AHEAD);
             to.uses.bags[at] = from.uses.bags[i];
         }
         if (to.uses.features)

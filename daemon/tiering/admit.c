@@ -93,7 +93,7 @@ static void admit_block(const struct admitting *round, const struct admission *p
     const uint32_t *slots = part->slots + begin;
 
     for (uint32_t i = 0; i < count; i++)
-        __builtin_prefetch(&host->slots[host_slots[i] == NO_SLOT ? 0 : host_slots[i]], 1);
+        prefetch_to_write(&host->slots[host_slots[i] == NO_SLOT ? 0 : host_slots[i]]);
     struct slot contents[BLOCK_ROWS];
     for (uint32_t i = 0; i < count; i++)
         contents[i] = new_slot(round, table, rows[i],

@@ -122,7 +122,7 @@ static void describe_block(void *context, uint32_t block, uint32_t thread) {
     const struct cache *cache = &tiering->tiers[layout->list.tier];
     uint32_t end = (uint32_t)min_u64((block + 1) * (uint64_t)BLOCK_ROWS, layout->list.count);
     for (uint32_t i = block * BLOCK_ROWS; i < end; i++) {
-        __builtin_prefetch(&cache->slots[layout->list.slots[min_u64(i + AHEAD, end - 1)]], 1);
+        prefetch_to_write(&cache->slots[layout->list.slots[min_u64(i + AHEAD, end - 1)]]);
         uint32_t slot = layout->list.slots[i];
         struct slot *row = &cache->slots[slot];
         const struct table *table = table_of(tiering, row);

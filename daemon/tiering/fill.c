@@ -132,7 +132,7 @@ static void describe_piece(void *context, uint32_t index, uint32_t thread) {
     const struct row_layout *layout = &piece->table->layout;
     char *bytes = transfer->staging.host + piece->offset;
     for (uint32_t i = 0; i < piece->count; i++, bytes += layout->slot_bytes) {
-        __builtin_prefetch(&slots[piece->slots[min_u64(i + AHEAD, piece->count - 1)]]);
+        prefetch_line(&slots[piece->slots[min_u64(i + AHEAD, piece->count - 1)]]);
         transfer->read.rows[piece->first_read + i] =
             (struct row_read){.table = piece->table->record.store_id,
                               .size = layout->row_bytes,
@@ -198,7 +198,7 @@ static void place_piece(void *context, uint32_t index, uint32_t thread) {
     struct row_move moves[BLOCK_ROWS];
     uint32_t found = 0;
     for (uint32_t i = 0; i < piece->count; i++) {
-        __builtin_prefetch(&cache->slots[piece->slots[min_u64(i + AHEAD, piece->count - 1)]], 1);
+        prefetch_to_write(&cache->slots[piece->slots[min_u64(i + AHEAD, piece->count - 1)]]);
         struct slot *row = &cache->slots[piece->slots[i]];
         uint64_t place = cache_place(cache, piece->slots[i], bytes);
         row->stamp = reads[i].found ? reads[i].stamp : 0;

@@ -114,14 +114,11 @@ static void free_if_empty(struct lookahead *lookahead) {
 
 /* ---- A forecast's life ---- */
 
-/* There is nothing to steer while the first tier is far from full. */
 void forecast_begin(struct tiering *tiering, struct lookahead *lookahead, struct forecast *forecast,
                     const struct model *model, const struct plan *plan) {
-    const struct cache *cache = &tiering->tiers[TIER_DEVICE];
     uint32_t rows = plan->batch.row_count;
     tiering->last_forecast += tiering->last_forecast == UINT16_MAX ? 2 : 1;
-    if (!rows || cache->free_pages > cache->page_count / 2 ||
-        tiering->ranking->use_ranks[tiering->last_forecast])
+    if (!rows || tiering->ranking->use_ranks[tiering->last_forecast])
         return;
     bool is_first = TAILQ_EMPTY(&lookahead->forecasts);
     if (is_first) {
@@ -242,7 +239,7 @@ static void link_block(struct linking *linking, uint32_t table, uint32_t begin, 
     uint32_t hashes[BLOCK_ROWS];
     for (uint32_t i = 0; i < count; i++) {
         hashes[i] = index_hash(&linking->tiering->tiers[TIER_DEVICE].index, table, keys[i]) >> 32;
-        __builtin_prefetch(bucket_in(&lookahead->map, lookahead->bucket_count, hashes[i]), 1);
+        prefetch_to_write(bucket_in(&lookahead->map, lookahead->bucket_count, hashes[i]));
         *link_at(lookahead, position + i) = 0;
     }
     uint64_t unlinked[BLOCK_ROWS];

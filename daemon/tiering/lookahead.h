@@ -35,8 +35,8 @@ struct lookahead {
     bool crowded; /* the map has lost too many positions, and is to grow */
 };
 
-/* Gives the plan a forecast, if that is of use. Call forecast_link() until it is true, before the
- * lookahead gets another. */
+/* Gives the plan a forecast, if there is memory for one. Call forecast_link() until it is true,
+ * before the lookahead gets another. */
 void forecast_begin(struct tiering *, struct lookahead *, struct forecast *, const struct model *,
                     const struct plan *);
 bool forecast_link(struct tiering *, struct lookahead *, struct forecast *, const struct plan *);

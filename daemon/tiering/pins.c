@@ -14,10 +14,10 @@ struct row_search {
 
 /* The hardware's prefetcher loses track of these arrays among the random accesses to slots. */
 static void prefetch_arrays(const struct plan *plan, size_t row) {
-    __builtin_prefetch(&plan->batch.row_keys[row]);
-    __builtin_prefetch(&plan->uses[row]);
-    __builtin_prefetch(&plan->placement.slots[row], 1);
-    __builtin_prefetch(&plan->placement.places[row], 1);
+    prefetch_line(&plan->batch.row_keys[row]);
+    prefetch_line(&plan->uses[row]);
+    prefetch_to_write(&plan->placement.slots[row]);
+    prefetch_to_write(&plan->placement.places[row]);
 }
 
 /* Pins the slots that were found for rows `begin` to `end`. While a slot is loading, its stamp is
@@ -147,7 +147,7 @@ static void unpin_range(void *context, uint32_t index, uint32_t thread) {
     struct slot *slots = search->cache->slots;
     for (uint32_t i = range->begin, end = range->pinned ? range->end : 0; i < end; i++) {
         uint32_t later = numbers[min_u64(i + 2 * AHEAD, end - 1)];
-        __builtin_prefetch(&slots[later == NO_SLOT ? 0 : later], 1);
+        prefetch_to_write(&slots[later == NO_SLOT ? 0 : later]);
         if (numbers[i] != NO_SLOT)
             slots[numbers[i]].pins--;
     }

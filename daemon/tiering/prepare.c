@@ -52,7 +52,7 @@ static void list_unsaved(void *context, uint32_t index, uint32_t thread) {
     uint32_t list[RANGE_ROWS];
     uint32_t count = 0;
     for (uint32_t i = range->begin; i < range->end; i++) {
-        __builtin_prefetch(&slots[numbers[min_u64(i + 2 * AHEAD, range->end - 1)]]);
+        prefetch_line(&slots[numbers[min_u64(i + 2 * AHEAD, range->end - 1)]]);
         const struct slot *row = &slots[list[count] = numbers[i]];
         count += row->dirty == mark && (changes || is_expired(table, row));
     }
@@ -96,7 +96,7 @@ static void blank_range(void *context, uint32_t index, uint32_t thread) {
     struct row_init *inits = round->tiering->scratch->inits + (range->begin - round->ranges->begin);
     uint32_t count = 0;
     for (uint32_t i = range->begin; table->record.rows_by_stamp && i < range->end; i++) {
-        __builtin_prefetch(&slots[numbers[min_u64(i + 2 * AHEAD, range->end - 1)]]);
+        prefetch_line(&slots[numbers[min_u64(i + 2 * AHEAD, range->end - 1)]]);
         struct slot *row = &slots[numbers[i]];
         if (is_expired(table, row)) {
             row->flags &= (uint8_t)~SLOT_EXISTS;

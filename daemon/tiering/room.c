@@ -55,8 +55,8 @@ bool room_is_free(const struct tiering *tiering, const struct model *model) {
 
 #define FOR_REQUEST UINT32_MAX
 
-/* One call's worth of evictions. */
-struct eviction {
+/* What one call knows as it evicts. */
+struct evictor {
     struct tiering *tiering;
     const struct model *model;
     bool passed_over[TIER_COUNT]; /* some other model's dirty rows are unsaveable */
@@ -88,12 +88,12 @@ static void make_rules(struct tiering *tiering, enum tier tier) {
     tiering->tiers[tier].rules = rules;
 }
 
-static void pass_over(struct eviction *eviction, enum tier tier, const struct model *model) {
-    make_rules(eviction->tiering, tier);
+static void pass_over(struct evictor *evictor, enum tier tier, const struct model *model) {
+    make_rules(evictor->tiering, tier);
     for (uint32_t i = 0; i < model->table_count; i++)
-        rules_of(eviction->tiering, tier)[model->tables[i]->number].unsaveable =
+        rules_of(evictor->tiering, tier)[model->tables[i]->number].unsaveable =
             !model->tables[i]->dead;
-    eviction->passed_over[tier] = true;
+    evictor->passed_over[tier] = true;
 }
 
 static bool needs_no_saving(const struct tiering *tiering, const void *context, struct slot *row) {
@@ -102,8 +102,8 @@ static bool needs_no_saving(const struct tiering *tiering, const void *context, 
 }
 
 /* Takes victims out of the cache altogether. Those that cannot be saved stay. */
-static enum obstacle expel(struct eviction *eviction, struct slot_list list) {
-    struct tiering *tiering = eviction->tiering;
+static enum obstacle expel(struct evictor *evictor, struct slot_list list) {
+    struct tiering *tiering = evictor->tiering;
     slots_drop(tiering, slots_take_if(tiering, &list, (struct row_test){needs_no_saving, NULL}));
     while (list.count) {
         struct slot_list alike = slots_take_alike(tiering, &list);
@@ -111,8 +111,8 @@ static enum obstacle expel(struct eviction *eviction, struct slot_list list) {
             table_of(tiering, &tiering->tiers[list.tier].slots[alike.slots[0]])->model;
         enum obstacle obstacle = eviction_queue_add(tiering, &alike, false);
         slots_drop(tiering, alike);
-        if (obstacle == OBSTACLE_STORE && model != eviction->model)
-            pass_over(eviction, list.tier, model);
+        if (obstacle == OBSTACLE_STORE && model != evictor->model)
+            pass_over(evictor, list.tier, model);
         else if (obstacle != OBSTACLE_NONE)
             return obstacle;
     }
@@ -120,9 +120,9 @@ static enum obstacle expel(struct eviction *eviction, struct slot_list list) {
 }
 
 /* Gives OBSTACLE_NONE and a list, which may be empty, or else sets `finished`. */
-static enum obstacle choose(struct eviction *eviction, enum tier tier, uint32_t first_page,
+static enum obstacle choose(struct evictor *evictor, enum tier tier, uint32_t first_page,
                             struct slot_list *list, bool *finished) {
-    struct tiering *tiering = eviction->tiering;
+    struct tiering *tiering = evictor->tiering;
     struct cache *cache = &tiering->tiers[tier];
     if (!LIST_EMPTY(&tiering->lookaheads))
         make_rules(tiering, tier);
@@ -135,12 +135,12 @@ static enum obstacle choose(struct eviction *eviction, enum tier tier, uint32_t 
     *list = (struct slot_list){tier, victims.slots, victims.count};
     *finished = room != ROOM_VICTIMS;
     if (room == ROOM_NONE)
-        return eviction->passed_over[tier] ? OBSTACLE_OTHER_STORE : OBSTACLE_PINS;
+        return evictor->passed_over[tier] ? OBSTACLE_OTHER_STORE : OBSTACLE_PINS;
     return room == ROOM_NO_MEMORY ? OBSTACLE_MEMORY : OBSTACLE_NONE;
 }
 
-static enum obstacle make_host_room(struct eviction *eviction, struct slot_list demoted) {
-    struct tiering *tiering = eviction->tiering;
+static enum obstacle make_host_room(struct evictor *evictor, struct slot_list demoted) {
+    struct tiering *tiering = evictor->tiering;
     const struct slot *first = &tiering->tiers[TIER_DEVICE].slots[demoted.slots[0]];
     evict_begin(&tiering->tiers[TIER_HOST]);
     evict_want(&tiering->tiers[TIER_HOST], table_of(tiering, first)->layout.slot_bytes,
@@ -148,8 +148,8 @@ static enum obstacle make_host_room(struct eviction *eviction, struct slot_list 
     for (;;) {
         struct slot_list list;
         bool finished;
-        enum obstacle obstacle = choose(eviction, TIER_HOST, FOR_REQUEST, &list, &finished);
-        if (finished || (obstacle = expel(eviction, list)) != OBSTACLE_NONE)
+        enum obstacle obstacle = choose(evictor, TIER_HOST, FOR_REQUEST, &list, &finished);
+        if (finished || (obstacle = expel(evictor, list)) != OBSTACLE_NONE)
             return obstacle;
     }
 }
@@ -161,22 +161,22 @@ static bool is_worth_keeping(const struct tiering *tiering, const void *context,
 
 /* Victims of the first tier go to the RAM tier. They wait for it if it is only short of room in the
  * queue or the caller's store, and else pass it by. */
-static enum obstacle demote(struct eviction *eviction, struct slot_list list) {
-    struct tiering *tiering = eviction->tiering;
+static enum obstacle demote(struct evictor *evictor, struct slot_list list) {
+    struct tiering *tiering = evictor->tiering;
     struct slot_list kept =
         slots_take_if(tiering, &list, (struct row_test){is_worth_keeping, NULL});
     slots_drop(tiering, list);
     if (!kept.count)
         return OBSTACLE_NONE;
-    enum obstacle obstacle = make_host_room(eviction, kept);
+    enum obstacle obstacle = make_host_room(evictor, kept);
     slots_demote(tiering, &kept);
     return obstacle == OBSTACLE_QUEUE || obstacle == OBSTACLE_STORE ? obstacle
-                                                                    : expel(eviction, kept);
+                                                                    : expel(evictor, kept);
 }
 
 static enum obstacle evict(struct tiering *tiering, const struct model *model, enum tier tier,
                            uint32_t first_page, bool revoke) {
-    struct eviction eviction = {tiering, model, {false}};
+    struct evictor evictor = {tiering, model, {false}};
     if (!reserve_rules(tiering))
         return OBSTACLE_MEMORY;
     tiering->tiers[TIER_DEVICE].rules = tiering->tiers[TIER_HOST].rules = NULL;
@@ -184,17 +184,17 @@ static enum obstacle evict(struct tiering *tiering, const struct model *model, e
     for (uint32_t revoked = 1;;) {
         struct slot_list list;
         bool finished;
-        enum obstacle obstacle = choose(&eviction, tier, first_page, &list, &finished);
+        enum obstacle obstacle = choose(&evictor, tier, first_page, &list, &finished);
         bool crowded = obstacle == OBSTACLE_PINS || obstacle == OBSTACLE_OTHER_STORE;
         /* Each look costs a turn of the hand, so it revokes twice as many each time. */
         if (crowded && revoke && pins_revoke(tiering, revoked)) {
             revoked *= 2;
             continue;
         }
-        if (finished || (obstacle = (demotes ? demote : expel)(&eviction, list)) != OBSTACLE_NONE)
+        if (finished || (obstacle = (demotes ? demote : expel)(&evictor, list)) != OBSTACLE_NONE)
             return obstacle;
         /* What it has passed over would have to be found out again. */
-        if (pool_turn_is_over(tiering->pool) && !eviction.passed_over[tier])
+        if (pool_turn_is_over(tiering->pool) && !evictor.passed_over[tier])
             return OBSTACLE_TURN;
     }
 }

@@ -23,7 +23,7 @@ static uint32_t slot_bytes_of(const struct tiering *tiering, struct slot_list li
 
 static void prefetch_slots(const struct tiering *tiering, struct slot_list list) {
     for (uint32_t i = 0; i < list.count; i++)
-        __builtin_prefetch(&tiering->tiers[list.tier].slots[list.slots[i]], 1);
+        prefetch_to_write(&tiering->tiers[list.tier].slots[list.slots[i]]);
 }
 
 /* ---- Choosing ---- */

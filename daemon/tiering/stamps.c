@@ -26,7 +26,7 @@ static void stamp_range(void *context, uint32_t index, uint32_t thread) {
     uint32_t existed = 0;
     uint64_t dirtied = 0;
     for (uint32_t i = range->begin, end = range->end; i < end; i++) {
-        __builtin_prefetch(&stamping.slots[numbers[min_u64(i + 2 * AHEAD, end - 1)]], 1);
+        prefetch_to_write(&stamping.slots[numbers[min_u64(i + 2 * AHEAD, end - 1)]]);
         struct slot *row = &stamping.slots[numbers[i]];
         old_stamps[existed] = row->stamp;
         existed += row->flags & SLOT_EXISTS;

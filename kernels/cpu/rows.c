@@ -15,7 +15,7 @@ enum {
 
 static void prefetch_row(const char *row, uint32_t bytes) {
     for (uint32_t at = 0; at < min_u64(bytes, 2 * KIB); at += LINE_COST)
-        __builtin_prefetch(row + at);
+        prefetch_line(row + at);
 }
 
 static uint32_t rows_ahead(uint32_t bytes) {

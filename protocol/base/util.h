@@ -34,6 +34,24 @@ static inline unsigned log2_up(uint64_t value) {
     return value <= 1 ? 0 : 64 - (unsigned)__builtin_clzll(value - 1);
 }
 
+/* GCC takes a function that only prefetches for one with no effect, and drops the calls to it. The
+ * empty asm prevents that. */
+static inline void prefetch_line(const void *address) {
+    __builtin_prefetch(address);
+    __asm__ volatile("");
+}
+
+/* It also takes the line from other cores' caches. GCC emits that only for chosen CPUs, though any
+ * x86-64 accepts it. */
+static inline void prefetch_to_write(const void *address) {
+#ifdef __x86_64__
+    __asm__ volatile("prefetchw (%0)" : : "r"(address));
+#else
+    __builtin_prefetch(address, 1);
+    __asm__ volatile("");
+#endif
+}
+
 /* Adds to a count that other threads add to meanwhile, and that none reads until they have all
  * finished. It wraps, so it can also subtract. */
 static inline void shared_add(uint64_t *count, uint64_t amount) {

@@ -73,7 +73,7 @@ def host(shape: Shape, keys: Keys, rows: int, threads: int, idle: bool = True) -
         "cache.size": int(rows * ROW_BYTES * (0.8 if tiered else 1.05)) + (2 << 20),
         "cache.host_size": int(rows * ROW_BYTES * 0.25) if tiered else 0,
         "server.threads": threads,
-        "server.request_memory": "4GiB",
+        "server.request_memory": "16GiB",
     }
     with tempfile.NamedTemporaryFile() as times:
         times.truncate(24)
