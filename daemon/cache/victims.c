@@ -9,8 +9,8 @@ enum { SAMPLES = 128, USUAL_QUANTILE = SAMPLES / 16, BLOCK_CHUNKS = 32 };
 uint32_t victims_begin(struct victims *victims, const struct row_class *class) {
     victims->count = 0;
     victims->slot_bytes = class->slot_bytes;
-    return (uint32_t)min_u64(victims->capacity,
-                             max_u64(victims->most_bytes / class->slot_bytes, 1));
+    uint32_t most = (uint32_t)min_u64(victims->capacity, victims->most_bytes / class->slot_bytes);
+    return most ? most : 1;
 }
 
 /* ---- The threshold ---- */
@@ -132,12 +132,12 @@ static void sweep(struct cache *cache, struct row_class *class, int32_t threshol
 void victims_of_class(struct cache *cache, struct row_class *class, struct victims *victims) {
     uint64_t most = victims_begin(victims, class);
     uint64_t shortfall = shortfall_of(class);
-    if (!class->slot_count)
+    if (!class->slot_count || !shortfall)
         return;
     int32_t threshold = victims_threshold(cache, class, RANK_HELD);
     /* The rounds that a large shortfall needs are of equal size. */
     sweep(cache, class, threshold < RANK_WARMEST ? threshold : RANK_WARMEST, 0,
-          (uint32_t)divide_up(shortfall, divide_up(shortfall, most)), victims);
+          (uint32_t)divide_up(shortfall, (shortfall - 1) / most + 1), victims);
 }
 
 void victims_from_page(struct cache *cache, struct row_class *class, uint32_t first_page,

@@ -24,9 +24,18 @@ static embc_status commit_in_store(struct job *job) {
                         name && job->request.snapshot.replace, &job->error);
 }
 
+static void note_attempt(struct job *job) {
+    struct served_model *served = job->served;
+    served->last_commit_ns = monotonic_ns();
+    count_stage(&served->model, STAGE_COMMIT,
+                served->last_commit_ns - ((struct commit *)job)->began_ns);
+    served->commit_failed = job->status != EMBC_OK;
+}
+
 static embc_status committed(struct job *job) {
     struct served_model *served = job->served;
     TRY(job->status);
+    note_attempt(job);
     fault_point("commit_unacknowledged");
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
@@ -58,18 +67,13 @@ static embc_status start_commit(struct job *job) {
 
 static void end_commit(struct job *job) {
     struct served_model *served = job->served;
-    uint64_t began_ns = ((struct commit *)job)->began_ns;
     if (!job->connection)
         served->has_own_job = false;
-    if (!began_ns || job->status == EMBC_CONFLICT)
+    if (!((struct commit *)job)->began_ns || job->status == EMBC_OK || job->status == EMBC_CONFLICT)
         return;
-    served->last_commit_ns = monotonic_ns();
-    count_stage(&served->model, STAGE_COMMIT, served->last_commit_ns - began_ns);
-    served->commit_failed = job->status != EMBC_OK;
-    served->model.statistics.failed_commits += served->commit_failed;
-    if (served->commit_failed)
-        log_line(LEVEL_ERROR, "cannot commit model \"%s\": %s", served->model.name,
-                 job->error.message);
+    note_attempt(job);
+    served->model.statistics.failed_commits++;
+    log_line(LEVEL_ERROR, "cannot commit model \"%s\": %s", served->model.name, job->error.message);
 }
 
 const struct job_kind commit_job = {"commit", start_commit, JOB_AFTER_ALL | JOB_LONG,

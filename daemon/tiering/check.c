@@ -64,7 +64,7 @@ static embc_status count_pins(struct recount *recount, embc_error *error) {
 static embc_status check_model(const struct recount *recount, const struct model *model,
                                embc_error *error) {
     uint64_t bytes = 0;
-    for (uint8_t mark = FIRST_MARK; mark < MARK_END; mark++) {
+    for (uint32_t mark = FIRST_MARK; mark < MARK_END; mark++) {
         uint64_t rows = 0;
         for (uint32_t i = 0; i < model->table_count; i++) {
             uint64_t dirty = recount->tables[model->tables[i]->number].dirty[mark];

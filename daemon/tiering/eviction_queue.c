@@ -74,7 +74,7 @@ void eviction_queue_advance(struct tiering *tiering) {
         return;
     queue->delivered = put;
     queue->ring_begin = queue->writes[(put - 1) % QUEUE_WRITES].ring_end;
-    tiering_wake(tiering);
+    note_wake(tiering);
 }
 
 /* ---- Adding rows ---- */

@@ -90,6 +90,11 @@ static inline void note_release(struct tiering *tiering) {
     tiering->changed = true;
 }
 
+static inline void note_wake(struct tiering *tiering) {
+    tiering->wakes++;
+    tiering->changed = true;
+}
+
 /* How many rows a round takes, of those that are `left`: a slice for the pool. */
 uint32_t batch_rows(const struct tiering *, uint64_t left);
 

@@ -60,7 +60,7 @@ enum outcome tiering_purge(struct tiering *tiering, struct model *model, struct 
         if (pool_turn_is_over(tiering->pool))
             return OUTCOME_PAUSED;
     }
-    tiering_wake(tiering);
+    note_wake(tiering);
     model_remove_dead_tables(model);
     return OUTCOME_DONE;
 }

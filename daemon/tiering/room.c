@@ -33,7 +33,7 @@ bool room_take_turn(struct tiering *tiering, struct room_turn *turn, struct mode
 void room_stall(struct tiering *tiering, struct room_turn *turn) {
     turn->stalled = turn->model->rows.stalled = true;
     tiering->room_holder = NULL;
-    tiering->changed = true;
+    tiering->changed |= next_in_line(tiering) != NULL;
 }
 
 void room_end_turn(struct tiering *tiering, struct room_turn *turn) {

@@ -21,7 +21,7 @@ bool tiering_may_checkpoint(struct tiering *tiering, struct model *model) {
     bool was_draining = model->rows.draining;
     model->rows.draining = tiering->evictions.delivered < model->rows.last_write;
     if (was_draining && !model->rows.draining)
-        tiering_wake(tiering);
+        note_wake(tiering);
     return !model->rows.draining;
 }
 
@@ -64,7 +64,7 @@ void tiering_abandon_checkpoint(struct tiering *tiering, struct model *model) {
         slots_sweep(tiering, &position, BATCH_ROWS, (struct row_test){renew_mark, model});
     model->rows.dirty_counts[model->rows.mark] += model->rows.dirty_counts[checkpoint_mark(model)];
     model->rows.dirty_counts[checkpoint_mark(model)] = 0;
-    tiering_wake(tiering);
+    note_wake(tiering);
 }
 
 /* ---- Early write-back ---- */

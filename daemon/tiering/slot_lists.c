@@ -177,7 +177,7 @@ static void count_departures(const struct leaving *leaving, struct departures *g
     if (leaving->host_slots) {
         shared_add(&table->cached_rows[TIER_HOST], rows);
     } else if (dirty) {
-        for (uint8_t mark = FIRST_MARK; mark < MARK_END; mark++)
+        for (uint32_t mark = FIRST_MARK; mark < MARK_END; mark++)
             shared_add(&of_model->dirty_counts[mark], -(uint64_t)gone->by_mark[mark]);
         shared_add(&of_model->dirty_bytes, -(dirty * leaving->slot_bytes));
     } else if (gone->existing) {

@@ -69,7 +69,6 @@ void tiering_advance(struct tiering *tiering) {
 
 void tiering_wake(struct tiering *tiering) {
     tiering->wakes++;
-    tiering->changed = true;
 }
 
 bool tiering_changed(struct tiering *tiering) {

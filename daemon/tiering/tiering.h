@@ -81,7 +81,8 @@ uint64_t tiering_staging_bound(uint32_t transfer_bytes);
 
 /* Hands on the evicted rows and places the missed rows that have arrived, and starts more reads. */
 void tiering_advance(struct tiering *);
-/* Says that another thread has got on, so that a store or the eviction queue may have room. */
+/* Says that another thread has got on, so that a store or the eviction queue may have room.
+ * Blocked calls are then made again. */
 void tiering_wake(struct tiering *);
 /* Whether anything has happened since the last call that could let a blocked caller go on. */
 bool tiering_changed(struct tiering *);
