@@ -27,11 +27,12 @@ struct connection {
         *stale; /* NULL, or what happened to the model that ended this connection's use of it */
     TAILQ_ENTRY(connection) link; /* among the model's connections, unless it is stale */
 
-    struct job_list queue; /* the requests that have not begun */
-    struct job *current;   /* the one that has begun, and not yet had its effect */
-    struct job *hint;      /* the prefetch that is being planned */
-    uint64_t hint_digest;  /* of its features */
-    uint32_t running;      /* how many have begun and not ended */
+    struct job_list queue;           /* the requests that have not begun */
+    struct job *current;             /* the one that has begun, and not yet had its effect */
+    struct job *hint;                /* the prefetch that is being planned */
+    uint64_t hint_digest;            /* of its features */
+    struct planning **hint_planning; /* its plan in the making, between turns, or NULL */
+    uint32_t running;                /* how many have begun and not ended */
     uint32_t buffer_users;
 
     struct handles buffers;

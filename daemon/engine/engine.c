@@ -235,7 +235,7 @@ static embc_status start(struct engine *engine, const struct engine_options *opt
     engine->write_buffer_bytes = storage_options.write_buffer_bytes;
 
     uint32_t transfer_bytes = transfer_bytes_for(cache_bytes);
-    TRY(tiering_create(&(struct tiering_options){engine->pool, backend, storage, &engine->tables,
+    TRY(tiering_create(&(struct tiering_options){engine->pool, backend, &engine->tables,
                                                  transfer_bytes, wake, engine},
                        &engine->tiering, error));
     TRY(row_stagings_init(&engine->stagings, backend, transfer_bytes, error));

@@ -138,6 +138,19 @@ static bool is_idle(const struct prefetch *prefetch) {
     return prefetch->plan->references == 1;
 }
 
+static bool abandon_planning(struct engine *engine) {
+    struct connection *connection;
+    TAILQ_FOREACH(connection, &engine->connections, engine_link) {
+        if (connection->hint_planning) {
+            planning_end(*connection->hint_planning);
+            *connection->hint_planning = NULL;
+            connection->hint_planning = NULL;
+            return true;
+        }
+    }
+    return false;
+}
+
 bool prefetch_shed(void *context, bool optional) {
     struct prefetches *prefetches = &((struct engine *)context)->prefetches;
     struct prefetch *prefetch;
@@ -148,9 +161,11 @@ bool prefetch_shed(void *context, bool optional) {
             return true;
         }
     }
+    if (optional)
+        return false;
+    if (abandon_planning(context))
+        return true;
     TAILQ_FOREACH(prefetch, &prefetches->all, all_link) {
-        if (optional)
-            break;
         if (is_idle(prefetch)) {
             prefetch_drop(prefetch);
             return true;

@@ -170,8 +170,8 @@ static embc_status plan_lookup(struct job *job) {
 
 static job_phase seek_prefetch;
 
-/* A thin plan cannot be compared or used. It is taken on trust, and keeps its rows pinned until the
- * lookup ends. */
+/* A thin plan cannot be compared or used. It is taken on trust, and its memory goes to the lookup's
+ * own. */
 static embc_status compare(struct job *job) {
     struct lookup *lookup = (struct lookup *)job;
     struct plan *plan = lookup->prefetched;
@@ -189,11 +189,13 @@ static embc_status compare(struct job *job) {
     if (plan->keys)
         TRY(plan_make_placement(plan, &job->error));
     prefetch_use(job->connection, lookup->prefetch_number);
-    if (!plan->keys)
+    lookup->prefetched = NULL;
+    if (!plan->keys) {
+        plan_release(job->engine, plan);
         return job_next(job, plan_lookup);
+    }
     job->served->model.statistics.plans_reused++;
     lookup->plan = plan;
-    lookup->prefetched = NULL;
     return use_plan(lookup);
 }
 
@@ -257,11 +259,16 @@ static embc_status plan_prefetch(struct job *job) {
     struct lookup *lookup = (struct lookup *)job;
     if (connection_is_pressed(job->connection))
         return make_way(job);
+    if (lookup->plan_ns && !lookup->planning) /* it was shed between turns */
+        return finish_prefetch(job);
+    job->connection->hint_planning = NULL;
     embc_status status = make_plan(lookup, PLAN_TRANSPOSE | PLAN_OPTIONAL);
     if (status != EMBC_OK)
         return forgive(job, status);
-    if (!lookup->plan)
+    if (!lookup->plan) {
+        job->connection->hint_planning = &lookup->planning;
         return job_yield(job, plan_prefetch);
+    }
     const struct prefetch *prefetch = prefetch_add(job->connection, lookup->plan, lookup->digest);
     lookup->plan = NULL;
     if (!prefetch || !prefetch->forecast.number)

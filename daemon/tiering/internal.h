@@ -38,7 +38,6 @@ TAILQ_HEAD(plan_list, plan);
 struct tiering {
     struct pool *pool;
     struct backend *backend;
-    struct storage *storage;
     const struct table_registry *tables;
     uint32_t transfer_bytes;
     void (*wake)(void *context);
@@ -53,6 +52,7 @@ struct tiering {
     struct ranking *ranking;
     struct table_rule *rules; /* [TIER_COUNT][rule_capacity] */
     uint32_t rule_capacity;
+    embc_error passed_over; /* why a store that the last eviction passed over fails, if one does */
     struct advisor *advisor;
     LIST_HEAD(, lookahead) lookaheads; /* those that have forecasts */
     uint16_t last_forecast;

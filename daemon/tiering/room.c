@@ -94,6 +94,9 @@ static void pass_over(struct evictor *evictor, enum tier tier, const struct mode
         rules_of(evictor->tiering, tier)[model->tables[i]->number].unsaveable =
             !model->tables[i]->dead;
     evictor->passed_over[tier] = true;
+    embc_error cause;
+    if (store_health(model->store, &cause) != EMBC_OK)
+        evictor->tiering->passed_over = cause;
 }
 
 static bool needs_no_saving(const struct tiering *tiering, const void *context, struct slot *row) {
@@ -180,6 +183,7 @@ static enum obstacle evict(struct tiering *tiering, const struct model *model, e
     if (!reserve_rules(tiering))
         return OBSTACLE_MEMORY;
     tiering->tiers[TIER_DEVICE].rules = tiering->tiers[TIER_HOST].rules = NULL;
+    tiering->passed_over.status = EMBC_OK;
     bool demotes = tier == TIER_DEVICE && tiering->tiers[TIER_HOST].page_count;
     for (uint32_t revoked = 1;;) {
         struct slot_list list;

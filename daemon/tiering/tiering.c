@@ -23,7 +23,6 @@ embc_status tiering_create(const struct tiering_options *options, struct tiering
         return FAIL_NO_MEMORY(error, "the cache");
     tiering->pool = options->pool;
     tiering->backend = options->backend;
-    tiering->storage = options->storage;
     tiering->tables = options->tables;
     tiering->transfer_bytes = options->transfer_bytes;
     tiering->wake = options->wake;
@@ -128,7 +127,9 @@ embc_status check_obstacle(struct tiering *tiering, struct model *model, enum ob
         return FAIL_NO_MEMORY(error, "the cache's index");
     if (obstacle == OBSTACLE_STORE && model)
         return store_health(model->store, error);
-    return obstacle == OBSTACLE_OTHER_STORE ? storage_health(tiering->storage, error) : EMBC_OK;
+    if (obstacle == OBSTACLE_OTHER_STORE && tiering->passed_over.status != EMBC_OK)
+        return FAIL(error, tiering->passed_over.status, "%s", tiering->passed_over.message);
+    return EMBC_OK;
 }
 
 /* ---- The policy ---- */

@@ -63,7 +63,6 @@ enum { TRANSFER_ROWS = 4096 }; /* the most rows that go to or from the store in 
 struct tiering_options {
     struct pool *pool;
     struct backend *backend;
-    struct storage *storage;
     const struct table_registry *tables;
     uint32_t transfer_bytes;     /* the most bytes in one transfer */
     void (*wake)(void *context); /* called from any thread; answer it with tiering_wake() */

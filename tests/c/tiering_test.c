@@ -107,7 +107,7 @@ static int set_up(void **state) {
                                       .wake = wake,
                                       .wake_context = rig};
     assert_works(rig, storage_open(&storage, &rig->storage, error));
-    struct tiering_options options = {rig->planner.pool, rig->backend, rig->storage, &rig->tables,
+    struct tiering_options options = {rig->planner.pool, rig->backend, &rig->tables,
                                       32 * KIB,          wake,         rig};
     assert_works(rig, tiering_create(&options, &rig->tiering, error));
     resize(rig, MIB, 0);

@@ -101,3 +101,16 @@ def test_a_deep_prefetch_saves_reads_even_if_memory_holds_only_its_rows(make_dae
     thin, stats = rows_brought_in(make_daemon, batches, 300, "16MiB")
     assert thin < 0.65 * blind and stats["plans_reused"] < len(batches)
     assert stats["misses"] < blind / 20
+
+
+def test_a_prefetch_that_is_being_planned_makes_no_lookup_fail(make_daemon):
+    """Over these sizes, request memory goes from holding two plans in the making to only one."""
+    settings = {"cache.size": "8MiB", "server.request_memory": "32MiB"}
+    client = make_daemon(settings, variant="check", env=SHORT_TURNS).connect()
+    table = counting_table(client, dim=1)
+    for count in (200_000, 250_000, 300_000):
+        ours, other = (
+            [embcache.Feature(table, np.arange(count) + first, [0, count])] for first in (0, 1)
+        )
+        client.prefetch(other)
+        assert client.lookup(ours).outputs[0] == 0
