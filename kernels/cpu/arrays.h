@@ -43,15 +43,16 @@ SHARED void store_array(char *array, embc_dtype dtype, uint32_t column, uint32_t
     store_halves(array + column * sizeof(uint16_t), count, narrow_stochastic(dtype, value, dice));
 }
 
-/* Stops at MAX_PREFETCH_BYTES, where the hardware prefetcher takes over. Unless `aligned` to a
+/* Fetches into the second-level cache, which can have more lines on their way than the first.
+ * Stops at MAX_PREFETCH_BYTES, where the hardware prefetcher takes over. Unless `aligned` to a
  * line, the bytes may reach into one line more. */
 SHARED void prefetch_bytes(const void *start, uint32_t bytes, bool aligned) {
     bytes = lesser(bytes, MAX_PREFETCH_BYTES);
     UNROLLED
     for (uint32_t at = 0; at < bytes; at += LINE_BYTES)
-        __builtin_prefetch((const char *)start + at);
+        __builtin_prefetch((const char *)start + at, 0, 2);
     if (!aligned)
-        __builtin_prefetch((const char *)start + bytes - 1);
+        __builtin_prefetch((const char *)start + bytes - 1, 0, 2);
 }
 
 /* How many items of this size to prefetch ahead, so as to keep `bytes_in_flight` on their way. */

@@ -6,7 +6,7 @@
 #include "kernels/cpu/gradients.h"
 #include "protocol/base/optimizer.h"
 
-enum { UPDATE_BYTES_IN_FLIGHT = 1024, TOUCH_ROWS = 8 };
+enum { UPDATE_BYTES_IN_FLIGHT = 3072, TOUCH_ROWS = 8 };
 
 /* A table's layout and settings. In the specialised loops all are compile-time constants. */
 struct row_shape {
@@ -63,7 +63,7 @@ static void store_within_max_norm(char *row, embc_dtype dtype, uint32_t dim, dou
 
 SHARED void prefetch_column(const char *array, embc_dtype dtype, uint32_t column) {
     if (column * dtype_bytes(dtype) % LINE_BYTES == 0)
-        __builtin_prefetch(array + column * dtype_bytes(dtype));
+        __builtin_prefetch(array + column * dtype_bytes(dtype), 0, 2);
 }
 
 /* A core has few lines in flight, so a whole row's prefetches at once would stall it, and then
@@ -105,7 +105,7 @@ SHARED void update_columns(const struct row_shape *shape, const struct coefficie
 SHARED void update_row(const struct row_shape *shape, const struct coefficients *c, char *row,
                        const char *later, lanes *g, uint64_t noise) {
     if (is_rowwise(shape->optimizer) || !shape->aligned)
-        __builtin_prefetch(later + shape->bytes - 1);
+        __builtin_prefetch(later + shape->bytes - 1, 0, 2);
     float factor = is_rowwise(shape->optimizer) ? decay_rowwise(shape, c, row, g) : 0;
     FOR_COLUMNS(shape->dim, update_columns(shape, c, row, later, column, g, factor, noise));
     if (shape->max_norm)

@@ -34,10 +34,11 @@ static inline unsigned log2_up(uint64_t value) {
     return value <= 1 ? 0 : 64 - (unsigned)__builtin_clzll(value - 1);
 }
 
-/* GCC takes a function that only prefetches for one with no effect, and drops the calls to it. The
+/* It fetches into the second-level cache, which can have more lines on their way than the first.
+ * GCC takes a function that only prefetches for one with no effect, and drops the calls to it. The
  * empty asm prevents that. */
 static inline void prefetch_line(const void *address) {
-    __builtin_prefetch(address);
+    __builtin_prefetch(address, 0, 2);
     __asm__ volatile("");
 }
 

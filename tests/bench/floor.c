@@ -62,7 +62,7 @@ static inline __attribute__((always_inline)) void visit(const struct memory_floo
         const char *later = memory + rows[min_u64(i + ahead, end - 1)] * stride;
         char *row = memory + rows[i] * stride;
         for (size_t at = 0; at < bytes; at += LINE_BYTES) {
-            __builtin_prefetch(later + at);
+            __builtin_prefetch(later + at, 0, 2);
             words *line = (words *)(row + at);
             if (rewrite) {
                 line[0] += 1;
