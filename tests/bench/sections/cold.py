@@ -136,22 +136,20 @@ def read_rate(report, ours):
     with tempfile.TemporaryDirectory(prefix="embc-") as folder:
         with stopped(ours.daemon.process):
             fio = Fio(shape, folder, 0.1 if report.quick else 0.5)
-        contenders = {
-            "with prefetch": lambda _: our_round(2),
-            "fio": their_round,
-            "one lookup at a time from a fresh start": lambda _: our_round(0),
-        }
-        rates = alternate(contenders, 3)
-    theirs = rates.pop("fio")
-    for (how, own), target in zip(rates.items(), (90, 80)):
-        report.add(
-            f"rows read a second, to fio, {how}",
-            [100 * a / b for a, b in zip(own, theirs)],
-            "%",
-            at_least=target,
-            detail=" ÷ ".join(f"{statistics.median(rate):,.0f}" for rate in (own, theirs)),
-        )
-    return statistics.median(theirs)
+        for how, depth, target in (
+            ("with prefetch", 2, 90),
+            ("from a fresh start, with none", 0, 80),
+        ):
+            rates = alternate({"ours": lambda _, d=depth: our_round(d), "fio": their_round}, 3)
+            report.add(
+                f"rows read a second, to fio, {how}",
+                [100 * a / b for a, b in zip(rates["ours"], rates["fio"])],
+                "%",
+                at_least=target,
+                detail=" ÷ ".join(f"{statistics.median(rate):,.0f}" for rate in rates.values()),
+            )
+    ours.settle()
+    return statistics.median(rates["fio"])
 
 
 def run(report):

@@ -44,8 +44,7 @@ class Host:
     def counters(self) -> dict[str, float]:
         stats = {k: v for k, v in self.client.stats().items() if isinstance(v, int | float)}
         _, task_ns, longest_ns = np.fromfile(self.times, np.uint64).tolist()
-        loop_ns = int(Path(f"/proc/{self.daemon.pid}/schedstat").read_text().split()[0])
-        seconds = {"tasks": task_ns / 1e9, "longest": longest_ns / 1e9, "loop": loop_ns / 1e9}
+        seconds = {"tasks": task_ns / 1e9, "longest": longest_ns / 1e9}
         return stats | seconds | {"wall": time.perf_counter()}
 
     def replay(self, number: int, depth: int = DEPTH) -> float:
@@ -113,11 +112,11 @@ def report_case(report: Report, label: str, shape: Shape, steps: int) -> list[li
         walls = alternate({n: each.replay for n, each in hosts.items()}, ROUNDS)
         took = hosts["1"].taken()
         costs = miss_and_hit(hosts["1"], ["find"]) if label == "tiered" else []
-    serial = took["loop"] - took["tasks"]
+    serial = took["wall"] - took["tasks"]  # with the trainer's own time, and the socket's
     moved = np.median(took["host_hits"])
     detail = f"{rows:,} rows; {moved:,.0f} a step come from the RAM tier"
-    report.add(f"{label}: a step on one thread", list(1e3 * took["loop"]), "ms", detail=detail)
-    report.add(f"{label}: serial share of that", list(100 * serial / took["loop"]), "%", at_most=3)
+    report.add(f"{label}: a step on one thread", list(1e3 * took["wall"]), "ms", detail=detail)
+    report.add(f"{label}: serial share of that", list(100 * serial / took["wall"]), "%", at_most=3)
     shares = list(100 * took["longest"] / took["tasks"])
     report.add(f"{label}: the longest task ÷ its pass", shares, "%", at_most=100 / 32)
     if "2" in walls:
