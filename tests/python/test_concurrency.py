@@ -177,3 +177,22 @@ def test_drops_that_race_requests_fail_those_alone(daemon):
                 client.stats()
             tables_of(client)[1].drop() if doomed == "table" else client.drop_model()
         assert_at_step(tables_of(daemon.connect())[1], 0)
+
+
+def test_passes_that_all_threads_share_move_rows_through_every_tier(make_daemon):
+    settings = {"cache.size": "4MiB", "cache.host_size": "4MiB", "server.threads": 4}
+    client = make_daemon(settings).connect()
+    table = counting_table(client, dim=16, ttl_steps=1000)
+    batches = np.random.default_rng(0).integers(300_000, size=(30, 15_000))
+    for step in range(-12, len(batches)):
+        for ahead in batches[step + 12 : step + 13]:
+            client.prefetch([unpooled(table, ahead)])
+        if step >= 0:
+            train(client, table, batches[step])
+        if step % 10 == 9:
+            client.commit()
+    stats = client.stats()
+    assert min(stats[name] for name in ("host_hits", "host_evictions", "rows_read")) > 10_000
+    expected = np.bincount(batches.ravel())
+    assert counts(table, np.arange(len(expected))) == list(expected)
+    assert len(table) == np.count_nonzero(expected)
