@@ -416,7 +416,7 @@ def outlive_a_stopped_rank(socket):
     embedding(keys_for(0))
     if dist.get_rank() == 1:
         os.kill(os.getpid(), signal.SIGSTOP)
-    world().set_timeout(datetime.timedelta(seconds=0.5))
+    dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=0.5), world())
     try:
         with pytest.raises(embcache.DisconnectedError, match="another rank died, hung"):
             embedding(keys_for(0))
