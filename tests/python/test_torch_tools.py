@@ -53,11 +53,12 @@ def test_module_is_a_leaf_for_fx_and_the_traced_model_trains(client):
 
 
 TRACERS = {
-    "jit.trace": torch.jit.trace,
-    "jit.script": lambda model, keys: torch.jit.script(model),
     "torch.export": lambda model, keys: torch.export.export(model, (keys,), strict=False),
     "make_fx": lambda model, keys: make_fx(model)(keys),
 }
+if hasattr(torch.jit, "trace"):  # torch 2.16 has neither
+    TRACERS["jit.trace"] = torch.jit.trace
+    TRACERS["jit.script"] = lambda model, keys: torch.jit.script(model)
 
 
 @pytest.mark.filterwarnings("ignore")
