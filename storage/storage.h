@@ -226,6 +226,9 @@ embc_status store_view_snapshot(struct store *, const char *name, struct catalog
                                 struct store_view **, embc_error *);
 /* Quick. The most RAM that it takes, besides what storage_memory_bound() counts. */
 uint64_t view_memory_bound(const struct store_view *);
+/* Reading a view needs its lock. The reclaimer waits for that, so release it between chunks. */
+void view_lock(struct store_view *);
+void view_unlock(struct store_view *);
 /* Goes to the start of a table. */
 embc_status view_seek(struct store_view *, uint32_t table, embc_error *);
 /* The next row by unsigned key, valid until the next call; `bytes` is NULL at the table's end. */

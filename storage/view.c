@@ -20,8 +20,7 @@ struct store_view {
     struct database_cursor *cursor;
     uint32_t table;
     uint64_t next_key;
-    bool finished;            /* the table has no more rows */
-    char row[MOST_ROW_BYTES]; /* the last that was given, which must outlast the database */
+    bool finished; /* the table has no more rows */
 };
 
 static void close_database(struct store_view *view) {
@@ -112,38 +111,34 @@ static embc_status seek(struct store_view *view, embc_error *error) {
     return database_cursor_seek(view->cursor, view->table, view->next_key, error);
 }
 
-embc_status view_seek(struct store_view *view, uint32_t table, embc_error *error) {
+void view_lock(struct store_view *view) {
     pthread_mutex_lock(&view->lock);
+}
+
+void view_unlock(struct store_view *view) {
+    pthread_mutex_unlock(&view->lock);
+}
+
+embc_status view_seek(struct store_view *view, uint32_t table, embc_error *error) {
     view->table = table;
     view->next_key = 0;
     view->finished = false;
-    embc_status status = seek(view, error);
-    pthread_mutex_unlock(&view->lock);
-    return status;
+    return seek(view, error);
 }
 
-static embc_status next(struct store_view *view, struct stored_row *row, embc_error *error) {
+embc_status view_next(struct store_view *view, struct stored_row *row, embc_error *error) {
     *row = (struct stored_row){0};
     if (view->finished)
         return EMBC_OK;
     if (!view->database)
         TRY(seek(view, error));
     TRY(database_cursor_next(view->cursor, row, error));
-    if (row->size > sizeof view->row)
+    if (row->size > MOST_ROW_BYTES)
         return FAIL(error, EMBC_CORRUPT, "model \"%s\" has a stored row of %u bytes",
                     view->store->name, row->size);
     view->finished = !row->bytes || row->key == UINT64_MAX;
     view->next_key = row->key + 1;
-    if (row->bytes)
-        row->bytes = memcpy(view->row, row->bytes, row->size);
     return EMBC_OK;
-}
-
-embc_status view_next(struct store_view *view, struct stored_row *row, embc_error *error) {
-    pthread_mutex_lock(&view->lock);
-    embc_status status = next(view, row, error);
-    pthread_mutex_unlock(&view->lock);
-    return status;
 }
 
 void view_close(struct store_view *view) {

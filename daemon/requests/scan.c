@@ -162,6 +162,14 @@ static embc_status copy_rows(struct job *job) {
     return EMBC_OK;
 }
 
+static embc_status read_view(struct job *job) {
+    struct store_view *view = ((struct scanning *)job)->scan->view;
+    view_lock(view);
+    embc_status status = copy_rows(job);
+    view_unlock(view);
+    return status;
+}
+
 static embc_status scanned(struct job *job) {
     ((struct scanning *)job)->scan->failed = job->status != EMBC_OK;
     return job_conclude(job);
@@ -185,7 +193,7 @@ static embc_status start_scanning(struct job *job) {
     TRY(row_arrays_resolve(job, &scanning->table->info, &scanning->arrays));
     scanning->scan = scan;
     scan->references++;
-    return job_offload(job, copy_rows, scanned);
+    return job_offload(job, read_view, scanned);
 }
 
 static void end_scanning(struct job *job) {

@@ -367,16 +367,20 @@ embc_status database_cursor_seek(database_cursor *cursor, uint32_t table, uint64
 
 embc_status database_cursor_next(database_cursor *cursor, stored_row *row, embc_error *error) {
     rocksdb::Iterator &rows = *cursor->rows;
-    thread_io().clear_error();
+    embc::ThreadIo &io = thread_io();
+    io.clear_error();
     if (cursor->returned) {
         readahead_use(cursor->ahead);
         rows.Next();
         readahead_use(nullptr);
     }
     *row = rows.Valid() ? row_of(rows.key(), rows.value()) : stored_row{};
-    cursor->returned = rows.Valid() && row->table == cursor->table;
+    cursor->returned = row->bytes && row->table == cursor->table;
     if (!cursor->returned)
         *row = {};
+    /* An iterator that is valid has not failed. Its status() would ask every sorted run. */
+    if (cursor->returned && io.error.status == EMBC_OK)
+        return EMBC_OK;
     return after_reading(cursor->source, rows.status(), error);
 }
 

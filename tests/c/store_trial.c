@@ -196,8 +196,11 @@ static embc_status check_table(struct store_trial *trial, struct store_view *vie
 embc_status store_trial_check_view(struct store_trial *trial, struct store_view *view,
                                    const struct stamps *stamps) {
     embc_status status = EMBC_OK;
-    for (uint32_t table = TRIAL_TABLES; table-- > 0 && status == EMBC_OK;)
+    for (uint32_t table = TRIAL_TABLES; table-- > 0 && status == EMBC_OK;) {
+        view_lock(view);
         status = check_table(trial, view, table, stamps->of[table]);
+        view_unlock(view);
+    }
     view_close(view);
     return status;
 }

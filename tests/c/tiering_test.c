@@ -361,6 +361,7 @@ static void a_checkpoint_has_the_rows_as_they_were_when_it_began(void **state) {
     struct store_view *view;
     struct stored_row row;
     assert_works(rig, store_view_checkpoint(rig->model.store, &view, &rig->error));
+    view_lock(view);
     assert_works(rig, view_seek(view, 1, &rig->error));
     for (uint64_t key = 0; key < KEYS; key++) {
         float first;
@@ -369,6 +370,7 @@ static void a_checkpoint_has_the_rows_as_they_were_when_it_began(void **state) {
         memcpy(&first, row.bytes, sizeof first);
         assert_true(row.key == key && first == 1);
     }
+    view_unlock(view);
     view_close(view);
     use_all(rig, CLAIM_READ);
 }
