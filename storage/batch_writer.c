@@ -64,7 +64,7 @@ static size_t leave_out_dropped(struct store *store, struct sortable_row *rows, 
         if (rows[i].table != table) {
             table = rows[i].table;
             pthread_mutex_lock(&store->storage->lock);
-            dropped = watermarks_get(&store->watermarks, rows[i].table) == WATERMARK_DROPPED;
+            dropped = is_dropped(watermarks_get(&store->watermarks, rows[i].table));
             pthread_mutex_unlock(&store->storage->lock);
         }
         if (!dropped)
@@ -77,13 +77,13 @@ static size_t leave_out_dropped(struct store *store, struct sortable_row *rows, 
 static embc_status write_file(struct store *store, const struct write_batch *batch,
                               struct sst_file **file, embc_error *error) {
     struct writeback *buffer = store->storage->buffer;
-    struct sortable_row *rows = memory_resize(NULL, 2 * batch->rows, sizeof *rows);
+    struct sortable_row *rows = memory_resize(NULL, 2 * batch->entries, sizeof *rows);
     if (!rows)
         return FAIL_NO_MEMORY(error, "sorting rows");
     writeback_list(buffer, batch, rows);
-    struct sortable_row *in_order = sort_rows(rows, batch->rows);
+    struct sortable_row *in_order = sort_rows(rows, batch->entries);
     struct sorted_batch sorted = {buffer, in_order,
-                                  leave_out_dropped(store, in_order, batch->rows)};
+                                  leave_out_dropped(store, in_order, batch->entries)};
     embc_status status = sorted.count
                              ? database_add_file(store->database, sorted.count, batch->bytes,
                                                  row_at, &sorted, file, error)
@@ -108,7 +108,9 @@ static void note_file(struct store *store, const struct write_batch *batch, stru
         store->compactions[kind].added_bytes += sst_file_metadata(file).size;
         store->compactions[kind].added_files++;
     }
-    store->rows_written += batch->rows;
+    store->rows_written += batch->entries - batch->absences;
+    /* The rows that it hides may be in files that have been filtered already. */
+    store->watermarks.version += batch->has_deletions;
     store->progress++;
 }
 

@@ -33,9 +33,15 @@ void commit_manifest_free(struct commit_manifest *manifest) {
     *manifest = (struct commit_manifest){0};
 }
 
+/* Format 1 has only the table and the stamp of its rows. */
+static size_t watermark_bytes(const struct manifest_header *header) {
+    return header->format == 1 ? offsetof(struct table_watermark, expiry.rows.rank)
+                               : sizeof(struct table_watermark);
+}
+
 static uint64_t file_bytes(const struct manifest_header *header) {
     return sizeof *header + header->file_count * sizeof(struct stored_file) +
-           header->watermark_count * sizeof(struct table_watermark) + header->manifest_bytes +
+           header->watermark_count * watermark_bytes(header) + header->manifest_bytes +
            header->catalog_bytes + CHECKSUM_BYTES;
 }
 
@@ -73,8 +79,8 @@ embc_status commit_manifest_encode(const struct commit_manifest *manifest, struc
                                    manifest->files.items[i].number};
         at = append(at, &file, sizeof file);
     }
-    at = append(at, manifest->watermarks.items,
-                manifest->watermarks.count * sizeof(struct table_watermark));
+    for (size_t i = 0; i < manifest->watermarks.count; i++)
+        at = append(at, &manifest->watermarks.items[i], watermark_bytes(&header));
     at = append(at, manifest->files.manifest.data, manifest->files.manifest.size);
     append(at, manifest->catalog.bytes, manifest->catalog.size);
     bytes_set_checksum(*bytes);
@@ -103,7 +109,11 @@ static bool decode_parts(const struct manifest_header *header, const char *at,
     manifest->watermarks.count = header->watermark_count;
     manifest->watermarks.version = 1;
     manifest->watermarks.items =
-        take(&at, header->watermark_count * sizeof(struct table_watermark));
+        memory_new(header->watermark_count, sizeof(struct table_watermark));
+    if (!manifest->watermarks.items)
+        return false;
+    for (size_t i = 0; i < header->watermark_count; i++, at += watermark_bytes(header))
+        memcpy(&manifest->watermarks.items[i], at, watermark_bytes(header));
     manifest->files.manifest =
         (struct bytes){take(&at, header->manifest_bytes), header->manifest_bytes};
     manifest->files.manifest_number = header->manifest_number;

@@ -221,13 +221,14 @@ static bool is_mostly_expired(const struct reclaim_subject *subject) {
 static bool continue_pass(struct reclaim_choice *choice, struct reclaim_subject *subject) {
     struct reclaim_pass *pass = &subject->pass;
     if (!pass->active && is_mostly_expired(subject))
-        *pass = (struct reclaim_pass){true, subject->survey.levels.level0_files, {{0}}};
+        *pass = (struct reclaim_pass){true, .level0_files = subject->survey.levels.level0_files};
     if (!pass->active)
         return false;
     if (pass->level0_files && merge_level0(choice, subject)) {
         pass->level0_files -= min_u64(pass->level0_files, choice->step.compaction.level0_files);
         return true;
     }
+    pass->skipped |= pass->level0_files && subject->survey.levels.level0_files;
     pass->level0_files = 0;
     for (size_t i = 0; i < choice->estimate_count; i++) {
         const struct range_estimate *next = &choice->estimates[i];
@@ -241,8 +242,9 @@ static bool continue_pass(struct reclaim_choice *choice, struct reclaim_subject 
             pass->done = range->last;
             return take_range(choice, next);
         }
+        pass->skipped = true;
     }
-    *pass = (struct reclaim_pass){0};
+    *pass = (struct reclaim_pass){.skipped = pass->skipped};
     return false;
 }
 

@@ -9,6 +9,7 @@
 /* One pass over all of a database, in key order, whether or not space is short. */
 struct reclaim_pass {
     bool active;
+    bool skipped; /* it has left out some files, for lack of space; this outlasts the pass */
     unsigned level0_files; /* that it still has to take */
     struct entry_key done; /* no table has the id 0, so all zeros is before every key */
 };

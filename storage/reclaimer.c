@@ -65,10 +65,18 @@ bool reclaimer_is_spent(const struct store *store) {
            state->idle_pressure == SPACE_EXHAUSTED;
 }
 
-void reclaimer_compact_all(struct store *store) {
+embc_status reclaimer_compact_all(struct store *store, embc_error *error) {
     uint64_t pass = ++store->reclaim.passes_wanted;
     storage_announce(store->storage);
     while (store->reclaim.passes_done < pass && !store->salvage)
+        storage_wait(store->storage, UINT64_MAX);
+    const embc_error *cause = &store->reclaim.pass_error;
+    return cause->status == EMBC_OK ? EMBC_OK : FAIL(error, cause->status, "%s", cause->message);
+}
+
+void reclaimer_await_step(struct store *store) {
+    for (uint64_t steps = store->reclaim.steps;
+         store->reclaim.running && store->reclaim.steps == steps;)
         storage_wait(store->storage, UINT64_MAX);
 }
 
@@ -199,9 +207,7 @@ static void take_step(struct store *store, const struct reclaim_step *step,
 }
 
 static void delete_recycled_files(struct store *store) {
-    struct recycler *recycler = sst_registry_recycler(store->registry);
-    while (recycler_usage(recycler).files)
-        recycler_delete_some(recycler);
+    recycler_delete_all(sst_registry_recycler(store->registry), store_progress(store));
 }
 
 /* What a step is chosen by, as it was when the reclaimer began to look. */
@@ -231,8 +237,8 @@ static embc_status choose_step(struct store *store, struct reclaim_look *look,
     TRY(status);
     look->pressure = (enum space_pressure)min_u64(look->pressure, space_pressure(store));
     if (state->passes_begun < look->passes_wanted)
-        state->subjects->pass =
-            (struct reclaim_pass){true, state->subjects->survey.levels.level0_files, {{0}}};
+        state->subjects->pass = (struct reclaim_pass){
+            true, .level0_files = state->subjects->survey.levels.level0_files};
     state->passes_begun = look->passes_wanted;
     struct reclaim_goal goal = {.is_short = look->pressure != SPACE_AMPLE,
                                 .is_exhausted = look->pressure == SPACE_EXHAUSTED,
@@ -240,6 +246,19 @@ static embc_status choose_step(struct store *store, struct reclaim_look *look,
                                 .spare_bytes = space_spare_bytes(store),
                                 .room_bytes = space_room_bytes(store)};
     return pick_reclaim_step(state->subjects, state->subject_count, &goal, step, error);
+}
+
+/* Call it with the outcome of the step at which a pass over the working copy has stopped. */
+static void note_pass_end(struct store *store, const embc_error *outcome) {
+    embc_error *error = &store->reclaim.pass_error;
+    *error = *outcome;
+    if (error->status != EMBC_OK)
+        return;
+    if (store->levels.first_avoided < LEVEL_COUNT)
+        error_set(error, EMBC_IO, "a file could not be read: %s", store->compaction_error.message);
+    else if (store->reclaim.subjects->pass.skipped)
+        error_set(error, EMBC_IO,
+                  "there is too little room on the disk, or under storage.model_limit");
 }
 
 void reclaimer_step(struct store *store) {
@@ -266,11 +285,15 @@ void reclaimer_step(struct store *store) {
     }
     watermarks_free(&look.watermarks);
     state->running = false;
+    state->steps++;
     state->claimed_bytes = 0;
     state->busy = step.subject && error.status == EMBC_OK;
     store_note_compaction(store, &state->retry, &error, began_ns);
-    if (!state->busy || !state->subjects->pass.active)
+    if (state->passes_done < look.passes_wanted &&
+        (!state->busy || !state->subjects->pass.active)) {
+        note_pass_end(store, &error);
         state->passes_done = look.passes_wanted;
+    }
     if (!state->busy) {
         state->idle_changes = look.changes;
         state->idle_pressure = look.pressure;

@@ -20,6 +20,8 @@ struct reclaim_state {
     uint64_t idle_checkpoint; /* the one whose capture it could not help */
     /* Passes over the working copy. */
     uint64_t passes_wanted, passes_begun, passes_done;
+    embc_error pass_error; /* why the last that is done left anything out */
+    uint64_t steps;        /* that have ended */
 
     /* Only its own thread uses these. A holder's survey is kept until the holder changes. */
     struct reclaim_subject *subjects;
@@ -37,8 +39,10 @@ bool reclaimer_is_spent(const struct store *);
 bool reclaimer_delays_capture(const struct store *);
 
 /* Compacts whatever of the working copy may have stale or dropped rows, as far as space allows, and
- * returns when that is done or has failed. */
-void reclaimer_compact_all(struct store *);
+ * returns when that is done. It fails if anything was left out. */
+embc_status reclaimer_compact_all(struct store *, embc_error *);
+/* Waits until the step that is running, if any, has ended. */
+void reclaimer_await_step(struct store *);
 
 /* Without the lock, once the store has closed. */
 void reclaimer_free(struct reclaim_state *);

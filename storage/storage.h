@@ -7,7 +7,7 @@
 #define EMBC_STORAGE_H
 
 #include "protocol/base/error.h"
-#include "storage/sst/row.h"
+#include "storage/sst/expiry.h"
 
 #include <stddef.h>
 
@@ -179,13 +179,25 @@ struct store_read {
  * its rows is put while it runs. */
 void store_read(struct store *, struct store_read *);
 
-/* Quick. Lets compaction drop the table's rows with stamps below `stamp`, which only rises. It does
- * not touch a checkpoint begun before the call. It is a hint: such rows may still be read. */
-void store_expire(struct store *, uint32_t table, uint64_t stamp);
+/* Quick. Lets compaction drop the table's entries that are dead by these watermarks. It does not
+ * touch a checkpoint begun before the call. It is a hint: such entries may still be read. Call it
+ * for a table that has deletions too, so that the store looks for the rows that they hide. It
+ * returns false when out of memory. */
+bool store_expire(struct store *, uint32_t table, struct expiry);
 
 /* Slow. Frees a table's rows in the working copy. Its id is never used again, until a restore. No
  * checkpoint is open. */
 embc_status store_drop_table(struct store *, uint32_t table, embc_error *);
+
+/* ---- Erasing: compact, commit, delete the unused files, and end ---- */
+
+/* Slow. Rewrites the files of the working copy without their hidden and dead entries, and fails if
+ * it cannot do so for all. No checkpoint is open. */
+embc_status store_compact(struct store *, embc_error *);
+/* Slow. Deletes every file that neither the working copy nor a commit, snapshot or view holds. */
+void store_delete_unused_files(struct store *);
+/* Quick. It must follow store_compact(), also after a failure. Until then no file is recycled. */
+void store_end_compaction(struct store *);
 
 /* ---- Checkpoints ---- */
 
@@ -231,7 +243,7 @@ void view_lock(struct store_view *);
 void view_unlock(struct store_view *);
 /* Goes to the start of a table. */
 embc_status view_seek(struct store_view *, uint32_t table, embc_error *);
-/* The next row by unsigned key, valid until the next call; `bytes` is NULL at the table's end. */
+/* The next entry by unsigned key, valid until the next call; `table` is 0 at the table's end. */
 embc_status view_next(struct store_view *, struct stored_row *, embc_error *);
 void view_close(struct store_view *);
 

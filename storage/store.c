@@ -4,6 +4,7 @@
 #include "protocol/base/fault.h"
 #include "protocol/base/memory.h"
 #include "protocol/base/util.h"
+#include "storage/io/recycler.h"
 #include "storage/sst/point_reader.h"
 
 #include <stdio.h>
@@ -117,10 +118,11 @@ void store_set_live_bytes(struct store *store, uint64_t bytes) {
     pthread_mutex_unlock(&store->storage->lock);
 }
 
-void store_expire(struct store *store, uint32_t table, uint64_t stamp) {
+bool store_expire(struct store *store, uint32_t table, struct expiry expiry) {
     pthread_mutex_lock(&store->storage->lock);
-    watermarks_raise(&store->watermarks, table, stamp);
+    bool noted = watermarks_raise(&store->watermarks, table, expiry);
     pthread_mutex_unlock(&store->storage->lock);
+    return noted;
 }
 
 /* Every later compaction drops the table's rows. Rewriting all the others for it now pays only
@@ -132,7 +134,8 @@ embc_status store_drop_table(struct store *store, uint32_t table, embc_error *er
         janitor_drop_ballast(storage);
     space_update(store);
     pthread_mutex_lock(&storage->lock);
-    bool noted = watermarks_raise(&store->watermarks, table, WATERMARK_DROPPED);
+    bool noted = watermarks_raise(&store->watermarks, table,
+                                  (struct expiry){.rows.stamp = WATERMARK_DROPPED});
     writeback_seal(storage->buffer, &store->backlog);
     (void)batch_writer_drain(store, NULL); /* rows that stay in the buffer are left out later */
     uint64_t all_bytes = level_bytes(&store->levels, 0, LEVEL_COUNT);
@@ -140,10 +143,34 @@ embc_status store_drop_table(struct store *store, uint32_t table, embc_error *er
     if (noted && (all_bytes <= SMALL_MODEL_BYTES ||
                   database_table_bytes(store->database, table) >= all_bytes / 8)) {
         pthread_mutex_lock(&storage->lock);
-        reclaimer_compact_all(store);
+        (void)reclaimer_compact_all(store, NULL);
         pthread_mutex_unlock(&storage->lock);
     }
     return noted ? EMBC_OK : FAIL_NO_MEMORY(error, "dropping a table");
+}
+
+/* A recycled file keeps its old bytes until the new one is finished. Those that were taken before
+ * this call are finished before the reclaimer runs, or by the next commit. */
+embc_status store_compact(struct store *store, embc_error *error) {
+    recycler_set_reuse(sst_registry_recycler(store->registry), false);
+    space_update(store);
+    pthread_mutex_lock(&store->storage->lock);
+    embc_status status = reclaimer_compact_all(store, error);
+    pthread_mutex_unlock(&store->storage->lock);
+    return status;
+}
+
+/* The reclaimer may still be shrinking the commit that has just been replaced. */
+void store_delete_unused_files(struct store *store) {
+    pthread_mutex_lock(&store->storage->lock);
+    reclaimer_await_step(store);
+    pthread_mutex_unlock(&store->storage->lock);
+    recycler_delete_all(sst_registry_recycler(store->registry), store_progress(store));
+    space_update(store);
+}
+
+void store_end_compaction(struct store *store) {
+    recycler_set_reuse(sst_registry_recycler(store->registry), true);
 }
 
 embc_status store_list_snapshots(struct store *store, embc_snapshot_info **list, uint32_t *count,

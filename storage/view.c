@@ -136,7 +136,7 @@ embc_status view_next(struct store_view *view, struct stored_row *row, embc_erro
     if (row->size > MOST_ROW_BYTES)
         return FAIL(error, EMBC_CORRUPT, "model \"%s\" has a stored row of %u bytes",
                     view->store->name, row->size);
-    view->finished = !row->bytes || row->key == UINT64_MAX;
+    view->finished = !row->table || row->key == UINT64_MAX;
     view->next_key = row->key + 1;
     return EMBC_OK;
 }

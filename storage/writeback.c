@@ -20,9 +20,9 @@ enum { EXTRA_PAGES = 16 };
  * row is in the hash table. */
 struct buffered_row {
     uint64_t key;
-    uint32_t table;
-    uint32_t next; /* the place of the next in its bucket */
-    uint64_t size;
+    uint32_t table; /* 0 once a later entry of another size has replaced it within its batch */
+    uint32_t next;  /* the place of the next in its bucket */
+    uint64_t size;  /* 0 if its bytes are an absence */
     uint64_t stamp;
     char bytes[];
 };
@@ -150,7 +150,8 @@ static uint32_t place_in(const struct writeback *buffer, const struct buffer_pag
 }
 
 static uint32_t entry_bytes(uint64_t size) {
-    return (uint32_t)(sizeof(struct buffered_row) + round_up(size, PLACE_BYTES));
+    return (uint32_t)(sizeof(struct buffered_row) +
+                      round_up(entry_body_bytes((uint32_t)size), PLACE_BYTES));
 }
 
 uint32_t writeback_page_rows(uint32_t row_size) {
@@ -240,7 +241,13 @@ bool writeback_put(struct writeback *buffer, struct backlog *backlog, const stru
     bool sealed = false;
     struct write_batch **open = checkpoint ? &backlog->open_for_checkpoint : &backlog->open;
     uint32_t *link = link_to(buffer, backlog, row->table, row->key);
-    if (*link == NOWHERE || batch_at(buffer, *link) != *open) {
+    bool in_open = *link != NOWHERE && batch_at(buffer, *link) == *open;
+    if (!in_open || entry_at(buffer, *link)->size != row->size) {
+        if (in_open) {
+            entry_at(buffer, *link)->table = 0;
+            (*open)->entries--;
+            (*open)->absences -= !entry_at(buffer, *link)->size;
+        }
         uint32_t bytes = entry_bytes(row->size);
         assert(bytes <= PAGE_BYTES);
         if (!*open || (*open)->last->used_bytes + bytes > PAGE_BYTES) {
@@ -254,27 +261,31 @@ bool writeback_put(struct writeback *buffer, struct backlog *backlog, const stru
         *entry_at(buffer, place) = (struct buffered_row){row->key, row->table, next, row->size, 0};
         *link = place;
         (*open)->last->used_bytes += bytes;
-        (*open)->rows++;
+        (*open)->entries++;
+        (*open)->absences += !row->size;
         (*open)->bytes += bytes;
     }
     struct buffered_row *entry = entry_at(buffer, *link);
-    assert(entry->size == row->size);
     entry->stamp = row->stamp;
-    memcpy(entry->bytes, row->bytes, row->size);
+    memcpy(entry->bytes, entry_body(row), entry_body_bytes(row->size));
+    (*open)->has_deletions |= !row->size && row->absence.deletion;
     return sealed;
 }
 
 bool writeback_get(const struct writeback *buffer, const struct backlog *backlog,
                    struct row_read *row) {
     uint32_t place = *link_to(buffer, backlog, row->table, row->key);
-    row->found = place != NOWHERE;
-    if (row->found) {
-        const struct buffered_row *entry = entry_at(buffer, place);
-        assert(entry->size == row->size);
-        row->stamp = entry->stamp;
-        memcpy(row->bytes, entry->bytes, row->size);
-    }
-    return row->found;
+    row->found = row->absent = false;
+    if (place == NOWHERE)
+        return false;
+    const struct buffered_row *entry = entry_at(buffer, place);
+    assert(!entry->size || entry->size == row->size);
+    row->stamp = entry->stamp;
+    row->found = entry->size;
+    row->absent = !entry->size;
+    memcpy(row->found ? row->bytes : &row->absence, entry->bytes,
+           entry_body_bytes((uint32_t)entry->size));
+    return true;
 }
 
 void writeback_list(const struct writeback *buffer, const struct write_batch *batch,
@@ -283,7 +294,8 @@ void writeback_list(const struct writeback *buffer, const struct write_batch *ba
         for (uint32_t offset = 0; offset < page->used_bytes;) {
             uint32_t place = place_in(buffer, page, offset);
             const struct buffered_row *entry = entry_at(buffer, place);
-            *rows++ = (struct sortable_row){entry->key, entry->table, place};
+            if (entry->table)
+                *rows++ = (struct sortable_row){entry->key, entry->table, place};
             offset += entry_bytes(entry->size);
         }
     }
@@ -291,8 +303,11 @@ void writeback_list(const struct writeback *buffer, const struct write_batch *ba
 
 struct stored_row writeback_row(const struct writeback *buffer, uint32_t place) {
     const struct buffered_row *entry = entry_at(buffer, place);
-    return (struct stored_row){entry->table, (uint32_t)entry->size, entry->key, entry->stamp,
-                               entry->bytes};
+    struct stored_row row = {
+        entry->table, (uint32_t)entry->size, entry->key, entry->stamp, {entry->bytes}};
+    if (!row.size)
+        memcpy(&row.absence, entry->bytes, sizeof row.absence);
+    return row;
 }
 
 void writeback_prefetch(const struct writeback *buffer, uint32_t place, uint32_t likely_size) {

@@ -21,7 +21,9 @@ struct write_batch {
     uint64_t checkpoint; /* the number of the checkpoint that it belongs to, or 0 */
     struct buffer_page *first, *last;
     uint32_t pages;
-    size_t rows;
+    size_t entries;
+    size_t absences; /* among those */
+    bool has_deletions;
     uint64_t bytes;
     STAILQ_ENTRY(write_batch) queue;
 };
@@ -58,7 +60,7 @@ void writeback_leave(struct writeback *, struct backlog *);
 /* It may take a free page, so there must be one. Returns whether it sealed any batch. */
 bool writeback_put(struct writeback *, struct backlog *, const struct stored_row *,
                    uint64_t checkpoint);
-/* Fills the read, and says whether the row is here. */
+/* Fills the read, and says whether the key has an entry here. */
 bool writeback_get(const struct writeback *, const struct backlog *, struct row_read *);
 
 void writeback_seal(struct writeback *, struct backlog *);

@@ -51,7 +51,7 @@ static embc_status add_tables(struct served_model *served, embc_error *error) {
         TRY(model_add_table(&served->model, &record->tables[i], &table, error));
         if (table->record.rows_by_stamp)
             store_expire(served->opening.store, table->record.store_id,
-                         oldest_live_stamp(&table->record.info));
+                         (struct expiry){.rows.stamp = oldest_live_stamp(&table->record.info)});
     }
     return EMBC_OK;
 }

@@ -81,7 +81,8 @@ void model_remove_dead_tables(struct model *model) {
 void model_advance_table(struct table *table, uint64_t step) {
     struct table_record *record = &table->record;
     if (row_count_advance(&record->info, record->rows_by_stamp, step))
-        store_expire(table->model->store, record->store_id, oldest_live_stamp(&record->info));
+        store_expire(table->model->store, record->store_id,
+                     (struct expiry){.rows.stamp = oldest_live_stamp(&record->info)});
 }
 
 embc_status model_encode(const struct model *model, struct catalog *catalog, embc_error *error) {

@@ -138,10 +138,10 @@ static embc_status copy_rows(struct job *job) {
          !scan->finished && count < job->request.rows.count && skipped < MOST_SKIPPED;) {
         struct stored_row row;
         TRY(view_next(scan->view, &row, &job->error));
-        scan->finished = !row.bytes;
+        scan->finished = !row.table;
         if (scan->finished)
             TRY(check_count(table, scan->rows_seen, &job->error));
-        bool live = row.bytes && !has_expired(table, row.stamp);
+        bool live = row.size && !has_expired(table, row.stamp);
         scan->rows_seen += live;
         if (!live || row.stamp < job->request.rows.since_step) {
             skipped++;

@@ -127,9 +127,11 @@ static void describe_block(void *context, uint32_t block, uint32_t thread) {
         struct slot *row = &cache->slots[slot];
         const struct table *table = table_of(tiering, row);
         uint32_t offset = layout->first_offset + i * layout->slot_bytes;
-        layout->rows[i] =
-            (struct stored_row){table->record.store_id, table->layout.row_bytes, row->key,
-                                row->stamp, tiering->evictions.ring.host + offset};
+        layout->rows[i] = (struct stored_row){table->record.store_id,
+                                              table->layout.row_bytes,
+                                              row->key,
+                                              row->stamp,
+                                              {tiering->evictions.ring.host + offset}};
         tiering->scratch->row_moves[i] = (struct row_move){
             cache_place(cache, slot, layout->slot_bytes), offset, layout->slot_bytes};
         row->dirty = 0;

@@ -26,12 +26,17 @@ struct recycler {
     pthread_mutex_t lock;             /* never held over a system call */
     LIST_HEAD(, recycled_file) files; /* the newest first */
     struct recycler_usage usage;
+    _Atomic bool reuses;
+    pthread_mutex_t deleting; /* held while a file is off the list to be deleted; take it first */
 };
 
 struct recycler *recycler_create(void) {
     struct recycler *recycler = memory_new(1, sizeof *recycler);
-    if (recycler)
-        pthread_mutex_init(&recycler->lock, NULL);
+    if (!recycler)
+        return NULL;
+    pthread_mutex_init(&recycler->lock, NULL);
+    pthread_mutex_init(&recycler->deleting, NULL);
+    recycler->reuses = true;
     return recycler;
 }
 
@@ -40,6 +45,7 @@ void recycler_destroy(struct recycler *recycler) {
         return;
     while (!LIST_EMPTY(&recycler->files))
         recycler_delete_some(recycler);
+    pthread_mutex_destroy(&recycler->deleting);
     pthread_mutex_destroy(&recycler->lock);
     free(recycler);
 }
@@ -98,7 +104,8 @@ static struct recycled_file *take(struct recycler *recycler, bool orphan, uint64
 }
 
 void recycler_reuse(struct recycler *recycler, const char *path, uint64_t likely_bytes) {
-    struct recycled_file *file = take(recycler, false, likely_bytes + DELETE_STEP_BYTES);
+    struct recycled_file *file =
+        recycler->reuses ? take(recycler, false, likely_bytes + DELETE_STEP_BYTES) : NULL;
     if (!file)
         return;
     if (rename(file->path, path) != 0)
@@ -107,7 +114,11 @@ void recycler_reuse(struct recycler *recycler, const char *path, uint64_t likely
     fault_point("recycler.reused");
 }
 
-void recycler_delete_some(struct recycler *recycler) {
+void recycler_set_reuse(struct recycler *recycler, bool reuses) {
+    recycler->reuses = reuses;
+}
+
+static void delete_some(struct recycler *recycler) {
     struct recycled_file *file = take(recycler, recycler_usage(recycler).orphans > 0, UINT64_MAX);
     if (!file)
         return;
@@ -119,6 +130,21 @@ void recycler_delete_some(struct recycler *recycler) {
     unlink(file->path);
     free(file);
     fault_point("recycler.deleted");
+}
+
+void recycler_delete_some(struct recycler *recycler) {
+    pthread_mutex_lock(&recycler->deleting);
+    delete_some(recycler);
+    pthread_mutex_unlock(&recycler->deleting);
+}
+
+void recycler_delete_all(struct recycler *recycler, struct progress_hook progress) {
+    pthread_mutex_lock(&recycler->deleting);
+    while (recycler_usage(recycler).files) {
+        delete_some(recycler);
+        progress.report(progress.context, 0);
+    }
+    pthread_mutex_unlock(&recycler->deleting);
 }
 
 struct recycler_usage recycler_usage(struct recycler *recycler) {

@@ -4,6 +4,8 @@
 #ifndef EMBC_STORAGE_IO_RECYCLER_H
 #define EMBC_STORAGE_IO_RECYCLER_H
 
+#include "storage/io/progress.h"
+
 #include <stdbool.h>
 #include <stdint.h>
 
@@ -23,8 +25,13 @@ void recycler_add(struct recycler *, const char *path, uint64_t size, bool orpha
  */
 void recycler_reuse(struct recycler *, const char *path, uint64_t likely_bytes);
 
+/* While this is off, files are only deleted. It is on at first. */
+void recycler_set_reuse(struct recycler *, bool);
+
 /* Deletes up to 16 MiB from the end of one file, taking orphans first. */
 void recycler_delete_some(struct recycler *);
+/* Returns when none is left, also of those that other threads were deleting. */
+void recycler_delete_all(struct recycler *, struct progress_hook);
 
 struct recycler_usage {
     uint64_t files, bytes; /* orphans included */

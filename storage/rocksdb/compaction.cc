@@ -31,7 +31,7 @@ thread_local std::vector<std::string> active_boundaries;
 
 /* Above the bottommost level, RocksDB turns a filtered row into a deletion, to hide its older
  * versions. Hash indexes list no deletions, so a point read would find one of those versions.
- * Expired rows are therefore dropped only in the bottommost level. The rows of a dropped table can
+ * Dead entries are therefore dropped only in the bottommost level. The rows of a dropped table can
  * go at any level, because they are never read again, and are skipped without being read. */
 class ExpiryFilter final : public rocksdb::CompactionFilter {
   public:
@@ -41,12 +41,13 @@ class ExpiryFilter final : public rocksdb::CompactionFilter {
     Decision FilterV2(int, const Slice &key, ValueType, const Slice &value, std::string *,
                       std::string *skip_until) const override {
         stored_row row = row_of(key, value);
-        uint64_t watermark = watermarks_get(active_watermarks, row.table);
-        if (watermark == WATERMARK_DROPPED && row.table < UINT32_MAX) {
+        const expiry *limits = watermarks_get(active_watermarks, row.table);
+        if (is_dropped(limits) && row.table < UINT32_MAX) {
             skip_until->assign(entry_key_of(row.table + 1, 0).bytes, sizeof(entry_key));
             return Decision::kRemoveAndSkipUntil;
         }
-        return row.stamp < watermark && writes_bottommost ? Decision::kRemove : Decision::kKeep;
+        return writes_bottommost && entry_is_dead(limits, &row) ? Decision::kRemove
+                                                                : Decision::kKeep;
     }
 };
 

@@ -299,7 +299,7 @@ embc_status database_add_file(database *self, size_t count, uint64_t bytes,
             stored_row row = row_at(context, i);
             entry_header header = entry_header_of(&row);
             value.assign(reinterpret_cast<char *>(&header), sizeof header);
-            value.append(static_cast<const char *>(row.bytes), row.size);
+            value.append(static_cast<const char *>(entry_body(&row)), entry_body_bytes(row.size));
             status = writer.Put(slice_of(entry_key_of(row.table, row.key)), value);
         }
         fault_point("writeback.writing");

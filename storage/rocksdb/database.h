@@ -49,8 +49,8 @@ uint64_t database_memory_bound(struct database *);
 uint64_t database_table_bytes(struct database *, uint32_t table);
 
 /* Runs a compaction. It drops overwritten rows and the rows of dropped tables, and if it writes the
- * bottommost level, all rows below their table's watermark. A file that it cannot read is noted,
- * and avoided for a while. */
+ * bottommost level, all entries that are dead by their table's watermarks. A file that it cannot
+ * read is noted, and avoided for a while. */
 embc_status database_compact(struct database *, const struct compaction *,
                              const struct watermarks *, struct progress_hook, embc_error *);
 

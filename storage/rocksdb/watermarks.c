@@ -1,6 +1,7 @@
 #include "storage/rocksdb/watermarks.h"
 
 #include "protocol/base/memory.h"
+#include "protocol/base/util.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -18,11 +19,12 @@ static size_t place_of(const struct watermarks *watermarks, uint32_t table) {
     return low;
 }
 
-uint64_t watermarks_get(const struct watermarks *watermarks, uint32_t table) {
+const struct expiry *watermarks_get(const struct watermarks *watermarks, uint32_t table) {
+    static const struct expiry none;
     size_t at = place_of(watermarks, table);
     return at < watermarks->count && watermarks->items[at].table == table
-               ? watermarks->items[at].stamp
-               : 0;
+               ? &watermarks->items[at].expiry
+               : &none;
 }
 
 bool watermarks_cover(const struct watermarks *watermarks, uint32_t first, uint32_t last) {
@@ -30,9 +32,7 @@ bool watermarks_cover(const struct watermarks *watermarks, uint32_t first, uint3
     return at < watermarks->count && watermarks->items[at].table <= last;
 }
 
-bool watermarks_raise(struct watermarks *watermarks, uint32_t table, uint64_t stamp) {
-    if (stamp <= watermarks_get(watermarks, table))
-        return true;
+bool watermarks_raise(struct watermarks *watermarks, uint32_t table, struct expiry to) {
     size_t at = place_of(watermarks, table);
     if (at == watermarks->count || watermarks->items[at].table != table) {
         struct table_watermark *items =
@@ -40,11 +40,15 @@ bool watermarks_raise(struct watermarks *watermarks, uint32_t table, uint64_t st
         if (!items)
             return false;
         memmove(items + at + 1, items + at, (watermarks->count++ - at) * sizeof *items);
-        items[at] = (struct table_watermark){table, 0};
+        items[at] = (struct table_watermark){.table = table};
         watermarks->items = items;
+        watermarks->version++;
     }
-    watermarks->items[at].stamp = stamp;
-    watermarks->version++;
+    struct expiry *now = &watermarks->items[at].expiry;
+    to = (struct expiry){age_max(now->rows, to.rows), age_max(now->waiting, to.waiting),
+                         max_u64(now->deletions, to.deletions)};
+    watermarks->version += memcmp(now, &to, sizeof to) != 0;
+    *now = to;
     return true;
 }
 

@@ -18,7 +18,9 @@ static uint32_t header_checksum(struct entry_key key, struct entry_header header
 }
 
 struct entry_header entry_header_of(const struct stored_row *row) {
-    struct entry_header header = {row->stamp, (uint32_t)XXH3_64bits(row->bytes, row->size), 0};
+    struct entry_header header = {
+        row->size ? row->stamp : row->stamp | ENTRY_ABSENCE,
+        (uint32_t)XXH3_64bits(entry_body(row), entry_body_bytes(row->size)), 0};
     header.checksum = header_checksum(entry_key_of(row->table, row->key), header);
     return header;
 }
@@ -29,18 +31,36 @@ struct stored_row entry_row(const char *key, const char *value, size_t value_byt
     memcpy(&row.table, key, sizeof row.table);
     memcpy(&row.key, key + sizeof row.table, sizeof row.key);
     memcpy(&header, value, sizeof header);
-    return (struct stored_row){be32toh(row.table), (uint32_t)(value_bytes - sizeof header),
-                               be64toh(row.key), header.stamp, value + sizeof header};
+    row = (struct stored_row){be32toh(row.table),
+                              (uint32_t)(value_bytes - sizeof header),
+                              be64toh(row.key),
+                              header.stamp & ~ENTRY_ABSENCE,
+                              {value + sizeof header}};
+    if (header.stamp & ENTRY_ABSENCE && row.size == sizeof row.absence) {
+        row.size = 0;
+        memcpy(&row.absence, value + sizeof header, sizeof row.absence);
+    }
+    return row;
 }
 
-enum entry_verdict entry_check(const struct entry_prefix *prefix, uint16_t fingerprint,
-                               const struct row_read *row) {
+enum entry_verdict entry_check(const struct entry_start *start, uint16_t fingerprint,
+                               struct row_read *row) {
     struct entry_key wanted = entry_key_of(row->table, row->key);
-    if (prefix->header.checksum != header_checksum(prefix->key, prefix->header) ||
-        entry_fingerprint(prefix->header) != fingerprint)
+    struct entry_header header = start->prefix.header;
+    if (header.checksum != header_checksum(start->prefix.key, header) ||
+        entry_fingerprint(header) != fingerprint)
         return ENTRY_DAMAGED;
-    if (memcmp(&prefix->key, &wanted, sizeof wanted) != 0)
+    if (memcmp(&start->prefix.key, &wanted, sizeof wanted) != 0)
         return ENTRY_OTHER_KEY;
-    bool intact = prefix->header.row_checksum == (uint32_t)XXH3_64bits(row->bytes, row->size);
-    return intact ? ENTRY_WANTED : ENTRY_DAMAGED;
+    bool absent = header.stamp & ENTRY_ABSENCE;
+    struct absence absence = start->absence;
+    uint64_t checksum =
+        absent ? XXH3_64bits(&absence, sizeof absence) : XXH3_64bits(row->bytes, row->size);
+    if (header.row_checksum != (uint32_t)checksum)
+        return ENTRY_DAMAGED;
+    row->stamp = header.stamp & ~ENTRY_ABSENCE;
+    row->found = !absent;
+    row->absent = absent;
+    row->absence = absence;
+    return ENTRY_WANTED;
 }

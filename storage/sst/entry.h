@@ -18,12 +18,14 @@ struct entry_key {
     char bytes[12];
 };
 
-/* RocksDB's value is this header followed by the row. */
+/* RocksDB's value is this header followed by the row, or by an absence. */
 struct entry_header {
-    uint64_t stamp;
+    uint64_t stamp; /* with ENTRY_ABSENCE added for an absence */
     uint32_t row_checksum;
     uint32_t checksum; /* of the key and the two fields above; checking it needs no row size */
 };
+
+#define ENTRY_ABSENCE (UINT64_C(1) << 63)
 
 /* What the file has directly before a row's bytes. The hash index points here. */
 struct entry_prefix {
@@ -31,6 +33,21 @@ struct entry_prefix {
     char sequence[8]; /* RocksDB's sequence number and entry type */
     struct entry_header header;
 } __attribute__((packed));
+
+/* What a point read takes besides the row. In an entry that is a row, `absence` means nothing. */
+struct entry_start {
+    struct entry_prefix prefix;
+    struct absence absence;
+} __attribute__((packed));
+
+/* The bytes that follow an entry's header. */
+static inline const void *entry_body(const struct stored_row *row) {
+    return row->size ? row->bytes : (const void *)&row->absence;
+}
+
+static inline uint32_t entry_body_bytes(uint32_t row_size) {
+    return row_size ? row_size : (uint32_t)sizeof(struct absence);
+}
 
 /* Whether `a` sorts before `b`. It equals memcmp() < 0, but is inlined. */
 static inline bool entry_key_before(const struct entry_key *a, const struct entry_key *b) {
@@ -55,10 +72,10 @@ static inline uint16_t entry_fingerprint(struct entry_header header) {
 
 enum entry_verdict { ENTRY_WANTED, ENTRY_OTHER_KEY, ENTRY_DAMAGED };
 
-/* Checks an entry that was read for `row`: its prefix, and the bytes that are now in `row->bytes`.
- * `fingerprint` is the one from the hash index. */
-enum entry_verdict entry_check(const struct entry_prefix *, uint16_t fingerprint,
-                               const struct row_read *row);
+/* Checks an entry that was read for `row`: its start, and the bytes that are now in `row->bytes`.
+ * `fingerprint` is the one from the hash index. It sets the outputs of a row that is wanted. */
+enum entry_verdict entry_check(const struct entry_start *, uint16_t fingerprint,
+                               struct row_read *row);
 
 #ifdef __cplusplus
 }

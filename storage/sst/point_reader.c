@@ -93,8 +93,8 @@ struct point_read {
     struct index_position position;
     const struct index_page *page;
     struct index_value match;
-    struct entry_prefix prefix;
-    /* The read of its page, or NULL if it shares another row's. Or else the read of its prefix,
+    struct entry_start start;
+    /* The read of its page, or NULL if it shares another row's. Or else the read of its start,
      * which that of its bytes follows. */
     const struct file_read *read;
 };
@@ -177,11 +177,12 @@ static void request_page(struct point_read_batch *batch, struct point_read *poin
     point->read = add_read(batch, point, offset, sizeof *page, page);
 }
 
-/* The two reads are adjacent, so file_read() makes one disk read of them. */
+/* The two reads overlap, so file_read() makes one disk read of them. */
 static void request_entry(struct point_read_batch *batch, struct point_read *point) {
     uint64_t offset = point->match.offset;
-    point->read = add_read(batch, point, offset, sizeof point->prefix, &point->prefix);
-    add_read(batch, point, offset + sizeof point->prefix, point->row->size, point->row->bytes);
+    point->read = add_read(batch, point, offset, sizeof point->start, &point->start);
+    add_read(batch, point, offset + sizeof point->start.prefix, point->row->size,
+             point->row->bytes);
 }
 
 static embc_status damaged(const struct point_read *point, const char *part, embc_error *error) {
@@ -214,14 +215,12 @@ static embc_status receive_entry(struct point_read *point, embc_error *error) {
     TRY(check_read(point, &point->read[0], error));
     TRY(check_read(point, &point->read[1], error));
     enum entry_verdict verdict =
-        point->read[0].size == sizeof point->prefix
-            ? entry_check(&point->prefix, point->match.fingerprint, point->row)
+        point->read[0].size == sizeof point->start
+            ? entry_check(&point->start, point->match.fingerprint, point->row)
             : ENTRY_DAMAGED;
     if (verdict == ENTRY_DAMAGED)
         return damaged(point, "a row", error);
-    point->row->found = verdict == ENTRY_WANTED;
-    point->row->stamp = point->prefix.header.stamp;
-    point->state = point->row->found ? READ_FOUND : READ_SEARCHING;
+    point->state = verdict == ENTRY_WANTED ? READ_FOUND : READ_SEARCHING;
     point->skipped++;
     return EMBC_OK;
 }

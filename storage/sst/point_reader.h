@@ -12,7 +12,7 @@
 extern "C" {
 #endif
 
-/* The most rows in one call. Each takes two reads: one for its prefix, and one for its bytes. */
+/* The most rows in one call. Each takes two reads: one for its start, and one for its bytes. */
 enum { POINT_READ_ROWS = MAX_FILE_READS / 2 };
 
 struct point_reader;
@@ -27,7 +27,8 @@ embc_status point_reader_set_files(struct point_reader *, const struct listed_ss
                                    embc_error *);
 
 /* Reads the newest version of `rows[wanted[i].place]` for each i, with all their disk reads in
- * flight together. Each row's `found` must be false beforehand. Any thread may call. */
+ * flight together. Each row's `found` and `absent` must be false beforehand. Any thread may call.
+ */
 embc_status point_reader_read(struct point_reader *, const struct sortable_row *wanted,
                               size_t count, struct row_read *rows, embc_error *);
 

@@ -1,5 +1,5 @@
-/* Rows as storage sees them: opaque bytes under a table and a key, with a stamp. These two types
- * are part of the interface in storage/storage.h. */
+/* Rows as storage sees them: opaque bytes under a table and a key, with a stamp. These types are
+ * part of the interface in storage/storage.h. */
 #ifndef EMBC_STORAGE_SST_ROW_H
 #define EMBC_STORAGE_SST_ROW_H
 
@@ -8,13 +8,25 @@
 
 enum { MOST_ROW_BYTES = 48 << 10 };
 
-/* A row that is written, or that a scan gives. */
+enum { ABSENCE_COUNT_BITS = 20 };
+
+/* What is kept of a key that has no row. It hides the key's older entries, as a row does. */
+struct absence {
+    uint64_t count : ABSENCE_COUNT_BITS; /* of its steps so far, if it waits to be admitted */
+    /* The serial number of its last deletion, among those of its table and from 1, or else 0. */
+    uint64_t deletion : 64 - ABSENCE_COUNT_BITS;
+};
+
+/* An entry that is written, or that a scan gives: a row, or the absence of one. */
 struct stored_row {
     uint32_t table; /* from 1 */
-    uint32_t size;  /* the same for all rows of a table */
+    uint32_t size;  /* the same for all rows of a table, or 0 for an absence */
     uint64_t key;
-    uint64_t stamp;
-    const void *bytes;
+    uint64_t stamp; /* below 2^63 */
+    union {
+        const void *bytes;
+        struct absence absence;
+    };
 };
 
 /* About what a row takes on disk besides its own bytes, its share of the hash index included. */
@@ -27,7 +39,9 @@ struct row_read {
     uint64_t key;
     void *bytes;    /* receives the row; may be overwritten even if the row is not found */
     uint64_t stamp; /* out */
-    bool found;     /* out */
+    bool found;     /* out: its newest entry is a row */
+    bool absent;    /* out: its newest entry is this absence */
+    struct absence absence;
 };
 
 #endif

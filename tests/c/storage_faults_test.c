@@ -187,7 +187,7 @@ static struct store *failing_store(struct store_trial *trial, const char *name) 
     for (uint64_t key = 0; store_health(store, NULL) == EMBC_OK; key++) {
         struct store_write write = {.count = 1, .largest_size = sizeof bytes};
         if (store_reserve(store, &write))
-            store_put(store, &write, &(struct stored_row){1, sizeof bytes, key, 1, bytes});
+            store_put(store, &write, &(struct stored_row){1, sizeof bytes, key, 1, {bytes}});
         else
             sem_wait(&trial->room);
     }

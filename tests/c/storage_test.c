@@ -89,7 +89,7 @@ static void expiry_frees_rows_but_not_those_of_an_earlier_cut(void **state) {
     assert_ok(trial, store_trial_open(trial));
     put_all(trial, 1);
     assert_ok(trial, store_trial_cut(trial, 0));
-    store_expire(trial->store, 2, trial->now.of[1][1000]);
+    store_expire(trial->store, 2, (struct expiry){.rows.stamp = trial->now.of[1][1000]});
     put_all(trial, 2); /* enough for compactions */
     assert_ok(trial, store_trial_commit(trial, "before"));
     merge_all(trial);
@@ -106,9 +106,34 @@ static void an_expired_row_does_not_uncover_an_older_version(void **state) {
     merge_all(trial);
     trial->last_stamp = 0; /* as an import may do */
     assert_ok(trial, store_trial_put(trial, 1, 7, false));
-    store_expire(trial->store, 2, 2);
+    store_expire(trial->store, 2, (struct expiry){.rows.stamp = 2});
     merge_all(trial);
     trial->now.of[1][7] = 0;
+    assert_ok(trial, store_trial_check_reads(trial));
+}
+
+static void compaction_drops_absences_only_once_they_are_dead(void **state) {
+    struct store_trial *trial = *state;
+    assert_ok(trial, store_trial_open(trial));
+    assert_ok(trial, store_trial_put_some(trial, 6000));
+    uint64_t stamp = trial->last_stamp;
+    struct expiry expiry = {.waiting.stamp = stamp - 1000, .deletions = stamp - 2000};
+    for (uint32_t table = 0; table < TRIAL_TABLES; table++)
+        assert_true(store_expire(trial->store, table + 1, expiry));
+    commit_now(trial, NULL);
+    assert_ok(trial, store_compact(trial->store, &trial->error));
+    store_end_compaction(trial->store);
+    uint32_t dead = 0;
+    for (uint32_t table = 0; table < TRIAL_TABLES; table++) {
+        for (uint64_t *at = trial->now.of[table]; at < trial->now.of[table] + TRIAL_KEYS; at++) {
+            uint64_t was = *at & ~TRIAL_ABSENT;
+            if (*at & TRIAL_ABSENT && was <= stamp - (was % 2 ? 1001 : 2000)) {
+                *at = 0;
+                dead++;
+            }
+        }
+    }
+    assert_true(dead > 100);
     assert_ok(trial, store_trial_check_reads(trial));
 }
 
@@ -230,6 +255,7 @@ int main(void) {
         STORE_TEST(random_use_matches_the_model),
         STORE_TEST(expiry_frees_rows_but_not_those_of_an_earlier_cut),
         STORE_TEST(an_expired_row_does_not_uncover_an_older_version),
+        STORE_TEST(compaction_drops_absences_only_once_they_are_dead),
         STORE_TEST(dropping_gives_the_space_back),
         STORE_TEST(a_view_outlives_its_snapshot),
         STORE_TEST(reads_take_turns_with_a_few_descriptors),

@@ -26,6 +26,17 @@ static void fill(char *bytes, uint32_t table, uint32_t index, uint64_t stamp) {
         memcpy(bytes + at, &word, min_u64(8, row_bytes[table] - at));
 }
 
+static struct absence absence_of(uint64_t stamp) {
+    return stamp % 2 ? (struct absence){.count = stamp % 1000}
+                     : (struct absence){.deletion = stamp};
+}
+
+static void check_absence(uint64_t expected, uint64_t stamp, struct absence absence) {
+    assert_int_equal(stamp | TRIAL_ABSENT, expected);
+    assert_int_equal(absence.count, absence_of(stamp).count);
+    assert_int_equal(absence.deletion, absence_of(stamp).deletion);
+}
+
 static void check_row(uint32_t table, uint32_t index, uint64_t expected, uint64_t stamp,
                       const void *bytes) {
     char right[LARGEST_ROW];
@@ -87,27 +98,37 @@ void store_trial_close(struct store_trial *trial) {
     trial->storage = NULL;
 }
 
-embc_status store_trial_put(struct store_trial *trial, uint32_t table, uint32_t index,
-                            bool for_checkpoint) {
+static embc_status put(struct store_trial *trial, uint32_t table, uint32_t index,
+                       bool for_checkpoint, bool absent) {
     char bytes[LARGEST_ROW];
     uint64_t stamp = ++trial->last_stamp;
     fill(bytes, table, index, stamp);
-    struct stored_row row = {table + 1, row_bytes[table], key_of(index), stamp, bytes};
+    struct stored_row row = {table + 1, row_bytes[table], key_of(index), stamp, {bytes}};
     const struct store_write one = {1, row.size, .for_checkpoint = for_checkpoint};
+    if (absent) {
+        row.size = 0;
+        row.absence = absence_of(stamp);
+    }
     struct store_write write;
     for (write = one; !store_reserve(trial->store, &write); write = one) {
         TRY(store_health(trial->store, &trial->error));
         sem_wait(&trial->room);
     }
     store_put(trial->store, &write, &row);
-    trial->now.of[table][index] = stamp;
+    trial->now.of[table][index] = absent ? stamp | TRIAL_ABSENT : stamp;
     return EMBC_OK;
+}
+
+embc_status store_trial_put(struct store_trial *trial, uint32_t table, uint32_t index,
+                            bool for_checkpoint) {
+    return put(trial, table, index, for_checkpoint, false);
 }
 
 embc_status store_trial_put_some(struct store_trial *trial, uint32_t count) {
     for (uint32_t i = 0; i < count; i++) {
         uint32_t table = store_trial_random(trial, TRIAL_TABLES);
-        TRY(store_trial_put(trial, table, store_trial_random(trial, trial->keys), false));
+        uint32_t index = store_trial_random(trial, trial->keys);
+        TRY(put(trial, table, index, false, store_trial_random(trial, 4) == 0));
     }
     return EMBC_OK;
 }
@@ -117,7 +138,7 @@ static embc_status put_around_cut(struct store_trial *trial, uint32_t count) {
     for (uint32_t i = 0; i < count; i++) {
         uint32_t table = store_trial_random(trial, TRIAL_TABLES);
         uint32_t index = store_trial_random(trial, trial->keys);
-        if (trial->now.of[table][index] <= began) {
+        if ((trial->now.of[table][index] & ~TRIAL_ABSENT) <= began) {
             TRY(store_trial_put(trial, table, index, true));
             trial->checkpoint.of[table][index] = trial->last_stamp;
         }
@@ -157,7 +178,8 @@ embc_status store_trial_check_reads(struct store_trial *trial) {
     uint32_t count = TRIAL_TABLES * trial->keys;
     for (uint32_t i = 0; i < count; i++) {
         uint32_t table = i % TRIAL_TABLES, index = trial->keys - 1 - i / TRIAL_TABLES;
-        rows[i] = (struct row_read){table + 1, row_bytes[table], key_of(index), bytes[i], 0, true};
+        rows[i] = (struct row_read){table + 1, row_bytes[table], key_of(index),
+                                    bytes[i],  .found = true,    .absent = true};
     }
     struct awaited_read awaited = {.read = {.rows = rows, .count = count, .done = read_done}};
     sem_init(&awaited.done, 0, 0);
@@ -168,9 +190,13 @@ embc_status store_trial_check_reads(struct store_trial *trial) {
         return (trial->error = awaited.read.error).status;
     for (uint32_t i = 0; i < count; i++) {
         uint32_t table = i % TRIAL_TABLES, index = trial->keys - 1 - i / TRIAL_TABLES;
-        assert_int_equal(rows[i].found, trial->now.of[table][index] != 0);
+        uint64_t expected = trial->now.of[table][index];
+        assert_int_equal(rows[i].absent, expected >= TRIAL_ABSENT);
+        assert_int_equal(rows[i].found, expected && expected < TRIAL_ABSENT);
+        if (rows[i].absent)
+            check_absence(expected, rows[i].stamp, rows[i].absence);
         if (rows[i].found)
-            check_row(table, index, trial->now.of[table][index], rows[i].stamp, bytes[i]);
+            check_row(table, index, expected, rows[i].stamp, bytes[i]);
     }
     return EMBC_OK;
 }
@@ -183,13 +209,16 @@ static embc_status check_table(struct store_trial *trial, struct store_view *vie
         if (!stamps[index])
             continue;
         TRY(view_next(view, &row, &trial->error));
-        assert_non_null(row.bytes);
+        assert_int_equal(row.table, table + 1);
         assert_int_equal(row.key, key_of(index));
-        assert_int_equal(row.size, row_bytes[table]);
-        check_row(table, index, stamps[index], row.stamp, row.bytes);
+        assert_int_equal(row.size, stamps[index] & TRIAL_ABSENT ? 0 : row_bytes[table]);
+        if (row.size)
+            check_row(table, index, stamps[index], row.stamp, row.bytes);
+        else
+            check_absence(stamps[index], row.stamp, row.absence);
     }
     TRY(view_next(view, &row, &trial->error));
-    assert_null(row.bytes);
+    assert_int_equal(row.table, 0);
     return EMBC_OK;
 }
 

@@ -14,7 +14,10 @@
 
 enum { TRIAL_TABLES = 3, TRIAL_KEYS = 2048 };
 
-/* The stamp of each row, or 0 where there is none. It is also a commit's catalog. */
+/* It is added to the stamp of an absence, which is a count if that is odd, and else a deletion. */
+#define TRIAL_ABSENT (UINT64_C(1) << 63)
+
+/* The stamp of each entry, or 0 where there is none. It is also a commit's catalog. */
 struct stamps {
     uint64_t of[TRIAL_TABLES][TRIAL_KEYS];
 };
@@ -51,6 +54,7 @@ void store_trial_close(struct store_trial *);
 /* Tables count from 0 here. These wait for room, unless storage says that it is failing. */
 embc_status store_trial_put(struct store_trial *, uint32_t table, uint32_t index,
                             bool for_checkpoint);
+/* A quarter of these are absences. */
 embc_status store_trial_put_some(struct store_trial *, uint32_t count);
 
 /* Begins a checkpoint, and mixes `count` rows for it with later ones. `checkpoint` is then what it

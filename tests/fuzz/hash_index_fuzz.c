@@ -40,15 +40,15 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     memcpy(&page, data, min_u64(size, sizeof page));
     is_candidate(&page, (struct index_position){0, 0, page.buckets[0].tags[0]}, 0);
 
-    struct entry_prefix start;
+    struct entry_start start;
     memcpy(&start, &page, sizeof start);
+    struct entry_header header = start.prefix.header;
     struct stored_row row =
-        entry_row(start.key.bytes, (char *)&page + offsetof(struct entry_prefix, header),
-                  sizeof start.header + 99);
+        entry_row(start.prefix.key.bytes, (char *)&page + offsetof(struct entry_prefix, header),
+                  sizeof header + (header.stamp & ENTRY_ABSENCE ? sizeof row.absence : 99));
     struct entry_header right = entry_header_of(&row);
-    struct row_read read = {row.table, row.size, row.key, (void *)row.bytes, 0, false};
-    bool whole =
-        right.checksum == start.header.checksum && right.row_checksum == start.header.row_checksum;
+    struct row_read read = {row.table, 99, row.key, .bytes = (char *)&page + sizeof start.prefix};
+    bool whole = right.checksum == header.checksum && right.row_checksum == header.row_checksum;
     REQUIRE(entry_check(&start, entry_fingerprint(right), &read) ==
             (whole ? ENTRY_WANTED : ENTRY_DAMAGED));
     return 0;
