@@ -32,6 +32,12 @@
  * Copies. Arrays may lie anywhere. Those in memory from embc_alloc() or in a batch's outputs are
  * used where they lie. Others are copied, and inputs may be reused once the call returns.
  *
+ * Options. A call whose name ends in _with is its namesake with a list of named options, which may
+ * be empty. Those left out have their defaults, and an unknown one is refused by name:
+ *
+ *     embc_option options[] = {{"max_rows", EMBC_OPTION_COUNT, .count = 1000000}};
+ *     embc_declare_table_with(client, "users", &spec, options, 1, &users, &error);
+ *
  * Lists. A call that gives a list allocates it. Release it with free(). */
 #ifndef EMBCACHE_H
 #define EMBCACHE_H
@@ -134,6 +140,12 @@ embc_table_spec embc_default_spec(uint32_t dim, embc_optimizer optimizer);
 embc_status embc_declare_table(embc_client *client, const char *name, const embc_table_spec *spec,
                                embc_table **table, embc_error *error);
 
+/* Its options are the counts "admit_after" (1), "max_rows" (0, for no bound) and "per_row_step"
+ * (0). */
+embc_status embc_declare_table_with(embc_client *client, const char *name,
+                                    const embc_table_spec *spec, const embc_option *options,
+                                    size_t option_count, embc_table **table, embc_error *error);
+
 /* Attaches to a table that exists, however it was declared. */
 embc_status embc_open_table(embc_client *client, const char *name, embc_table **table,
                             embc_error *error);
@@ -147,6 +159,17 @@ embc_status embc_describe(const embc_table *table, embc_table_info *info, embc_e
 
 embc_status embc_tables(embc_client *client, embc_table_info **tables, size_t *count,
                         embc_error *error);
+
+/* A table with all of its options. */
+typedef struct embc_table_details {
+    embc_table_info info;
+    const embc_option *options;
+    size_t option_count;
+} embc_table_details;
+
+/* Lists that table, or with NULL all of them. The options are freed with the list. */
+embc_status embc_describe_details(embc_client *client, const embc_table *table,
+                                  embc_table_details **tables, size_t *count, embc_error *error);
 
 /* Removes the table and its rows. Calls with its handle then fail with EMBC_NOT_FOUND. */
 embc_status embc_drop_table(embc_table *table, embc_error *error);
@@ -235,6 +258,20 @@ embc_status embc_step_begin(embc_client *client, const embc_backward *backwards,
                             embc_pending **pending, embc_error *error);
 embc_status embc_step_wait(embc_pending *pending, uint64_t *step_count, embc_error *error);
 
+/* An update with options, which are the reals "l1", "l2" and "ftrl_beta" (all 0). */
+typedef struct embc_update_with {
+    embc_update update;
+    const embc_option *options;
+    size_t option_count;
+} embc_update_with;
+
+embc_status embc_step_with(embc_client *client, const embc_backward *backwards,
+                           size_t backward_count, const embc_update_with *updates,
+                           size_t update_count, embc_error *error);
+embc_status embc_step_begin_with(embc_client *client, const embc_backward *backwards,
+                                 size_t backward_count, const embc_update_with *updates,
+                                 size_t update_count, embc_pending **pending, embc_error *error);
+
 /* Takes a step's arguments and changes nothing. squared_norms[i] is the squared norm of the summed
  * gradients in the tables of updates[i]. It is not finite if the step would be refused. */
 embc_status embc_measure(embc_client *client, const embc_backward *backwards, size_t backward_count,
@@ -276,6 +313,13 @@ embc_status embc_read(const embc_table *table, const uint64_t *keys, size_t coun
  * count. All values are checked before the first is written, but a large write is not atomic. */
 embc_status embc_write(const embc_table *table, const embc_rows *rows, embc_error *error);
 
+/* Their option is the pointer "step": float [count], the state that "per_row_step" adds. */
+embc_status embc_read_with(const embc_table *table, const uint64_t *keys, size_t count,
+                           const embc_row_buffers *buffers, const embc_option *options,
+                           size_t option_count, embc_error *error);
+embc_status embc_write_with(const embc_table *table, const embc_rows *rows,
+                            const embc_option *options, size_t option_count, embc_error *error);
+
 /* Opens a consistent view of the whole model: the named snapshot, or with NULL the model as it is
  * now. Training goes on meanwhile, and the scan sees none of it. */
 embc_status embc_scan_open(embc_client *client, const char *snapshot, embc_scan **scan,
@@ -284,6 +328,7 @@ embc_status embc_scan_open(embc_client *client, const char *snapshot, embc_scan 
 /* The model's step count and tables in that view. They last until embc_scan_close(). */
 uint64_t embc_scan_step_count(const embc_scan *scan);
 const embc_table_info *embc_scan_tables(const embc_scan *scan, size_t *count);
+const embc_table_details *embc_scan_details(const embc_scan *scan, size_t *count);
 
 /* Turns to the rows of the named table that are stamped `since_step` or later, with their state
  * if `state`. A scan reads each table once at most. */
@@ -293,6 +338,9 @@ embc_status embc_scan_table(embc_scan *scan, const char *name, uint64_t since_st
 /* Gives the next rows, in key order, and none at the table's end. They last until the next call,
  * and the daemon reads ahead meanwhile. */
 embc_status embc_scan_next(embc_scan *scan, embc_rows *rows, embc_error *error);
+
+/* An array of those rows by its name, such as "step", or NULL if they have none. */
+const void *embc_scan_array(const embc_scan *scan, const char *name);
 
 /* It never waits. NULL is ignored. */
 void embc_scan_close(embc_scan *scan);

@@ -44,7 +44,7 @@ struct span {
 
 /* How one table is updated in a step. */
 struct step_rule {
-    embc_hyperparameters hyperparameters;
+    struct hyperparameters hyperparameters;
     uint64_t step; /* the table's step count with this step, from 1: t in the formulas */
 };
 

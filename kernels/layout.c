@@ -23,7 +23,7 @@ static uint32_t slot_bytes_for(uint32_t row_bytes) {
     return lines <= row_bytes + row_bytes / 4 ? lines : round_up(row_bytes, MIN_SLOT_BYTES);
 }
 
-struct row_layout row_layout_of(const char *table_name, const embc_table_spec *spec) {
+struct row_layout row_layout_of(const char *table_name, const struct table_spec *spec) {
     struct row_layout layout = {
         .optimizer = spec->optimizer,
         .elementwise_states = elementwise_states(spec->optimizer),
@@ -33,11 +33,11 @@ struct row_layout row_layout_of(const char *table_name, const embc_table_spec *s
         .random_key = XXH64(table_name, strlen(table_name), spec->seed),
     };
     layout.weight = append_array(&layout.row_bytes, spec->dim, spec->dtype);
-    for (uint32_t s = 0; s < EMBC_MAX_STATES; s++) {
-        const struct optimizer_state *state = &optimizer_traits[spec->optimizer].states[s];
+    for (uint32_t s = 0; s < MAX_STATES; s++) {
+        struct optimizer_state state = state_of(spec, s);
         layout.states[s] = append_array(&layout.row_bytes, state_width(spec, s),
-                                        state->rowwise ? EMBC_FP32 : spec->state_dtype);
-        if (state->starts_at_accumulator)
+                                        state.rowwise ? EMBC_FP32 : spec->state_dtype);
+        if (state.starts_at_accumulator)
             layout.initial_states[s] = (float)fmin(spec->initial_accumulator, FP32_MAX);
     }
     layout.slot_bytes = slot_bytes_for(layout.row_bytes);
@@ -76,11 +76,11 @@ static void fill_array(struct row_array array, float value, char *row) {
 }
 
 void row_pack(const struct row_layout *layout, const float *weight,
-              const float *const states[EMBC_MAX_STATES], void *row) {
+              const float *const states[MAX_STATES], void *row) {
     uint32_t weight_bytes = layout->weight.width * dtype_bytes(layout->weight.dtype);
     pack_array(layout->weight, weight, row);
     memset((char *)row + weight_bytes, 0, layout->row_bytes - weight_bytes);
-    for (uint32_t s = 0; s < EMBC_MAX_STATES; s++) {
+    for (uint32_t s = 0; s < MAX_STATES; s++) {
         if (states && states[s])
             pack_array(layout->states[s], states[s], row);
         else if (layout->initial_states[s] != 0)
@@ -89,10 +89,10 @@ void row_pack(const struct row_layout *layout, const float *weight,
 }
 
 void row_unpack(const struct row_layout *layout, const void *row, float *weight,
-                float *const states[EMBC_MAX_STATES]) {
+                float *const states[MAX_STATES]) {
     if (weight)
         unpack_array(layout->weight, row, weight);
-    for (uint32_t s = 0; states && s < EMBC_MAX_STATES; s++)
+    for (uint32_t s = 0; states && s < MAX_STATES; s++)
         if (states[s])
             unpack_array(layout->states[s], row, states[s]);
 }

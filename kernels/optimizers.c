@@ -14,7 +14,7 @@ static float positive_float(double value) {
 }
 
 struct coefficients coefficients_of(const struct row_layout *layout, const struct step_rule *rule) {
-    const embc_hyperparameters *h = &rule->hyperparameters;
+    const struct hyperparameters *h = &rule->hyperparameters;
     double t = (double)rule->step;
     double rate = h->lr / (1 + (t - 1) * h->lr_decay);
     double step_size = rate;

@@ -82,7 +82,7 @@ SHARED float rowwise_factor(embc_optimizer optimizer, const struct coefficients 
 /* One element of a row. Only the optimizer's element-wise states are read and written. */
 struct element {
     lanes weight;
-    lanes states[EMBC_MAX_STATES];
+    lanes states[MAX_ELEMENTWISE_STATES];
 };
 
 /* `rowwise` is whether the optimizer has a row-wise state; only then is `factor` used. Optimizers

@@ -4,6 +4,7 @@
 #include "protocol/base/memory.h"
 #include "protocol/cursor.h"
 #include "protocol/limits.h"
+#include "protocol/options.h"
 
 #include <assert.h>
 #include <stdlib.h>
@@ -24,9 +25,9 @@ _Static_assert(sizeof(struct frame_header) == FRAME_HEADER_BYTES, "the header ha
 
 static void version_field(struct cursor *c, uint32_t *version) {
     cursor_u32(c, version);
-    if (!c->out && *version != PROTOCOL_VERSION)
+    if (!c->out && (*version < 1 || *version > PROTOCOL_VERSION))
         CURSOR_FAIL(c, EMBC_VERSION,
-                    "protocol version %u was offered, but this build speaks version %d alone",
+                    "protocol version %u was offered, but this build speaks versions 1 to %d",
                     *version, PROTOCOL_VERSION);
 }
 
@@ -35,7 +36,7 @@ static void extent_fields(struct cursor *c, struct extent *extent) {
     cursor_u64(c, &extent->offset);
 }
 
-static void spec_fields(struct cursor *c, embc_table_spec *spec) {
+static void spec_fields(struct cursor *c, struct table_spec *spec) {
     cursor_u32(c, &spec->dim);
     cursor_u32(c, &spec->optimizer);
     cursor_u32(c, &spec->dtype);
@@ -45,6 +46,23 @@ static void spec_fields(struct cursor *c, embc_table_spec *spec) {
     cursor_u64(c, &spec->seed);
     cursor_f64(c, &spec->initial_accumulator);
     cursor_u64(c, &spec->ttl_steps);
+}
+
+/* What protocol 2 adds to a message of protocol 1 follows its last field, and is left out unless it
+ * is `needed`. Returns whether it is there. */
+static bool has_tail(const struct cursor *c, bool needed) {
+    return !c->status && (c->out ? needed : c->left > 0);
+}
+
+/* A tail with the options of each of `count` structs, which lie `stride` bytes apart. */
+static void options_tail(struct cursor *c, const struct option_set *set, void *first, size_t stride,
+                         uint32_t count) {
+    bool needed = false;
+    for (uint32_t i = 0; c->out && !needed && i < count; i++)
+        needed = !options_are_default(set, (char *)first + i * stride);
+    if (has_tail(c, needed))
+        for (uint32_t i = 0; i < count; i++)
+            options_fields(c, set, (char *)first + i * stride);
 }
 
 /* ---- Requests ---- */
@@ -75,7 +93,7 @@ static void gradient_fields(struct cursor *c, void *item) {
 
 static void table_settings_fields(struct cursor *c, void *item) {
     struct table_request *table = item;
-    embc_hyperparameters *settings = &table->hyperparameters;
+    struct hyperparameters *settings = &table->hyperparameters;
     cursor_u32(c, &table->table);
     cursor_f64(c, &settings->lr);
     cursor_f64(c, &settings->lr_decay);
@@ -96,6 +114,9 @@ static void step_fields(struct cursor *c, struct step_request *step) {
                  gradient_fields);
     cursor_array(c, &step->table_count, &step->tables, sizeof *step->tables, 81,
                  table_settings_fields);
+    if (step->tables)
+        options_tail(c, &step_options, &step->tables->hyperparameters, sizeof *step->tables,
+                     step->table_count);
 }
 
 static void rows_fields(struct cursor *c, struct rows_request *rows) {
@@ -106,8 +127,10 @@ static void rows_fields(struct cursor *c, struct rows_request *rows) {
     extent_fields(c, &rows->keys);
     extent_fields(c, &rows->stamps);
     extent_fields(c, &rows->weight);
-    for (int state = 0; state < EMBC_MAX_STATES; state++)
+    for (int state = 0; state < STEP_STATE; state++)
         extent_fields(c, &rows->states[state]);
+    if (has_tail(c, rows->states[STEP_STATE].buffer))
+        extent_fields(c, &rows->states[STEP_STATE]);
 }
 
 static void request_fields(struct cursor *c, struct request *r) {
@@ -134,6 +157,7 @@ static void request_fields(struct cursor *c, struct request *r) {
     case MESSAGE_DECLARE_TABLE:
         cursor_text(c, "the table's name", r->declare.name, sizeof r->declare.name);
         spec_fields(c, &r->declare.spec);
+        options_tail(c, &table_options, &r->declare.spec, 0, 1);
         return;
     case MESSAGE_DESCRIBE:
     case MESSAGE_DROP_TABLE:
@@ -183,7 +207,7 @@ static void request_fields(struct cursor *c, struct request *r) {
 /* ---- Replies ---- */
 
 static void table_info_fields(struct cursor *c, void *item) {
-    embc_table_info *table = item;
+    struct table_info *table = item;
     cursor_u32(c, &table->id);
     cursor_text(c, "a table's name", table->name, sizeof table->name);
     spec_fields(c, &table->spec);
@@ -280,6 +304,9 @@ static void answer_fields(struct cursor *c, struct reply *r) {
         cursor_u64(c, &r->tables.step_count);
         cursor_array(c, &r->tables.count, &r->tables.items, sizeof *r->tables.items, 74,
                      table_info_fields);
+        if (r->tables.items)
+            options_tail(c, &table_options, &r->tables.items->spec, sizeof *r->tables.items,
+                         r->tables.count);
         return;
     case MESSAGE_LOOKUP:
     case MESSAGE_STEP:

@@ -3,11 +3,11 @@
 #ifndef EMBC_MESSAGES_H
 #define EMBC_MESSAGES_H
 
-#include "protocol/base/types.h"
+#include "protocol/base/table_spec.h"
 
 #include <stddef.h>
 
-enum { PROTOCOL_VERSION = 1 };
+enum { PROTOCOL_VERSION = 2 };
 
 /* Each comment names the member of struct request that the message uses and, after "->", the member
  * of struct reply that answers it. */
@@ -76,7 +76,7 @@ struct gradient_request {
 
 struct table_request {
     uint32_t table;
-    embc_hyperparameters hyperparameters;
+    struct hyperparameters hyperparameters;
 };
 
 struct lookup_request {
@@ -104,7 +104,7 @@ struct rows_request {
     struct extent keys;   /* u64 [count] */
     struct extent stamps; /* u64 [count]; read as ABSENT_STAMP for a row that does not exist */
     struct extent weight; /* f32 [count, dim] */
-    struct extent states[EMBC_MAX_STATES]; /* f32 [count, state_width] */
+    struct extent states[MAX_STATES]; /* f32 [count, state_width] */
 };
 
 #define ABSENT_STAMP UINT64_MAX
@@ -125,7 +125,7 @@ struct request {
         } create_buffer;
         struct {
             char name[EMBC_MAX_TABLE_NAME + 1];
-            embc_table_spec spec;
+            struct table_spec spec;
         } declare;
         struct {
             uint32_t id;
@@ -165,7 +165,7 @@ struct reply {
             uint64_t scan;
             uint64_t step_count; /* the model's */
             uint32_t count;
-            embc_table_info *items;
+            struct table_info *items;
         } tables;
         struct {
             uint32_t count; /* rows given, in key order; may be 0 before the end */

@@ -4,6 +4,7 @@
 #include "protocol/base/optimizer.h"
 #include "protocol/base/util.h"
 #include "protocol/limits.h"
+#include "protocol/options.h"
 
 #include <float.h>
 #include <inttypes.h>
@@ -78,7 +79,7 @@ static embc_status check_range(const char *name, double value, double least, dou
                 value);
 }
 
-static embc_status check_spec(const embc_table_spec *spec, embc_error *error) {
+static embc_status check_spec(const struct table_spec *spec, embc_error *error) {
     if (spec->dim < 1 || spec->dim > EMBC_MAX_DIM)
         return FAIL(error, EMBC_INVALID, "dim must be from 1 to %d, not %u", EMBC_MAX_DIM,
                     spec->dim);
@@ -90,12 +91,15 @@ static embc_status check_spec(const embc_table_spec *spec, embc_error *error) {
         return FAIL(error, EMBC_INVALID, "state_dtype must be fp32 or bf16");
     if (spec->init >= COUNT_OF(init_names))
         return FAIL(error, EMBC_INVALID, "init must be uniform, normal or zeros");
+    if (spec->per_row_step && !optimizer_traits[spec->optimizer].has_betas)
+        return FAIL(error, EMBC_INVALID, "per_row_step is for the Adams, not for %s",
+                    optimizer_traits[spec->optimizer].name);
     TRY(check_range("init_scale", spec->init_scale, 0, MAX_INITIAL_VALUE, error));
     return check_range("initial_accumulator", spec->initial_accumulator, 0, MAX_INITIAL_VALUE,
                        error);
 }
 
-embc_status validate_table(const char *name, const embc_table_spec *spec, embc_error *error) {
+embc_status validate_table(const char *name, const struct table_spec *spec, embc_error *error) {
     TRY(check_table_name(name, error));
     embc_error cause;
     if (check_spec(spec, &cause))
@@ -114,7 +118,7 @@ static void real_text(char text[FIELD_TEXT_BYTES], double value) {
     }
 }
 
-static void spec_texts(const embc_table_spec *spec, char texts[SPEC_FIELDS][FIELD_TEXT_BYTES]) {
+static void spec_texts(const struct table_spec *spec, char texts[SPEC_FIELDS][FIELD_TEXT_BYTES]) {
     snprintf(texts[0], FIELD_TEXT_BYTES, "%u", spec->dim);
     snprintf(texts[1], FIELD_TEXT_BYTES, "%s", optimizer_traits[spec->optimizer].name);
     snprintf(texts[2], FIELD_TEXT_BYTES, "%s", dtype_names[spec->dtype]);
@@ -126,8 +130,8 @@ static void spec_texts(const embc_table_spec *spec, char texts[SPEC_FIELDS][FIEL
     snprintf(texts[8], FIELD_TEXT_BYTES, "%" PRIu64, spec->ttl_steps);
 }
 
-embc_status validate_same_table(const char *name, const embc_table_spec *has,
-                                const embc_table_spec *asked, embc_error *error) {
+embc_status validate_same_table(const char *name, const struct table_spec *has,
+                                const struct table_spec *asked, embc_error *error) {
     static const char *const fields[SPEC_FIELDS] = {
         "dim",  "optimizer",           "dtype",    "state_dtype", "init", "init_scale",
         "seed", "initial_accumulator", "ttl_steps"};
@@ -141,6 +145,14 @@ embc_status validate_same_table(const char *name, const embc_table_spec *has,
         if (strcmp(has_texts[i], asked_texts[i]) != 0)
             return FAIL(error, EMBC_CONFLICT, "table \"%s\" has %s %s, but %s was asked for", name,
                         fields[i], has_texts[i], asked_texts[i]);
+    embc_option has_options[MOST_OPTIONS], asked_options[MOST_OPTIONS];
+    size_t count = options_list_all(&table_options, has, has_options);
+    options_list_all(&table_options, asked, asked_options);
+    for (size_t i = 0; i < count; i++)
+        if (has_options[i].count != asked_options[i].count)
+            return FAIL(error, EMBC_CONFLICT,
+                        "table \"%s\" has %s %" PRIu64 ", but %" PRIu64 " was asked for", name,
+                        has_options[i].name, has_options[i].count, asked_options[i].count);
     return EMBC_OK;
 }
 
@@ -153,7 +165,7 @@ static embc_status check_beta(const char *name, double beta, embc_error *error) 
                 beta);
 }
 
-embc_status validate_hyperparameters(const embc_hyperparameters *h, embc_error *error) {
+embc_status validate_hyperparameters(const struct hyperparameters *h, embc_error *error) {
     TRY(check_range("lr", h->lr, 0, FLT_MAX, error));
     TRY(check_range("lr_decay", h->lr_decay, 0, FLT_MAX, error));
     TRY(check_beta("beta1", h->beta1, error));
@@ -164,6 +176,9 @@ embc_status validate_hyperparameters(const embc_hyperparameters *h, embc_error *
     TRY(check_range("grad_scale", h->grad_scale, -FLT_MAX, FLT_MAX, error));
     TRY(check_range("max_gradient", h->max_gradient, 0, FLT_MAX, error));
     TRY(check_range("max_norm", h->max_norm, 0, FLT_MAX, error));
+    TRY(check_range("l1", h->l1, 0, FLT_MAX, error));
+    TRY(check_range("l2", h->l2, 0, FLT_MAX, error));
+    TRY(check_range("ftrl_beta", h->ftrl_beta, 0, FLT_MAX, error));
     if (h->decay_mode != EMBC_DECOUPLED && h->decay_mode != EMBC_L2)
         return FAIL(error, EMBC_INVALID, "decay_mode must be decoupled or l2");
     return EMBC_OK;
@@ -226,8 +241,7 @@ embc_status validate_values(const char *name, const float *values, uint64_t firs
         bool finite = isfinite(value);
         return FAIL(error, finite ? EMBC_INVALID : EMBC_NOT_FINITE,
                     "%s[%" PRIu64 ", %" PRIu64 "] is %g, but %s", name, first_row + i / width,
-                    i % width, value,
-                    finite ? "it holds squares and cannot be negative" : "values must be finite");
+                    i % width, value, finite ? "it cannot be negative" : "values must be finite");
     }
     return EMBC_OK;
 }
@@ -348,7 +362,7 @@ static embc_status check_rows(const struct rows_request *rows, enum message_type
     TRY(check_extent("keys", rows->keys, 8, rows->count && type != MESSAGE_SCAN, error));
     TRY(check_extent("stamps", rows->stamps, 8, false, error));
     TRY(check_extent("weight", rows->weight, 4, rows->count && type == MESSAGE_WRITE, error));
-    for (int state = 0; state < EMBC_MAX_STATES; state++)
+    for (int state = 0; state < MAX_STATES; state++)
         TRY(check_extent("state", rows->states[state], 4, false, error));
     return EMBC_OK;
 }

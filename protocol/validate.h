@@ -12,13 +12,13 @@ embc_status validate_request(const struct request *request, embc_error *error);
 
 /* `what` is "model" or "snapshot". */
 embc_status validate_name(const char *what, const char *name, embc_error *error);
-embc_status validate_table(const char *name, const embc_table_spec *spec, embc_error *error);
+embc_status validate_table(const char *name, const struct table_spec *spec, embc_error *error);
 
-embc_status validate_hyperparameters(const embc_hyperparameters *, embc_error *error);
+embc_status validate_hyperparameters(const struct hyperparameters *, embc_error *error);
 
 /* Refuses a declaration that differs from the table's, naming the first difference. */
-embc_status validate_same_table(const char *name, const embc_table_spec *has,
-                                const embc_table_spec *asked, embc_error *error);
+embc_status validate_same_table(const char *name, const struct table_spec *has,
+                                const struct table_spec *asked, embc_error *error);
 
 /* Checks bag_count + 1 offsets, and copies them to `copy` unless that is NULL. Each is read once,
  * so the copy is sound even while the source changes. */

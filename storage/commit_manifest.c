@@ -50,7 +50,7 @@ static char *append(char *at, const void *data, size_t size) {
 }
 
 static struct manifest_header header_of(const struct commit_manifest *manifest) {
-    struct manifest_header header = {.format = STORAGE_FORMAT,
+    struct manifest_header header = {.format = max_u64(manifest->catalog.format, 1),
                                      .step_count = manifest->catalog.step_count,
                                      .unix_ns = manifest->unix_ns,
                                      .manifest_number = manifest->files.manifest_number,
@@ -118,7 +118,7 @@ static bool decode_parts(const struct manifest_header *header, const char *at,
         (struct bytes){take(&at, header->manifest_bytes), header->manifest_bytes};
     manifest->files.manifest_number = header->manifest_number;
     manifest->catalog = (struct catalog){take(&at, header->catalog_bytes), header->catalog_bytes,
-                                         header->step_count};
+                                         header->step_count, (uint32_t)header->format};
     manifest->unix_ns = header->unix_ns;
     return manifest->watermarks.items && manifest->files.manifest.data && manifest->catalog.bytes;
 }
@@ -131,9 +131,9 @@ embc_status commit_manifest_decode(struct bytes bytes, const char *path,
     if (bytes.size < sizeof header || memcmp(bytes.data, magic, sizeof magic) != 0)
         return FAIL(error, EMBC_CORRUPT, "%s is damaged: it is not a commit", path);
     memcpy(&header, bytes.data, sizeof header);
-    if (header.format != STORAGE_FORMAT)
-        return FAIL(error, EMBC_VERSION, "%s has format %" PRIu64 ", and this build reads %d", path,
-                    header.format, STORAGE_FORMAT);
+    if (header.format < 1 || header.format > STORAGE_FORMAT)
+        return FAIL(error, EMBC_VERSION, "%s has format %" PRIu64 ", and this build reads 1 to %d",
+                    path, header.format, STORAGE_FORMAT);
     uint64_t largest = max_u64(max_u64(header.file_count, header.watermark_count),
                                max_u64(header.manifest_bytes, header.catalog_bytes));
     if (largest > bytes.size || file_bytes(&header) != bytes.size)

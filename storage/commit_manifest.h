@@ -7,8 +7,6 @@
 #include "storage/rocksdb/watermarks.h"
 #include "storage/storage.h"
 
-enum { STORAGE_FORMAT = 1 };
-
 /* All zeros is the manifest of a model with no rows. */
 struct commit_manifest {
     struct live_files files;

@@ -35,7 +35,7 @@ static embc_status make_path(const char *path, embc_error *error) {
     return EMBC_OK;
 }
 
-static embc_status check_format(const char *path, embc_error *error) {
+static embc_status check_format(const char *path, uint32_t *found, embc_error *error) {
     struct bytes file;
     TRY(disk_read(path, &file, error));
     char *text = file.data, *rest = text;
@@ -50,17 +50,29 @@ static embc_status check_format(const char *path, embc_error *error) {
         return FAIL(error, EMBC_VERSION,
                     "%s says that the store has format %lu, which is newer than this build's %d",
                     path, format, STORAGE_FORMAT);
+    *found = (uint32_t)format;
     return EMBC_OK;
 }
 
-static embc_status write_format(const char *root, const char *path, embc_error *error) {
+static embc_status write_format(struct directory *directory, uint32_t format, embc_error *error) {
     char text[64];
-    int size = snprintf(text, sizeof text, FORMAT_PREFIX "%d\n", STORAGE_FORMAT);
-    struct path draft = path_of("%s.draft", path);
+    int size = snprintf(text, sizeof text, FORMAT_PREFIX "%u\n", format);
+    struct path path = path_of("%s/format", directory->path),
+                draft = path_of("%s.draft", path.text);
     TRY(disk_write(draft.text, (struct bytes){text, (size_t)size}, error));
     TRY(disk_sync(draft.text, "sync-format", error));
-    TRY(disk_rename(draft.text, path, error));
-    return disk_sync(root, "sync-store", error);
+    TRY(disk_rename(draft.text, path.text, error));
+    TRY(disk_sync(directory->path, "sync-store", error));
+    directory->format = format;
+    return EMBC_OK;
+}
+
+embc_status directory_upgrade(struct directory *directory, uint32_t format, embc_error *error) {
+    pthread_mutex_lock(&directory->format_lock);
+    embc_status status =
+        format > directory->format ? write_format(directory, format, error) : EMBC_OK;
+    pthread_mutex_unlock(&directory->format_lock);
+    return status;
 }
 
 /* A name that starts with a dot is a model that was being made or dropped. */
@@ -109,6 +121,8 @@ static embc_status lock_file(struct directory *directory, embc_error *error) {
 
 embc_status directory_open(struct directory *directory, const char *path, embc_error *error) {
     directory->lock = directory->file_lock = -1;
+    directory->format = 0;
+    directory->format_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     size_t length = strlen(path);
     while (length > 1 && path[length - 1] == '/')
         length--;
@@ -122,10 +136,9 @@ embc_status directory_open(struct directory *directory, const char *path, embc_e
 
     struct path format = path_of("%s/format", path), models = path_of("%s/models", path);
     if (disk_exists(format.text) || disk_exists(models.text))
-        TRY(check_format(format.text, error));
+        TRY(check_format(format.text, &directory->format, error));
     TRY(lock_file(directory, error));
-    if (!disk_exists(format.text))
-        TRY(write_format(path, format.text, error));
+    TRY(directory_upgrade(directory, 1, error));
     fault_point("start.formatted");
     TRY(disk_make_directory(models.text, error));
     TRY(disk_sync(path, "sync-store", error));

@@ -6,13 +6,19 @@
 #include "storage/io/disk.h"
 #include "storage/storage.h"
 
+#include <pthread.h>
+
 struct directory {
     int lock, file_lock; /* descriptors, or -1 */
+    uint32_t format;
+    pthread_mutex_t format_lock;
     char path[PATH_MAX];
 };
 
 embc_status directory_open(struct directory *, const char *path, embc_error *);
 void directory_close(struct directory *);
+/* Durably raises the format that the directory says it has, unless that is as high already. */
+embc_status directory_upgrade(struct directory *, uint32_t format, embc_error *);
 
 struct path directory_of_model(const struct directory *, const char *name);
 /* Makes the model if that is asked for, fills `owner_uid`, and checks who may open it. */

@@ -21,6 +21,9 @@ struct store_view; /* the rows of one checkpoint, read-only */
 
 struct catalog;
 
+/* The newest. A store has format 1 until a catalog that needs more is committed. */
+enum { STORAGE_FORMAT = 2 };
+
 #define LIVE_BYTES_UNKNOWN UINT64_MAX
 
 struct storage_options {
@@ -39,6 +42,7 @@ struct catalog {
     void *bytes;
     size_t size;
     uint64_t step_count; /* for listing snapshots */
+    uint32_t format;     /* that the store must have to hold it and its rows; 0 stands for 1 */
 };
 
 /* Slow. Refuses a directory that another daemon has, or that has a newer format. */

@@ -75,8 +75,10 @@ embc_status store_commit(struct store *store, const struct catalog *catalog, con
     TRY(store_finish_checkpoint(store, &manifest, error));
     fault_point("commit.written");
     manifest.catalog = *catalog;
-    embc_status status =
-        commits_add(store->commits, &manifest, snapshot, replace, store_progress(store), error);
+    embc_status status = directory_upgrade(&store->storage->directory, catalog->format, error);
+    if (status == EMBC_OK)
+        status =
+            commits_add(store->commits, &manifest, snapshot, replace, store_progress(store), error);
     pthread_mutex_lock(&store->storage->lock);
     store->space.manifest_bytes = commit_manifest_bytes(&manifest);
     pthread_mutex_unlock(&store->storage->lock);

@@ -1,13 +1,15 @@
 /* get. */
 #include "client/embctl/commands.h"
+#include "client/lib/client.h"
 #include "client/lib/rows.h"
 
 #include <float.h>
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 struct fetched_rows {
-    const embc_table_spec *spec;
+    const struct table_spec *spec;
     size_t count;
     enum column end;
     void *arrays[COLUMN_COUNT];
@@ -62,7 +64,7 @@ static embc_status read_rows(struct run *run, struct fetched_rows *reading, embc
     embc_table *table;
     TRY(run_connect(run, REACH_MODEL, error));
     TRY(embc_open_table(run->client, operands[0], &table, error));
-    reading->spec = embc_table_get_spec(table);
+    reading->spec = &table->spec;
     enum column most = run->arguments.given[OPTION_STATE] ? COLUMN_COUNT : COLUMN_STATES;
     enum column column = COLUMN_STAMPS;
     do {
@@ -70,10 +72,10 @@ static embc_status read_rows(struct run *run, struct fetched_rows *reading, embc
             return FAIL_NO_MEMORY(error, "rows");
     } while (++column < most && column_name(reading->spec, column));
     reading->end = column;
-    embc_row_buffers buffers = {arrays[COLUMN_WEIGHT],
-                                {arrays[COLUMN_STATES], arrays[COLUMN_STATES + 1]},
-                                arrays[COLUMN_STAMPS]};
-    return embc_read(table, keys, reading->count, &buffers, error);
+    struct columns columns;
+    memcpy(columns.arrays, arrays, sizeof columns.arrays);
+    struct row_set rows = rows_of(&columns, reading->count);
+    return rows_move(table, MESSAGE_READ, &rows, error);
 }
 
 embc_status command_get(struct run *run, embc_error *error) {

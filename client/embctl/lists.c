@@ -1,5 +1,7 @@
 /* models, tables and snapshots. */
 #include "client/embctl/commands.h"
+#include "client/lib/client.h"
+#include "protocol/base/util.h"
 
 #include <stdlib.h>
 #include <time.h>
@@ -26,8 +28,8 @@ embc_status command_models(struct run *run, embc_error *error) {
     return EMBC_OK;
 }
 
-static json_t *describe_table(const embc_table_info *table) {
-    const embc_table_spec *spec = &table->spec;
+static json_t *describe_table(const struct table_info *table) {
+    const struct table_spec *spec = &table->spec;
     json_t *object = json_pack("{ss}", "name", table->name);
     json_object_set_new(object, "rows", json_integer(integer(table->rows)));
     json_object_set_new(object, "step", json_integer(integer(table->step)));
@@ -41,6 +43,11 @@ static json_t *describe_table(const embc_table_info *table) {
     json_object_set_new(object, "initial_accumulator", json_real(spec->initial_accumulator));
     json_object_set_new(object, "ttl_steps",
                         spec->ttl_steps ? json_integer(integer(spec->ttl_steps)) : json_null());
+    json_object_set_new(object, "admit_after",
+                        json_integer(integer(max_u64(spec->admit_after, 1))));
+    json_object_set_new(object, "max_rows",
+                        spec->max_rows ? json_integer(integer(spec->max_rows)) : json_null());
+    json_object_set_new(object, "per_row_step", json_boolean(spec->per_row_step));
     return object;
 }
 
@@ -54,10 +61,10 @@ embc_status command_tables(struct run *run, embc_error *error) {
                                           {"state_dtype", "STATE", AS_TEXT},
                                           {"ttl_steps", "TTL", AS_COUNT},
                                           {0}};
-    embc_table_info *tables;
+    struct table_info *tables;
     size_t count;
     TRY(run_connect(run, REACH_MODEL, error));
-    TRY(embc_tables(run->client, &tables, &count, error));
+    TRY(tables_describe(run->client, NULL, &tables, &count, error));
     json_t *list = json_array();
     for (size_t i = 0; i < count; i++)
         json_array_append_new(list, describe_table(&tables[i]));

@@ -19,7 +19,7 @@ struct export {
     const char *folder;
     const embc_export_options *options;
     embc_scan *scan;
-    embc_rows rows; /* from the scan; none at a table's end */
+    struct row_set rows; /* from the scan; none at a table's end */
     size_t rows_taken;
     struct manifest manifest; /* of the shards that are finished */
     struct watch watch;
@@ -73,7 +73,7 @@ static void name_shard(struct manifest_entry *entry, size_t number) {
 
 static embc_status next_rows(struct export *export, embc_error *error) {
     export->rows_taken = 0;
-    return embc_scan_next(export->scan, &export->rows, error);
+    return scan_next(export->scan, &export->rows, error);
 }
 
 static embc_status fill_shard(struct export *export, struct writer *writer, const char *path,
@@ -114,7 +114,7 @@ static embc_status write_shard(struct export *export, const char *table, const s
 }
 
 /* Even a table without rows gets a shard, which declares it. */
-static embc_status export_table(struct export *export, const embc_table_info *table,
+static embc_status export_table(struct export *export, const struct table_info *table,
                                 embc_error *error) {
     const embc_export_options *options = export->options;
     struct shard shard = {.table = *table,
@@ -145,7 +145,7 @@ static bool is_chosen(const embc_export_options *options, const char *name) {
     return !options->tables;
 }
 
-static embc_status check_choice(const embc_export_options *options, const embc_table_info *tables,
+static embc_status check_choice(const embc_export_options *options, const struct table_info *tables,
                                 size_t count, embc_error *error) {
     for (size_t i = 0; options->tables && i < options->table_count; i++) {
         size_t j = 0;
@@ -165,7 +165,7 @@ static embc_status run(struct export *export, embc_error *error) {
     TRY(check_empty(export->folder, error));
     TRY(embc_scan_open(export->watch.client, options->snapshot, &export->scan, error));
     size_t count;
-    const embc_table_info *tables = embc_scan_tables(export->scan, &count);
+    const struct table_info *tables = scan_tables(export->scan, &count);
     TRY(check_choice(options, tables, count, error));
     manifest->step_count = embc_scan_step_count(export->scan);
     for (size_t i = 0; i < count; i++)

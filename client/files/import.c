@@ -5,6 +5,7 @@
 #include "client/files/progress.h"
 #include "client/files/source.h"
 #include "client/lib/client.h"
+#include "client/lib/public_structs.h"
 #include "protocol/base/util.h"
 #include "protocol/limits.h"
 #include "protocol/validate.h"
@@ -23,7 +24,7 @@ struct import {
     embc_client *client; /* NULL: the files alone are checked */
     bool is_folder;
     struct manifest manifest;
-    embc_table_info *tables; /* the model's, and those that the import will declare */
+    struct table_info *tables; /* the model's, and those that the import will declare */
     size_t table_count;
     char last_table[EMBC_MAX_TABLE_NAME + 1];
     void *chunk;
@@ -39,7 +40,7 @@ struct delivery {
     struct row_source source;
     const char *path;
     const char *name;
-    embc_table_spec spec;
+    struct table_spec spec;
     bool exact; /* state, stamps and step counts come along */
     embc_table *table;
 };
@@ -48,7 +49,7 @@ static bool is_writing(const struct import *import) {
     return import->watch.progress.phase == EMBC_IMPORTING;
 }
 
-static const embc_table_info *find_table(const struct import *import, const char *name) {
+static const struct table_info *find_table(const struct import *import, const char *name) {
     for (size_t i = import->table_count; i-- > 0;)
         if (strcmp(import->tables[i].name, name) == 0)
             return &import->tables[i];
@@ -60,12 +61,13 @@ static embc_status plan_table(struct import *import, const struct delivery *deli
     TRY(validate_table(delivery->name, &delivery->spec, error));
     if (import->table_count == MAX_TABLES)
         return FAIL(error, EMBC_LIMIT, "a model has %d tables at most", MAX_TABLES);
-    embc_table_info *tables = reallocarray(import->tables, import->table_count + 1, sizeof *tables);
+    struct table_info *tables =
+        reallocarray(import->tables, import->table_count + 1, sizeof *tables);
     if (!tables)
         return FAIL_NO_MEMORY(error, "a table");
     import->tables = tables;
-    embc_table_info *table = &tables[import->table_count++];
-    *table = (embc_table_info){.spec = delivery->spec};
+    struct table_info *table = &tables[import->table_count++];
+    *table = (struct table_info){.spec = delivery->spec};
     snprintf(table->name, sizeof table->name, "%s", delivery->name);
     return EMBC_OK;
 }
@@ -73,8 +75,8 @@ static embc_status plan_table(struct import *import, const struct delivery *deli
 /* Weights alone fit any table of their dim; state fits only a table declared as its own was. */
 static embc_status choose_spec(struct import *import, struct delivery *delivery,
                                embc_error *error) {
-    const embc_table_spec *own = &delivery->source.shard.table.spec;
-    const embc_table_info *known = find_table(import, delivery->name);
+    const struct table_spec *own = &delivery->source.shard.table.spec;
+    const struct table_info *known = find_table(import, delivery->name);
     if (known) {
         delivery->spec = known->spec;
         if (delivery->exact)
@@ -89,7 +91,7 @@ static embc_status choose_spec(struct import *import, struct delivery *delivery,
         return FAIL(error, EMBC_NOT_FOUND,
                     "the model has no table \"%s\": declare it first, or give its optimizer",
                     delivery->name);
-    delivery->spec = given ? *import->options->spec : *own;
+    delivery->spec = given ? table_spec_of(import->options->spec) : *own;
     delivery->spec.dim = own->dim;
     return plan_table(import, delivery, error);
 }
@@ -129,8 +131,8 @@ static embc_status address(struct import *import, struct delivery *delivery,
 }
 
 /* Moves the rows that the caller keeps to the front of the chunk's arrays. */
-static embc_status sift(struct import *import, const struct delivery *delivery, embc_rows *rows,
-                        embc_error *error) {
+static embc_status sift(struct import *import, const struct delivery *delivery,
+                        struct row_set *rows, embc_error *error) {
     memset(import->kept, true, rows->count);
     embc_choice choice = {delivery->name, rows->keys, import->kept, rows->count};
     if (import->options->choose(&choice, import->options->context))
@@ -149,20 +151,20 @@ static embc_status sift(struct import *import, const struct delivery *delivery, 
 }
 
 static embc_status write_rows(struct import *import, const struct delivery *delivery,
-                              embc_rows *rows, embc_error *error) {
+                              struct row_set *rows, embc_error *error) {
     if (delivery->source.is_shard && !delivery->exact)
-        *rows = (embc_rows){.count = rows->count, .keys = rows->keys, .weight = rows->weight};
+        *rows = (struct row_set){.count = rows->count, .keys = rows->keys, .weight = rows->weight};
     if (import->options->choose)
         TRY(sift(import, delivery, rows, error));
-    return rows->count ? embc_write(delivery->table, rows, error) : EMBC_OK;
+    return rows->count ? rows_move(delivery->table, MESSAGE_WRITE, rows, error) : EMBC_OK;
 }
 
 static embc_status deliver(struct import *import, struct delivery *delivery, embc_error *error) {
     struct row_source *source = &delivery->source;
-    const embc_table_info *from = &source->shard.table;
+    const struct table_info *from = &source->shard.table;
     if (is_writing(import)) {
-        TRY(embc_declare_table(import->client, delivery->name, &delivery->spec, &delivery->table,
-                               error));
+        TRY(table_declare(import->client, delivery->name, &delivery->spec, &delivery->table,
+                          error));
         if (delivery->exact) /* first, as no stamp may be above it */
             TRY(embc_advance(import->client, delivery->table, from->step, error));
     }
@@ -171,7 +173,7 @@ static embc_status deliver(struct import *import, struct delivery *delivery, emb
         import->watch.progress.total_rows = from->rows;
     size_t most = import->chunk_bytes / source_row_bytes(source);
     for (uint64_t first = 0; first < from->rows; first += most) {
-        embc_rows rows;
+        struct row_set rows;
         size_t count = min_u64(most, from->rows - first);
         TRY(file_blame(delivery->path,
                        source_read(source, first, count, import->chunk, &rows, error), error));
@@ -237,7 +239,7 @@ static embc_status pass(struct import *import, embc_phase phase, embc_error *err
 
 static embc_status allocate_chunk(struct import *import, embc_error *error) {
     /* One row at least, of the widest kind. */
-    size_t least = 2 * sizeof(uint64_t) + (1 + EMBC_MAX_STATES) * EMBC_MAX_DIM * sizeof(float);
+    size_t least = 2 * sizeof(uint64_t) + (1 + MAX_STATES) * EMBC_MAX_DIM * sizeof(float);
     import->chunk_bytes =
         import->client ? max_u64(least, buffers_chunk_rows(import->client, 1)) : CHUNK_BYTES;
     if (import->client)
@@ -259,7 +261,7 @@ static embc_status run(struct import *import, embc_error *error) {
     else if (strcmp(basename(import->path), MANIFEST_NAME) == 0)
         return FAIL(error, EMBC_INVALID, "%s: name its folder instead", import->path);
     if (import->client)
-        TRY(embc_tables(import->client, &import->tables, &import->table_count, error));
+        TRY(tables_describe(import->client, NULL, &import->tables, &import->table_count, error));
     TRY(allocate_chunk(import, error));
     TRY(pass(import, EMBC_CHECKING, error));
     if (!import->client)

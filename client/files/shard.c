@@ -2,6 +2,7 @@
 
 #include "client/files/json.h"
 #include "protocol/base/util.h"
+#include "protocol/options.h"
 #include "protocol/validate.h"
 
 #include <errno.h>
@@ -42,13 +43,18 @@ static void print_real(FILE *out, const char *key, double value) {
 }
 
 static void print_metadata(FILE *out, const struct shard *shard) {
-    const embc_table_spec *spec = &shard->table.spec;
-    fprintf(out, "\"__metadata__\":{\"" FORMAT_KEY "\":\"%d\",\"table\":", EXPORT_FORMAT);
+    const struct table_spec *spec = &shard->table.spec;
+    embc_option options[MOST_OPTIONS];
+    size_t option_count = options_list(&table_options, spec, options);
+    fprintf(out, "\"__metadata__\":{\"" FORMAT_KEY "\":\"%d\",\"table\":",
+            option_count || spec->optimizer > EMBC_SPARSE_ADAM ? 2 : 1);
     print_json_string(out, shard->table.name);
     fprintf(out, ",\"dim\":\"%u\",\"optimizer\":\"%s\",\"dtype\":\"%s\",\"state_dtype\":\"%s\"",
             spec->dim, embc_optimizer_name(spec->optimizer), embc_dtype_name(spec->dtype),
             embc_dtype_name(spec->state_dtype));
     fprintf(out, ",\"init\":\"%s\"", embc_init_name(spec->init));
+    for (size_t i = 0; i < option_count; i++)
+        fprintf(out, ",\"%s\":\"%" PRIu64 "\"", options[i].name, options[i].count);
     print_real(out, "init_scale", spec->init_scale);
     print_real(out, "initial_accumulator", spec->initial_accumulator);
     fprintf(out, ",\"seed\":\"%" PRIu64 "\",\"ttl_steps\":\"%" PRIu64 "\",\"step\":\"%" PRIu64 "\"",
@@ -60,7 +66,7 @@ static void print_metadata(FILE *out, const struct shard *shard) {
 }
 
 static void print_tensor(FILE *out, const struct shard *shard, enum column column) {
-    const embc_table_spec *spec = &shard->table.spec;
+    const struct table_spec *spec = &shard->table.spec;
     uint64_t rows = shard->table.rows;
     fprintf(out, ",\"%s\":{\"dtype\":\"%s\",\"shape\":[%" PRIu64, column_name(spec, column),
             column < COLUMN_WEIGHT ? "I64" : "F32", rows);
@@ -139,13 +145,25 @@ static unsigned choice_field(struct fields *fields, const char *key,
     return 0;
 }
 
+/* Those at their defaults are left out. */
+static void option_fields(struct fields *fields, struct table_spec *spec) {
+    for (const struct option_rule *rule = table_options.rules; rule->name; rule++) {
+        if (!safetensors_metadata(fields->file, rule->name))
+            continue;
+        embc_option option = {rule->name, .count = count_field(fields, rule->name, 10, UINT64_MAX)};
+        if (options_apply(&table_options, &option, 1, spec, NULL))
+            fields->bad = rule->name;
+    }
+}
+
 embc_status shard_decode(const struct safetensors *file, struct shard *shard, embc_error *error) {
     struct fields fields = {.file = file};
-    if (count_field(&fields, FORMAT_KEY, 10, EXPORT_FORMAT) != EXPORT_FORMAT || fields.bad)
-        return FAIL(error, EMBC_VERSION, "it is of export format %s, and this release reads %d",
-                    text_field(&fields, FORMAT_KEY), EXPORT_FORMAT);
+    if (!count_field(&fields, FORMAT_KEY, 10, NEWEST_EXPORT_FORMAT) || fields.bad)
+        return FAIL(error, EMBC_VERSION,
+                    "it is of export format %s, and this release reads 1 to %d",
+                    text_field(&fields, FORMAT_KEY), NEWEST_EXPORT_FORMAT);
     *shard = (struct shard){0};
-    embc_table_spec *spec = &shard->table.spec;
+    struct table_spec *spec = &shard->table.spec;
     spec->dim = (uint32_t)count_field(&fields, "dim", 10, UINT32_MAX);
     spec->optimizer = choice_field(&fields, "optimizer", embc_optimizer_name);
     spec->dtype = choice_field(&fields, "dtype", embc_dtype_name);
@@ -155,6 +173,7 @@ embc_status shard_decode(const struct safetensors *file, struct shard *shard, em
     spec->initial_accumulator = real_field(&fields, "initial_accumulator");
     spec->seed = count_field(&fields, "seed", 10, UINT64_MAX);
     spec->ttl_steps = count_field(&fields, "ttl_steps", 10, UINT64_MAX);
+    option_fields(&fields, spec);
     shard->table.step = count_field(&fields, "step", 10, INT64_MAX);
     shard->step_count = count_field(&fields, "model_step_count", 10, INT64_MAX);
     shard->since_step = count_field(&fields, "since", 10, UINT64_MAX);
@@ -185,11 +204,12 @@ static uint64_t bits_of(double value) {
 }
 
 uint64_t digest_finish(const struct shard_digest *digest, const struct shard *shard) {
-    const embc_table_spec *spec = &shard->table.spec;
+    const struct table_spec *spec = &shard->table.spec;
     uint64_t columns[COLUMN_COUNT];
+    size_t column_count = COLUMN_STATES + STEP_STATE + spec->per_row_step;
     for (enum column column = 0; column < COLUMN_COUNT; column++)
         columns[column] = XXH3_64bits_digest(&digest->columns[column]);
-    const uint64_t words[] = {XXH3_64bits(columns, sizeof columns),
+    const uint64_t words[] = {XXH3_64bits(columns, column_count * sizeof *columns),
                               XXH3_64bits(shard->table.name, strlen(shard->table.name)),
                               spec->dim,
                               spec->optimizer,
@@ -204,5 +224,11 @@ uint64_t digest_finish(const struct shard_digest *digest, const struct shard *sh
                               shard->step_count,
                               shard->since_step,
                               shard->state};
-    return XXH3_64bits(words, sizeof words);
+    uint64_t checksum = XXH3_64bits(words, sizeof words);
+    embc_option options[MOST_OPTIONS];
+    for (size_t i = 0, count = options_list(&table_options, spec, options); i < count; i++) {
+        checksum = XXH3_64bits_withSeed(options[i].name, strlen(options[i].name), checksum);
+        checksum = XXH3_64bits_withSeed(&options[i].count, sizeof options[i].count, checksum);
+    }
+    return checksum;
 }

@@ -9,11 +9,12 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-enum { EXPORT_FORMAT = 1, SHARD_HEADER_BYTES = 4096 };
+/* A shard has format 1 unless the first release would misread it. */
+enum { EXPORT_FORMAT = 1, NEWEST_EXPORT_FORMAT = 2, SHARD_HEADER_BYTES = 4096 };
 
 struct shard {
-    embc_table_info table; /* its id means nothing, and its rows are this shard's */
-    uint64_t step_count;   /* the model's */
+    struct table_info table; /* its id means nothing, and its rows are this shard's */
+    uint64_t step_count;     /* the model's */
     uint64_t since_step;
     bool state;
     uint64_t checksum;

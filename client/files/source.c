@@ -6,7 +6,7 @@
 
 /* Takes the column's tensor, if the file has it in the right shape. */
 static embc_status find_column(struct row_source *source, enum column column, embc_error *error) {
-    const embc_table_info *table = &source->shard.table;
+    const struct table_info *table = &source->shard.table;
     const char *name = column_name(&table->spec, column);
     const struct tensor *tensor = safetensors_find(&source->file, name);
     if (!tensor && source->is_shard)
@@ -108,7 +108,7 @@ void source_close(struct row_source *source) {
     safetensors_close(&source->file);
 }
 
-embc_status source_find_state(struct row_source *source, const embc_table_spec *spec,
+embc_status source_find_state(struct row_source *source, const struct table_spec *spec,
                               embc_error *error) {
     source->shard.table.spec = *spec;
     if (strcmp(source->columns[COLUMN_WEIGHT]->name, "weight") != 0)
@@ -126,7 +126,7 @@ size_t source_row_bytes(const struct row_source *source) {
     return bytes;
 }
 
-static embc_status check_stamps(const struct row_source *source, const embc_rows *rows,
+static embc_status check_stamps(const struct row_source *source, const struct row_set *rows,
                                 uint64_t first, embc_error *error) {
     for (size_t i = 0; rows->stamps && i < rows->count; i++)
         if (rows->stamps[i] > source->shard.table.step)
@@ -136,8 +136,8 @@ static embc_status check_stamps(const struct row_source *source, const embc_rows
 }
 
 embc_status source_read(struct row_source *source, uint64_t first, size_t count, void *memory,
-                        embc_rows *rows, embc_error *error) {
-    const embc_table_spec *spec = &source->shard.table.spec;
+                        struct row_set *rows, embc_error *error) {
+    const struct table_spec *spec = &source->shard.table.spec;
     struct columns columns = {{memory}};
     char *place = memory;
     for (enum column column = 0; column < COLUMN_COUNT; column++) {

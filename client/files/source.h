@@ -20,14 +20,14 @@ embc_status source_open(int file, uint64_t bytes, const char *weight, struct row
 void source_close(struct row_source *);
 
 /* For a file that is no shard: finds the tensors that hold this spec's optimizer state, if any. */
-embc_status source_find_state(struct row_source *, const embc_table_spec *, embc_error *error);
+embc_status source_find_state(struct row_source *, const struct table_spec *, embc_error *error);
 
 /* The most bytes that source_read() needs for a row. */
 size_t source_row_bytes(const struct row_source *);
 
 /* Reads and checks the next rows, into `memory`. Read all rows once, in order. */
 embc_status source_read(struct row_source *, uint64_t first, size_t count, void *memory,
-                        embc_rows *rows, embc_error *error);
+                        struct row_set *rows, embc_error *error);
 
 /* Compares a shard's checksum with that of the rows read. Call it after the last row. */
 embc_status source_verify(const struct row_source *, embc_error *error);

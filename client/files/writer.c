@@ -19,8 +19,8 @@ embc_status writer_open(struct writer *writer, const char *path, const struct sh
     return writer->file < 0 ? file_failure("create", error) : EMBC_OK;
 }
 
-embc_status writer_append(struct writer *writer, const embc_rows *rows, size_t first, size_t count,
-                          embc_error *error) {
+embc_status writer_append(struct writer *writer, const struct row_set *rows, size_t first,
+                          size_t count, embc_error *error) {
     struct shard *shard = &writer->shard;
     struct columns columns = columns_of(rows);
     for (enum column column = 0; column < shard_columns(shard); column++) {

@@ -17,7 +17,7 @@ embc_status writer_open(struct writer *, const char *path, const struct shard *,
                         embc_error *error);
 
 /* Appends rows `first` to `first + count` of `rows`. They must fit within the capacity. */
-embc_status writer_append(struct writer *, const embc_rows *rows, size_t first, size_t count,
+embc_status writer_append(struct writer *, const struct row_set *rows, size_t first, size_t count,
                           embc_error *error);
 
 /* Sets the checksum, writes the header and makes the file durable. */

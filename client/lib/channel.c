@@ -420,6 +420,8 @@ embc_status call_wait(embc_client *client, struct call *call, embc_error *error)
     embc_status status = call->reply.status;
     if (!call->answered)
         status = cause_of_death(&client->channel, error);
+    else if (status == EMBC_PROTOCOL && client->version == 1)
+        status = FAIL(error, EMBC_VERSION, "the daemon is too old for this request: upgrade it");
     else if (status)
         error_set(error, status, "%s", call->reply.message);
     pthread_mutex_unlock(&client->mutex);

@@ -14,8 +14,9 @@
 struct embc_table {
     struct embc_table *next;
     embc_client *client;
-    uint32_t id; /* follows from the name and the spec, so it outlasts a restore */
-    embc_table_spec spec;
+    uint32_t id;            /* follows from the name and the spec, so it outlasts a restore */
+    struct table_spec spec; /* as it was when the handle was made */
+    embc_table_spec public_spec;
     char name[EMBC_MAX_TABLE_NAME + 1];
 };
 
@@ -24,6 +25,7 @@ struct embc_client {
     bool inherited;    /* came through fork(), where the mutex may stay locked: touch nothing */
     embc_options options;
     embc_daemon_info daemon;
+    uint32_t version; /* of the protocol */
     char socket_path[PATH_MAX];
     atomic_size_t references; /* 1 until closed, and 1 for each batch, scan and allocation */
     pthread_mutex_t mutex;
@@ -45,6 +47,12 @@ unsigned fork_count(void);
 /* The id that names `table` in a request on `client`. */
 embc_status table_id(const embc_client *client, const embc_table *table, uint32_t *id,
                      embc_error *error);
+
+/* As embc_declare_table() and embc_describe_details(), with the library's own structs. */
+embc_status table_declare(embc_client *client, const char *name, const struct table_spec *spec,
+                          embc_table **table, embc_error *error);
+embc_status tables_describe(embc_client *client, const embc_table *table,
+                            struct table_info **tables, size_t *count, embc_error *error);
 
 /* Fills the name field of a request; `what` is "model" or "snapshot". */
 embc_status name_copy(const char *what, const char *name, char copy[EMBC_MAX_NAME + 1],

@@ -106,7 +106,14 @@ static embc_status shake_hands(embc_client *client, const char *path, struct req
     TRY(channel_connect(client, client->socket_path, error));
     struct call call = {0};
     embc_status status = call_run(client, &call, hello, error);
+    if (status == EMBC_VERSION && call.answered) { /* the daemon may be of the first release */
+        call_end(client, &call);
+        call = (struct call){0};
+        hello->hello.version = 1;
+        status = call_run(client, &call, hello, error);
+    }
     if (!status) {
+        client->version = call.reply.hello.version;
         embc_daemon_info *daemon = &client->daemon;
         memcpy(daemon->release, call.reply.hello.release, sizeof daemon->release);
         memcpy(daemon->device, call.reply.hello.device, sizeof daemon->device);

@@ -1,5 +1,5 @@
 /* The names of the enumerations, what callers may ask about an optimizer, and the defaults. */
-#include "client/embcache.h"
+#include "client/lib/public_structs.h"
 #include "protocol/base/optimizer.h"
 #include "protocol/base/util.h"
 
@@ -50,7 +50,8 @@ const char *embc_state_name(embc_optimizer optimizer, uint32_t state) {
 }
 
 uint32_t embc_state_width(const embc_table_spec *spec, uint32_t state) {
-    return embc_optimizer_name(spec->optimizer) ? state_width(spec, state) : 0;
+    struct table_spec own = table_spec_of(spec);
+    return embc_optimizer_name(spec->optimizer) ? state_width(&own, state) : 0;
 }
 
 bool embc_state_is_rowwise(embc_optimizer optimizer, uint32_t state) {

@@ -4,61 +4,59 @@
 #include "client/lib/client.h"
 #include "protocol/base/optimizer.h"
 #include "protocol/base/util.h"
+#include "protocol/options.h"
 #include "protocol/validate.h"
 
 #include <string.h>
 
-struct columns columns_of(const embc_rows *rows) {
-    return (struct columns){
-        {rows->keys, rows->stamps, rows->weight, rows->states[0], rows->states[1]}};
+struct columns columns_of(const struct row_set *rows) {
+    return (struct columns){{rows->keys, rows->stamps, rows->weight, rows->states[0],
+                             rows->states[1], rows->states[2]}};
 }
 
-embc_rows rows_of(const struct columns *columns, size_t count) {
+struct row_set rows_of(const struct columns *columns, size_t count) {
     const void *const *arrays = columns->arrays;
-    return (embc_rows){.count = count,
-                       .keys = arrays[COLUMN_KEYS],
-                       .stamps = arrays[COLUMN_STAMPS],
-                       .weight = arrays[COLUMN_WEIGHT],
-                       .states = {arrays[COLUMN_STATES], arrays[COLUMN_STATES + 1]}};
+    return (struct row_set){
+        .count = count,
+        .keys = arrays[COLUMN_KEYS],
+        .stamps = arrays[COLUMN_STAMPS],
+        .weight = arrays[COLUMN_WEIGHT],
+        .states = {arrays[COLUMN_STATES], arrays[COLUMN_STATES + 1], arrays[COLUMN_STATES + 2]}};
 }
 
-size_t column_bytes(const embc_table_spec *spec, enum column column) {
+size_t column_bytes(const struct table_spec *spec, enum column column) {
     if (column < COLUMN_WEIGHT)
         return sizeof(uint64_t);
     return sizeof(float) *
-           (column == COLUMN_WEIGHT ? spec->dim : embc_state_width(spec, column - COLUMN_STATES));
+           (column == COLUMN_WEIGHT ? spec->dim : state_width(spec, column - COLUMN_STATES));
 }
 
-const char *column_name(const embc_table_spec *spec, enum column column) {
+const char *column_name(const struct table_spec *spec, enum column column) {
     static const char *const names[] = {"keys", "stamps", "weight"};
-    return column < COLUMN_STATES ? names[column]
-                                  : embc_state_name(spec->optimizer, column - COLUMN_STATES);
+    return column < COLUMN_STATES ? names[column] : state_of(spec, column - COLUMN_STATES).name;
 }
 
-static const struct optimizer_state *state_of(const embc_table_spec *spec, enum column column) {
-    return &optimizer_traits[spec->optimizer].states[column - COLUMN_STATES];
-}
-
-bool column_is_scalar(const embc_table_spec *spec, enum column column) {
+bool column_is_scalar(const struct table_spec *spec, enum column column) {
     if (column < COLUMN_STATES)
         return column != COLUMN_WEIGHT;
-    return state_of(spec, column)->rowwise;
+    return state_of(spec, column - COLUMN_STATES).rowwise;
 }
 
 struct extent *column_extent(struct rows_request *request, enum column column) {
-    struct extent *extents[] = {&request->keys, &request->stamps, &request->weight,
-                                &request->states[0], &request->states[1]};
+    struct extent *extents[] = {&request->keys,      &request->stamps,    &request->weight,
+                                &request->states[0], &request->states[1], &request->states[2]};
     return extents[column];
 }
 
-embc_status rows_check(const embc_table_spec *spec, const embc_rows *rows, uint64_t first_row,
-                       embc_error *error) {
+embc_status rows_check(const struct table_spec *spec, const struct row_set *rows,
+                       uint64_t first_row, embc_error *error) {
     struct columns columns = columns_of(rows);
     for (enum column column = COLUMN_WEIGHT; column < COLUMN_COUNT; column++) {
         const char *name = column_name(spec, column);
         if (!columns.arrays[column] || !name)
             continue;
-        bool squares = column >= COLUMN_STATES && state_of(spec, column)->holds_squares;
+        bool squares =
+            column >= COLUMN_STATES && state_of(spec, column - COLUMN_STATES).never_negative;
         TRY(validate_values(name, columns.arrays[column], first_row, rows->count,
                             (uint32_t)(column_bytes(spec, column) / sizeof(float)), squares,
                             error));
@@ -90,8 +88,8 @@ static embc_status move_chunk(const embc_table *table, struct request *request,
     return status;
 }
 
-static embc_status move_rows(const embc_table *table, enum message_type type, const embc_rows *rows,
-                             embc_error *error) {
+embc_status rows_move(const embc_table *table, enum message_type type, const struct row_set *rows,
+                      embc_error *error) {
     struct request request = {.type = type};
     TRY(table_id(NULL, table, &request.rows.table, error));
     if (!rows->count) /* still says whether the table and the daemon are there */
@@ -118,16 +116,31 @@ static embc_status move_rows(const embc_table *table, enum message_type type, co
     return EMBC_OK;
 }
 
+static const struct option_set row_options = {
+    "a read or a write", {{"step", FIELD_POINTER, offsetof(struct row_set, states[STEP_STATE])}}};
+
+embc_status embc_read_with(const embc_table *table, const uint64_t *keys, size_t count,
+                           const embc_row_buffers *buffers, const embc_option *options,
+                           size_t option_count, embc_error *error) {
+    struct row_set set = {
+        count, keys, buffers->weight, {buffers->states[0], buffers->states[1]}, buffers->stamps};
+    TRY(options_apply(&row_options, options, option_count, &set, error));
+    return rows_move(table, MESSAGE_READ, &set, error);
+}
+
+embc_status embc_write_with(const embc_table *table, const embc_rows *rows,
+                            const embc_option *options, size_t option_count, embc_error *error) {
+    struct row_set set = {
+        rows->count, rows->keys, rows->weight, {rows->states[0], rows->states[1]}, rows->stamps};
+    TRY(options_apply(&row_options, options, option_count, &set, error));
+    return rows_move(table, MESSAGE_WRITE, &set, error);
+}
+
 embc_status embc_read(const embc_table *table, const uint64_t *keys, size_t count,
                       const embc_row_buffers *buffers, embc_error *error) {
-    embc_rows rows = {.count = count,
-                      .keys = keys,
-                      .stamps = buffers->stamps,
-                      .weight = buffers->weight,
-                      .states = {buffers->states[0], buffers->states[1]}};
-    return move_rows(table, MESSAGE_READ, &rows, error);
+    return embc_read_with(table, keys, count, buffers, NULL, 0, error);
 }
 
 embc_status embc_write(const embc_table *table, const embc_rows *rows, embc_error *error) {
-    return move_rows(table, MESSAGE_WRITE, rows, error);
+    return embc_write_with(table, rows, NULL, 0, error);
 }

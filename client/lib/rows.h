@@ -10,25 +10,42 @@ enum column {
     COLUMN_STAMPS,
     COLUMN_WEIGHT,
     COLUMN_STATES,
-    COLUMN_COUNT = COLUMN_STATES + EMBC_MAX_STATES,
+    COLUMN_COUNT = COLUMN_STATES + MAX_STATES,
 };
 
 struct columns {
     const void *arrays[COLUMN_COUNT];
 };
 
-struct columns columns_of(const embc_rows *rows);
-embc_rows rows_of(const struct columns *columns, size_t count);
+/* As embc_rows, with every state that a table can have. */
+struct row_set {
+    size_t count;
+    const uint64_t *keys;
+    const float *weight;
+    const float *states[MAX_STATES];
+    const uint64_t *stamps;
+};
+
+struct columns columns_of(const struct row_set *rows);
+struct row_set rows_of(const struct columns *columns, size_t count);
 
 /* The column's bytes for one row, or 0 where the optimizer has no such array. */
-size_t column_bytes(const embc_table_spec *spec, enum column column);
-const char *column_name(const embc_table_spec *spec, enum column column);
+size_t column_bytes(const struct table_spec *spec, enum column column);
+const char *column_name(const struct table_spec *spec, enum column column);
 /* Whether the column has one value for a row, whatever the dim. */
-bool column_is_scalar(const embc_table_spec *spec, enum column column);
+bool column_is_scalar(const struct table_spec *spec, enum column column);
 struct extent *column_extent(struct rows_request *request, enum column column);
 
 /* Checks all values as the daemon would. `first_row` only numbers the rows in the message. */
-embc_status rows_check(const embc_table_spec *spec, const embc_rows *rows, uint64_t first_row,
-                       embc_error *error);
+embc_status rows_check(const struct table_spec *spec, const struct row_set *rows,
+                       uint64_t first_row, embc_error *error);
+
+/* Reads into the arrays, or writes them: `type` is MESSAGE_READ or MESSAGE_WRITE. */
+embc_status rows_move(const embc_table *table, enum message_type type, const struct row_set *rows,
+                      embc_error *error);
+
+/* As embc_scan_tables() and embc_scan_next(). */
+const struct table_info *scan_tables(const embc_scan *scan, size_t *count);
+embc_status scan_next(embc_scan *scan, struct row_set *rows, embc_error *error);
 
 #endif

@@ -1,5 +1,6 @@
 /* Scans. Two chunks take turns: the daemon fills one while the caller reads the other. */
 #include "client/lib/client.h"
+#include "client/lib/public_structs.h"
 #include "client/lib/rows.h"
 
 #include <stdlib.h>
@@ -12,9 +13,11 @@ struct scan_chunk {
 
 struct embc_scan {
     embc_client *client;
-    struct call opening; /* its reply has the tables */
-    bool *visited;       /* for each of those tables, whether it has been scanned */
-    const embc_table_info *table;
+    struct call opening;         /* its reply has the tables */
+    bool *visited;               /* for each of those tables, whether it has been scanned */
+    embc_table_info *infos;      /* those tables, for the caller */
+    embc_table_details *details; /* likewise */
+    const struct table_info *table;
     uint64_t since_step;
     bool state;
     bool finished;
@@ -29,7 +32,7 @@ static void chunk_drop(embc_scan *scan, struct scan_chunk *chunk) {
 }
 
 static embc_status send_chunk(embc_scan *scan, struct call *call, embc_error *error) {
-    const embc_table_spec *spec = &scan->table->spec;
+    const struct table_spec *spec = &scan->table->spec;
     struct request request = {.type = MESSAGE_SCAN,
                               .rows = {.table = scan->table->id,
                                        .scan = scan->opening.reply.tables.scan,
@@ -58,6 +61,16 @@ static embc_status read_ahead(embc_scan *scan, embc_error *error) {
     return status;
 }
 
+static embc_status list_tables(embc_scan *scan, embc_error *error) {
+    size_t count;
+    const struct table_info *tables = scan_tables(scan, &count);
+    scan->visited = calloc(count + 1, sizeof(bool));
+    scan->infos = public_infos(tables, count);
+    scan->details = public_details(tables, count);
+    return scan->visited && scan->infos && scan->details ? EMBC_OK
+                                                         : FAIL_NO_MEMORY(error, "a scan");
+}
+
 embc_status embc_scan_open(embc_client *client, const char *snapshot, embc_scan **opened,
                            embc_error *error) {
     *opened = NULL;
@@ -72,8 +85,8 @@ embc_status embc_scan_open(embc_client *client, const char *snapshot, embc_scan 
     client_retain(client);
     scan->client = client;
     embc_status status = call_run(client, &scan->opening, &request, error);
-    if (!status && !(scan->visited = calloc(scan->opening.reply.tables.count + 1, sizeof(bool))))
-        status = FAIL_NO_MEMORY(error, "a scan");
+    if (!status)
+        status = list_tables(scan, error);
     if (status)
         embc_scan_close(scan);
     else
@@ -85,15 +98,25 @@ uint64_t embc_scan_step_count(const embc_scan *scan) {
     return scan->opening.reply.tables.step_count;
 }
 
-const embc_table_info *embc_scan_tables(const embc_scan *scan, size_t *count) {
+const struct table_info *scan_tables(const embc_scan *scan, size_t *count) {
     *count = scan->opening.reply.tables.count;
     return scan->opening.reply.tables.items;
+}
+
+const embc_table_info *embc_scan_tables(const embc_scan *scan, size_t *count) {
+    scan_tables(scan, count);
+    return scan->infos;
+}
+
+const embc_table_details *embc_scan_details(const embc_scan *scan, size_t *count) {
+    scan_tables(scan, count);
+    return scan->details;
 }
 
 embc_status embc_scan_table(embc_scan *scan, const char *name, uint64_t since_step, bool state,
                             embc_error *error) {
     size_t count, i = 0;
-    const embc_table_info *tables = embc_scan_tables(scan, &count);
+    const struct table_info *tables = scan_tables(scan, &count);
     while (i < count && strcmp(tables[i].name, name) != 0)
         i++;
     if (i == count)
@@ -110,8 +133,8 @@ embc_status embc_scan_table(embc_scan *scan, const char *name, uint64_t since_st
     return EMBC_OK;
 }
 
-embc_status embc_scan_next(embc_scan *scan, embc_rows *rows, embc_error *error) {
-    *rows = (embc_rows){0};
+embc_status scan_next(embc_scan *scan, struct row_set *rows, embc_error *error) {
+    *rows = (struct row_set){0};
     if (!scan->table)
         return FAIL(error, EMBC_INVALID, "call embc_scan_table() first");
     while (!rows->count) {
@@ -133,6 +156,23 @@ embc_status embc_scan_next(embc_scan *scan, embc_rows *rows, embc_error *error) 
     return EMBC_OK;
 }
 
+embc_status embc_scan_next(embc_scan *scan, embc_rows *rows, embc_error *error) {
+    struct row_set set;
+    embc_status status = scan_next(scan, &set, error);
+    *rows =
+        (embc_rows){set.count, set.keys, set.weight, {set.states[0], set.states[1]}, set.stamps};
+    return status;
+}
+
+const void *embc_scan_array(const embc_scan *scan, const char *name) {
+    for (enum column column = 0; scan->table && column < COLUMN_COUNT; column++) {
+        const char *own = column_name(&scan->table->spec, column);
+        if (own && strcmp(own, name) == 0)
+            return scan->given.columns.arrays[column];
+    }
+    return NULL;
+}
+
 void embc_scan_close(embc_scan *scan) {
     if (!scan)
         return;
@@ -143,5 +183,7 @@ void embc_scan_close(embc_scan *scan) {
     call_end(scan->client, &scan->opening);
     client_release(scan->client);
     free(scan->visited);
+    free(scan->infos);
+    free(scan->details);
     free(scan);
 }

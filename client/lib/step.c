@@ -1,6 +1,8 @@
 /* Steps, and measuring them. */
 #include "client/lib/batch.h"
+#include "client/lib/public_structs.h"
 #include "protocol/limits.h"
+#include "protocol/options.h"
 
 #include <stdlib.h>
 
@@ -9,7 +11,13 @@ struct step_arguments {
     size_t backward_count;
     const embc_update *updates;
     size_t update_count;
+    const embc_update_with *updates_with; /* in place of `updates`, unless it is NULL */
 };
+
+static embc_update_with update_at(const struct step_arguments *arguments, size_t index) {
+    return arguments->updates_with ? arguments->updates_with[index]
+                                   : (embc_update_with){.update = arguments->updates[index]};
+}
 
 /* Which of the caller's updates a table takes. */
 struct choice {
@@ -113,7 +121,7 @@ static embc_status draft_tables(embc_pending *pending, const struct step_argumen
                                 embc_error *error) {
     size_t fallback = NO_UPDATE;
     for (size_t i = 0; i < arguments->update_count; i++) {
-        const embc_table *table = arguments->updates[i].table;
+        const embc_table *table = update_at(arguments, i).update.table;
         if (table && table->client != pending->client)
             return table_id(pending->client, table, &(uint32_t){0}, error);
         if (!table && fallback != NO_UPDATE)
@@ -131,14 +139,18 @@ static embc_status draft_tables(embc_pending *pending, const struct step_argumen
             if (choice.update == NO_UPDATE)
                 continue;
             return FAIL(error, EMBC_INVALID, "table \"%s\" has two updates",
-                        arguments->updates[choice.update].table->name);
+                        update_at(arguments, choice.update).update.table->name);
         }
         if (choice.update == NO_UPDATE && (choice.update = fallback) == NO_UPDATE)
             return FAIL(error, EMBC_INVALID, "table \"%s\" has a gradient but no hyperparameters",
                         name_of(pending, choice.table));
         pending->choices[step->table_count] = choice;
-        step->tables[step->table_count++] =
-            (struct table_request){choice.table, arguments->updates[choice.update].hyperparameters};
+        embc_update_with given = update_at(arguments, choice.update);
+        struct table_request *table = &step->tables[step->table_count++];
+        *table =
+            (struct table_request){choice.table, hyperparameters_of(&given.update.hyperparameters)};
+        TRY(options_apply(&step_options, given.options, given.option_count, &table->hyperparameters,
+                          error));
     }
     return EMBC_OK;
 }
@@ -192,7 +204,14 @@ static embc_status begin(embc_client *client, enum message_type type,
 embc_status embc_step_begin(embc_client *client, const embc_backward *backwards,
                             size_t backward_count, const embc_update *updates, size_t update_count,
                             embc_pending **pending, embc_error *error) {
-    struct step_arguments arguments = {backwards, backward_count, updates, update_count};
+    struct step_arguments arguments = {backwards, backward_count, updates, update_count, NULL};
+    return begin(client, MESSAGE_STEP, &arguments, pending, error);
+}
+
+embc_status embc_step_begin_with(embc_client *client, const embc_backward *backwards,
+                                 size_t backward_count, const embc_update_with *updates,
+                                 size_t update_count, embc_pending **pending, embc_error *error) {
+    struct step_arguments arguments = {backwards, backward_count, NULL, update_count, updates};
     return begin(client, MESSAGE_STEP, &arguments, pending, error);
 }
 
@@ -207,19 +226,32 @@ embc_status embc_step_wait(embc_pending *pending, uint64_t *step_count, embc_err
 }
 
 static embc_status step_once(embc_client *client, const struct step_arguments *arguments,
-                             uint64_t *step_count, embc_error *error) {
+                             embc_error *error) {
     embc_pending *pending;
     TRY(begin(client, MESSAGE_STEP, arguments, &pending, error));
-    return embc_step_wait(pending, step_count, error);
+    return embc_step_wait(pending, NULL, error);
+}
+
+static embc_status step(embc_client *client, struct step_arguments arguments, embc_error *error) {
+    embc_status status = step_once(client, &arguments, error);
+    if (status == EMBC_LIMIT && buffers_shed(client))
+        status = step_once(client, &arguments, error);
+    return status;
 }
 
 embc_status embc_step(embc_client *client, const embc_backward *backwards, size_t backward_count,
                       const embc_update *updates, size_t update_count, embc_error *error) {
-    struct step_arguments arguments = {backwards, backward_count, updates, update_count};
-    embc_status status = step_once(client, &arguments, NULL, error);
-    if (status == EMBC_LIMIT && buffers_shed(client))
-        status = step_once(client, &arguments, NULL, error);
-    return status;
+    return step(client,
+                (struct step_arguments){backwards, backward_count, updates, update_count, NULL},
+                error);
+}
+
+embc_status embc_step_with(embc_client *client, const embc_backward *backwards,
+                           size_t backward_count, const embc_update_with *updates,
+                           size_t update_count, embc_error *error) {
+    return step(client,
+                (struct step_arguments){backwards, backward_count, NULL, update_count, updates},
+                error);
 }
 
 static embc_status measure_once(embc_client *client, const struct step_arguments *arguments,
@@ -241,7 +273,7 @@ static embc_status measure_once(embc_client *client, const struct step_arguments
 embc_status embc_measure(embc_client *client, const embc_backward *backwards, size_t backward_count,
                          const embc_update *updates, size_t update_count, double *squared_norms,
                          embc_error *error) {
-    struct step_arguments arguments = {backwards, backward_count, updates, update_count};
+    struct step_arguments arguments = {backwards, backward_count, updates, update_count, NULL};
     embc_status status = measure_once(client, &arguments, squared_norms, error);
     if (status == EMBC_LIMIT && buffers_shed(client))
         status = measure_once(client, &arguments, squared_norms, error);

@@ -1,5 +1,7 @@
 /* Table handles. A name and a declaration have one handle on a connection. */
 #include "client/lib/client.h"
+#include "client/lib/public_structs.h"
+#include "protocol/options.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -14,7 +16,7 @@ embc_status table_id(const embc_client *client, const embc_table *table, uint32_
     return EMBC_OK;
 }
 
-static embc_status attach(embc_client *client, const embc_table_info *info, embc_table **attached,
+static embc_status attach(embc_client *client, const struct table_info *info, embc_table **attached,
                           embc_error *error) {
     TRY(client_lock(client, error));
     embc_table *table = client->tables;
@@ -25,6 +27,7 @@ static embc_status attach(embc_client *client, const embc_table_info *info, embc
         table->client = client;
         table->id = info->id;
         table->spec = info->spec;
+        table->public_spec = public_spec(&info->spec);
         memcpy(table->name, info->name, sizeof table->name);
         client->tables = table;
     }
@@ -34,35 +37,71 @@ static embc_status attach(embc_client *client, const embc_table_info *info, embc
 }
 
 static embc_status request_table(embc_client *client, struct request *request,
-                                 embc_table_info *info, embc_error *error) {
+                                 struct table_info *info, embc_error *error) {
     void *items;
     size_t count;
     TRY(request_list(client, request, &items, &count, error));
     if (count == 1)
-        *info = *(embc_table_info *)items;
+        *info = *(struct table_info *)items;
     free(items);
     return count == 1 ? EMBC_OK : FAIL(error, EMBC_PROTOCOL, "the daemon gave %zu tables", count);
 }
 
-embc_status embc_declare_table(embc_client *client, const char *name, const embc_table_spec *spec,
-                               embc_table **table, embc_error *error) {
+embc_status table_declare(embc_client *client, const char *name, const struct table_spec *spec,
+                          embc_table **table, embc_error *error) {
     *table = NULL;
-    if (!name || !spec)
-        return FAIL(error, EMBC_INVALID, "a table needs a name and a spec");
     if (strlen(name) > EMBC_MAX_TABLE_NAME)
         return FAIL(error, EMBC_INVALID, "a table name has %d bytes at most, but this one has %zu",
                     EMBC_MAX_TABLE_NAME, strlen(name));
     struct request request = {.type = MESSAGE_DECLARE_TABLE, .declare.spec = *spec};
     memcpy(request.declare.name, name, strlen(name) + 1);
-    embc_table_info info;
+    struct table_info info;
     TRY(request_table(client, &request, &info, error));
     return attach(client, &info, table, error);
 }
 
+embc_status embc_declare_table_with(embc_client *client, const char *name,
+                                    const embc_table_spec *spec, const embc_option *options,
+                                    size_t option_count, embc_table **table, embc_error *error) {
+    *table = NULL;
+    if (!name || !spec)
+        return FAIL(error, EMBC_INVALID, "a table needs a name and a spec");
+    struct table_spec whole = table_spec_of(spec);
+    TRY(options_apply(&table_options, options, option_count, &whole, error));
+    return table_declare(client, name, &whole, table, error);
+}
+
+embc_status embc_declare_table(embc_client *client, const char *name, const embc_table_spec *spec,
+                               embc_table **table, embc_error *error) {
+    return embc_declare_table_with(client, name, spec, NULL, 0, table, error);
+}
+
+embc_status tables_describe(embc_client *client, const embc_table *table,
+                            struct table_info **tables, size_t *count, embc_error *error) {
+    struct request request = {.type = MESSAGE_DESCRIBE};
+    if (table)
+        TRY(table_id(client, table, &request.table.id, error));
+    return request_list(client, &request, (void **)tables, count, error);
+}
+
 embc_status embc_tables(embc_client *client, embc_table_info **tables, size_t *count,
                         embc_error *error) {
-    struct request request = {.type = MESSAGE_DESCRIBE};
-    return request_list(client, &request, (void **)tables, count, error);
+    struct table_info *described;
+    *tables = NULL;
+    TRY(tables_describe(client, NULL, &described, count, error));
+    *tables = public_infos(described, *count);
+    free(described);
+    return *tables ? EMBC_OK : FAIL_NO_MEMORY(error, "a list");
+}
+
+embc_status embc_describe_details(embc_client *client, const embc_table *table,
+                                  embc_table_details **tables, size_t *count, embc_error *error) {
+    struct table_info *described;
+    *tables = NULL;
+    TRY(tables_describe(client, table, &described, count, error));
+    *tables = public_details(described, *count);
+    free(described);
+    return *tables ? EMBC_OK : FAIL_NO_MEMORY(error, "a list");
 }
 
 embc_status embc_open_table(embc_client *client, const char *name, embc_table **table,
@@ -70,9 +109,9 @@ embc_status embc_open_table(embc_client *client, const char *name, embc_table **
     *table = NULL;
     if (!name)
         return FAIL(error, EMBC_INVALID, "the table's name is NULL");
-    embc_table_info *infos;
+    struct table_info *infos;
     size_t count, i = 0;
-    TRY(embc_tables(client, &infos, &count, error));
+    TRY(tables_describe(client, NULL, &infos, &count, error));
     while (i < count && strcmp(infos[i].name, name) != 0)
         i++;
     embc_status status = i < count
@@ -87,13 +126,16 @@ const char *embc_table_name(const embc_table *table) {
 }
 
 const embc_table_spec *embc_table_get_spec(const embc_table *table) {
-    return &table->spec;
+    return &table->public_spec;
 }
 
 embc_status embc_describe(const embc_table *table, embc_table_info *info, embc_error *error) {
     struct request request = {.type = MESSAGE_DESCRIBE};
+    struct table_info described;
     TRY(table_id(NULL, table, &request.table.id, error));
-    return request_table(table->client, &request, info, error);
+    TRY(request_table(table->client, &request, &described, error));
+    *info = public_info(&described);
+    return EMBC_OK;
 }
 
 embc_status embc_drop_table(embc_table *table, embc_error *error) {

@@ -103,7 +103,7 @@ void connection_close(struct connection *connection) {
 
 static embc_status admit(struct job *job) {
     const struct connection *connection = job->connection;
-    if (connection->greeted == (job->request.type == MESSAGE_HELLO))
+    if ((connection->version > 0) == (job->request.type == MESSAGE_HELLO))
         return FAIL(&job->error, EMBC_PROTOCOL, "HELLO must be the first request, and come once");
     if (!(job->kind->flags & JOB_GIVES_BACK))
         TRY(job_wanted(job));

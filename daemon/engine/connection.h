@@ -20,7 +20,7 @@ struct connection {
     uint64_t requests;
     connection_reply *reply;
     void *context;
-    bool greeted;
+    uint32_t version;            /* of the protocol that its client speaks; 0 before HELLO */
     bool closed;                 /* it is freed when its last job ends */
     struct served_model *served; /* it holds a reference; NULL if it has none */
     const char

@@ -62,6 +62,7 @@ static void start_serving(struct served_model *served) {
     served->owner_uid = opening->asked.owner_uid;
     served->model.step_count = served->committed_step_count = opening->record.step_count;
     served->model.last_store_id = opening->record.last_store_id;
+    served->model.format = opening->record.format;
     served->committed_unix_ns = opening->asked.committed_unix_ns;
     served->committed_changes = served->model.changes;
     served->last_commit_ns = monotonic_ns();

@@ -40,7 +40,7 @@ struct model_report {
 };
 
 struct table_report {
-    embc_table_info info;
+    struct table_info info;
     struct row_counters rows;
     uint64_t cache_bytes[TIER_COUNT];
 };

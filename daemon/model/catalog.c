@@ -4,13 +4,19 @@
 #include "protocol/base/memory.h"
 #include "protocol/cursor.h"
 #include "protocol/limits.h"
+#include "protocol/options.h"
 #include "protocol/validate.h"
 
 #include <stdlib.h>
 
 _Static_assert(sizeof(embc_optimizer) == 4, "enums are stored in 32 bits");
 
-enum { CATALOG_VERSION = 1 };
+/* The catalog's version is the format of the store that it needs. */
+enum { CATALOG_VERSION = STORAGE_FORMAT };
+
+bool fits_format_1(const struct table_spec *spec) {
+    return spec->optimizer <= EMBC_SPARSE_ADAM && options_are_default(&table_options, spec);
+}
 
 static void head_fields(struct cursor *cursor, uint32_t *version, struct model_record *model,
                         uint32_t *table_count) {
@@ -20,8 +26,8 @@ static void head_fields(struct cursor *cursor, uint32_t *version, struct model_r
     cursor_u32(cursor, table_count);
 }
 
-static void table_fields(struct cursor *cursor, struct table_record *table) {
-    embc_table_spec *spec = &table->info.spec;
+static void table_fields(struct cursor *cursor, uint32_t version, struct table_record *table) {
+    struct table_spec *spec = &table->info.spec;
     cursor_u32(cursor, &table->info.id);
     cursor_u32(cursor, &table->store_id);
     cursor_text(cursor, "a table's name", table->info.name, sizeof table->info.name);
@@ -36,6 +42,8 @@ static void table_fields(struct cursor *cursor, struct table_record *table) {
     cursor_u64(cursor, &spec->ttl_steps);
     cursor_u64(cursor, &table->info.step);
     cursor_u64(cursor, &table->info.rows);
+    if (version >= 2)
+        options_fields(cursor, &table_options, spec);
 }
 
 embc_status catalog_encode(const struct model_record *model, struct catalog *catalog,
@@ -43,10 +51,10 @@ embc_status catalog_encode(const struct model_record *model, struct catalog *cat
     struct byte_buffer out = {0};
     struct cursor cursor = {.out = &out, .left = SIZE_MAX};
     struct model_record head = *model;
-    uint32_t version = CATALOG_VERSION;
+    uint32_t version = model->format ? model->format : 1;
     head_fields(&cursor, &version, &head, &head.table_count);
     for (struct table_record *table = head.tables; head.table_count--; table++) {
-        table_fields(&cursor, table);
+        table_fields(&cursor, version, table);
         if (table->rows_by_stamp)
             cursor_bytes(&cursor, table->rows_by_stamp, STAMP_RING * sizeof *table->rows_by_stamp);
     }
@@ -54,7 +62,7 @@ embc_status catalog_encode(const struct model_record *model, struct catalog *cat
         free(out.bytes);
         return FAIL_NO_MEMORY(error, "the list of tables");
     }
-    *catalog = (struct catalog){out.bytes, out.size, model->step_count};
+    *catalog = (struct catalog){out.bytes, out.size, model->step_count, version};
     return EMBC_OK;
 }
 
@@ -66,7 +74,7 @@ static embc_status read_table(struct cursor *cursor, struct model_record *model,
                               embc_error *error) {
     uint32_t previous_id = model->table_count ? model->tables[model->table_count - 1].info.id : 0;
     struct table_record *table = &model->tables[model->table_count++];
-    table_fields(cursor, table);
+    table_fields(cursor, model->format, table);
     if (table->info.spec.ttl_steps) {
         table->rows_by_stamp = memory_new(STAMP_RING, sizeof *table->rows_by_stamp);
         if (!table->rows_by_stamp)
@@ -74,7 +82,7 @@ static embc_status read_table(struct cursor *cursor, struct model_record *model,
         cursor_bytes(cursor, table->rows_by_stamp, STAMP_RING * sizeof *table->rows_by_stamp);
     }
     if (cursor->status != EMBC_OK)
-        return damaged(error, "a table is cut short, or its name is not valid");
+        return damaged(error, "a table is cut short, or its name or an option is not valid");
     if (table->info.id <= previous_id || table->info.id == NO_TABLES || !table->store_id ||
         table->store_id > model->last_store_id)
         return damaged(error, "a table's id is out of place");
@@ -99,6 +107,7 @@ embc_status catalog_decode(const void *bytes, size_t size, struct model_record *
                     version, CATALOG_VERSION);
     if (cursor.status != EMBC_OK || version == 0 || table_count > MAX_TABLES)
         return damaged(error, "its head is not valid");
+    model->format = version;
     model->tables = memory_new(table_count, sizeof *model->tables);
     if (!model->tables)
         return FAIL_NO_MEMORY(error, "the list of tables");

@@ -3,10 +3,11 @@
 #ifndef EMBC_CATALOG_H
 #define EMBC_CATALOG_H
 
+#include "protocol/base/table_spec.h"
 #include "storage/storage.h"
 
 struct table_record {
-    embc_table_info info;
+    struct table_info info;
     uint32_t store_id;       /* what the store calls it; never used for another table */
     uint64_t *rows_by_stamp; /* [STAMP_RING], see row_count.h; NULL without expiry */
 };
@@ -16,7 +17,11 @@ struct model_record {
     uint32_t last_store_id;
     uint32_t table_count;
     struct table_record *tables; /* by rising info.id */
+    uint32_t format;             /* of the store that it needs; 0 stands for 1 */
 };
+
+/* Whether the first release could store a table that is declared so, and read its rows. */
+bool fits_format_1(const struct table_spec *);
 
 embc_status catalog_encode(const struct model_record *, struct catalog *, embc_error *);
 

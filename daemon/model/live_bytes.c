@@ -15,7 +15,7 @@ uint64_t catalog_live_bytes(const struct catalog *catalog) {
     bool decoded = catalog_decode(catalog->bytes, catalog->size, &record, NULL) == EMBC_OK;
     uint64_t bytes = 0;
     for (uint32_t i = 0; decoded && i < record.table_count; i++) {
-        const embc_table_info *table = &record.tables[i].info;
+        const struct table_info *table = &record.tables[i].info;
         bytes +=
             table->rows * (row_layout_of(table->name, &table->spec).row_bytes + ROW_OVERHEAD_BYTES);
     }

@@ -64,6 +64,8 @@ embc_status model_add_table(struct model *model, struct table_record *record, st
     memmove(&model->tables[at + 1], &model->tables[at],
             (model->table_count++ - at) * sizeof(struct table *));
     model->tables[at] = *table;
+    if (!fits_format_1(&(*table)->record.info.spec))
+        model_need_format_2(model);
     return EMBC_OK;
 }
 
@@ -86,8 +88,11 @@ void model_advance_table(struct table *table, uint64_t step) {
 }
 
 embc_status model_encode(const struct model *model, struct catalog *catalog, embc_error *error) {
-    struct model_record record = {model->step_count, model->last_store_id, model->table_count,
-                                  memory_new(model->table_count, sizeof *record.tables)};
+    struct model_record record = {.step_count = model->step_count,
+                                  .last_store_id = model->last_store_id,
+                                  .table_count = model->table_count,
+                                  .tables = memory_new(model->table_count, sizeof *record.tables),
+                                  .format = model->format};
     if (!record.tables)
         return FAIL_NO_MEMORY(error, "the list of tables");
     for (uint32_t i = 0; i < model->table_count; i++)

@@ -27,6 +27,7 @@ struct model {
     struct store *store; /* NULL while it is closed */
     uint64_t step_count;
     uint64_t changes; /* rises with every change that a commit would have to save */
+    uint32_t format;  /* as in struct model_record */
 
     struct table_registry *registry;
     struct table **tables; /* by rising id */
@@ -57,6 +58,12 @@ embc_status model_need_table(const struct model *, uint32_t id, struct table **,
 embc_status model_add_table(struct model *, struct table_record *, struct table **, embc_error *);
 /* No slot may hold a row of a dead table any more. */
 void model_remove_dead_tables(struct model *);
+
+/* Call it before the model gets anything that format 1 cannot hold. Its next commit then upgrades
+ * the store, which the first release refuses from then on. */
+static inline void model_need_format_2(struct model *model) {
+    model->format = 2;
+}
 
 /* Raises a table's step count, and lets the store free the rows that expire by that. */
 void model_advance_table(struct table *, uint64_t step);

@@ -2,15 +2,15 @@
 
 #include "protocol/base/util.h"
 
-static uint64_t group_of(const embc_table_info *table, uint64_t stamp) {
+static uint64_t group_of(const struct table_info *table, uint64_t stamp) {
     return stamp / ((table->spec.ttl_steps - 1) / STAMP_GROUPS + 1);
 }
 
-uint64_t oldest_live_stamp(const embc_table_info *table) {
+uint64_t oldest_live_stamp(const struct table_info *table) {
     return has_expired(table, 0) ? table->step - table->spec.ttl_steps + 1 : 0;
 }
 
-void row_count_add(embc_table_info *table, uint64_t *ring, uint64_t stamp, uint32_t rows) {
+void row_count_add(struct table_info *table, uint64_t *ring, uint64_t stamp, uint32_t rows) {
     if (!rows || has_expired(table, stamp))
         return;
     shared_add(&table->rows, rows);
@@ -18,7 +18,7 @@ void row_count_add(embc_table_info *table, uint64_t *ring, uint64_t stamp, uint3
         shared_add(&ring[group_of(table, stamp) % STAMP_RING], rows);
 }
 
-void row_count_remove(embc_table_info *table, uint64_t *ring, const uint64_t *stamps,
+void row_count_remove(struct table_info *table, uint64_t *ring, const uint64_t *stamps,
                       uint32_t count) {
     if (!ring) {
         shared_add(&table->rows, -(uint64_t)count);
@@ -39,7 +39,7 @@ void row_count_remove(embc_table_info *table, uint64_t *ring, const uint64_t *st
     shared_add(&table->rows, -total);
 }
 
-bool row_count_advance(embc_table_info *table, uint64_t *ring, uint64_t step) {
+bool row_count_advance(struct table_info *table, uint64_t *ring, uint64_t step) {
     uint64_t oldest = oldest_live_stamp(table);
     table->step = step;
     if (!ring)

@@ -4,26 +4,26 @@
 #ifndef EMBC_ROW_COUNT_H
 #define EMBC_ROW_COUNT_H
 
-#include "protocol/base/types.h"
+#include "protocol/base/table_spec.h"
 
 enum { STAMP_GROUPS = 1024, STAMP_RING = STAMP_GROUPS + 2 };
 
-static inline bool has_expired(const embc_table_info *table, uint64_t stamp) {
+static inline bool has_expired(const struct table_info *table, uint64_t stamp) {
     return table->spec.ttl_steps && table->step - stamp >= table->spec.ttl_steps;
 }
 
 /* The lowest stamp that has not expired. */
-uint64_t oldest_live_stamp(const embc_table_info *);
+uint64_t oldest_live_stamp(const struct table_info *);
 
 /* `ring` has the count of each group, at the group's number modulo STAMP_RING. It is NULL for a
  * table without expiry. Several threads may call these two at once. */
 
 /* It ignores a stamp that has expired. */
-void row_count_add(embc_table_info *, uint64_t *ring, uint64_t stamp, uint32_t rows);
+void row_count_add(struct table_info *, uint64_t *ring, uint64_t stamp, uint32_t rows);
 /* For rows that were counted. It ignores those whose groups have left the count since. */
-void row_count_remove(embc_table_info *, uint64_t *ring, const uint64_t *stamps, uint32_t count);
+void row_count_remove(struct table_info *, uint64_t *ring, const uint64_t *stamps, uint32_t count);
 
 /* Raises the table's step count, and says whether a group has expired. */
-bool row_count_advance(embc_table_info *, uint64_t *ring, uint64_t step);
+bool row_count_advance(struct table_info *, uint64_t *ring, uint64_t step);
 
 #endif

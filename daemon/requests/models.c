@@ -60,13 +60,13 @@ struct hello {
 static embc_status greet(struct job *job) {
     const struct backend *backend = job->engine->backend;
     struct reply *reply = &job->reply;
-    reply->hello.version = PROTOCOL_VERSION;
+    reply->hello.version = job->request.hello.version;
     snprintf(reply->hello.release, sizeof reply->hello.release, "%s", EMBC_RELEASE);
     snprintf(reply->hello.device, sizeof reply->hello.device, "%s", backend->name);
     reply->hello.device_buffers = backend->device_buffers;
     memcpy(reply->hello.gpu_uuid, backend->gpu_uuid, sizeof reply->hello.gpu_uuid);
     reply->hello.request_bytes = job->engine->budget.limit;
-    job->connection->greeted = true;
+    job->connection->version = job->request.hello.version;
     return job_finish(job);
 }
 

@@ -10,10 +10,10 @@ struct row_arrays {
     uint64_t *keys;
     uint64_t *stamps;
     float *weight;
-    float *states[EMBC_MAX_STATES];
+    float *states[MAX_STATES];
 };
 
-embc_status row_arrays_resolve(struct job *, const embc_table_info *, struct row_arrays *);
+embc_status row_arrays_resolve(struct job *, const struct table_info *, struct row_arrays *);
 
 /* Widens a row's bytes into position `at` of the weight and state arrays. */
 void row_arrays_fill(const struct row_arrays *, uint64_t at, const struct row_layout *,

@@ -1,6 +1,7 @@
 /* READ and WRITE. Both go through the first tier, a piece at a time, so they see what a lookup sees
  * and have no size limit. */
 #include "daemon/engine/plans.h"
+#include "daemon/requests/old_clients.h"
 #include "daemon/requests/requests.h"
 #include "daemon/requests/row_arrays.h"
 #include "protocol/base/memory.h"
@@ -35,13 +36,13 @@ static char *staged_row(const struct rows *rows, uint32_t key) {
 
 static embc_status check_values(const struct table *table, const struct row_arrays *values,
                                 uint64_t first, uint64_t count, embc_error *error) {
-    const struct optimizer_traits *traits = &optimizer_traits[table->layout.optimizer];
+    const struct table_spec *spec = &table->record.info.spec;
     TRY(validate_values("weight", values->weight, first, count, table->layout.weight.width, false,
                         error));
-    for (uint32_t s = 0; s < traits->state_count; s++)
+    for (uint32_t s = 0; s < state_count(spec); s++)
         if (values->states[s])
-            TRY(validate_values(traits->states[s].name, values->states[s], first, count,
-                                table->layout.states[s].width, traits->states[s].holds_squares,
+            TRY(validate_values(state_of(spec, s).name, values->states[s], first, count,
+                                table->layout.states[s].width, state_of(spec, s).never_negative,
                                 error));
     for (uint64_t i = 0; values->stamps && i < count; i++)
         if (values->stamps[i] > table->record.info.step)
@@ -61,11 +62,11 @@ static embc_status pack_row(struct rows *rows, uint32_t key, uint64_t *stamp) {
     const struct row_layout *layout = &rows->table->layout;
     const struct row_arrays *given = &rows->arrays;
     uint64_t at = rows->done + key;
-    float values[1 + EMBC_MAX_STATES][EMBC_MAX_DIM];
+    float values[1 + MAX_STATES][EMBC_MAX_DIM];
     *stamp = given->stamps ? given->stamps[at] : rows->table->record.info.step;
     struct row_arrays copy = {
         .stamps = stamp, .weight = copy_values(values[0], given->weight, at, layout->weight.width)};
-    for (uint32_t s = 0; s < EMBC_MAX_STATES; s++)
+    for (uint32_t s = 0; s < MAX_STATES; s++)
         copy.states[s] = copy_values(values[1 + s], given->states[s], at, layout->states[s].width);
     TRY(check_values(rows->table, &copy, at, 1, &rows->job.error));
     row_pack(layout, copy.weight, (const float *const *)copy.states, staged_row(rows, key));
@@ -180,6 +181,8 @@ static embc_status start_rows(struct job *job) {
     struct table *table;
     TRY(model_need_table(&job->served->model, job->request.rows.table, &table, &job->error));
     TRY(row_arrays_resolve(job, &table->record.info, &rows->arrays));
+    if (table->record.info.spec.per_row_step && rows->arrays.states[0])
+        TRY(check_client_can_copy(job, &table->record.info));
     if (!job->request.rows.count)
         return job_finish(job);
     if (is_write(rows))

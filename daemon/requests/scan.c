@@ -2,6 +2,7 @@
  * cache has no part in one once its checkpoint is taken. */
 #include "daemon/engine/scans.h"
 #include "daemon/model/row_count.h"
+#include "daemon/requests/old_clients.h"
 #include "daemon/requests/requests.h"
 #include "daemon/requests/row_arrays.h"
 #include "protocol/base/memory.h"
@@ -63,14 +64,18 @@ static embc_status opened(struct job *job) {
     TRY(job_wanted(job));
     TRY(charge(job, scan,
                view_memory_bound(scan->view) + record->table_count * sizeof *record->tables));
-    embc_table_info *items = job->reply.tables.items =
+    struct table_info *items = job->reply.tables.items =
         memory_new(record->table_count, sizeof *items);
     if (!items)
         return FAIL_NO_MEMORY(&job->error, "the list of tables");
     if (record->table_count)
         qsort(record->tables, record->table_count, sizeof *record->tables, compare_ages);
-    for (uint32_t i = 0; i < record->table_count; i++)
-        items[i] = record->tables[i].info;
+    for (uint32_t i = 0; i < record->table_count; i++) {
+        /* A backup without this table would pass for whole. */
+        if (!client_can_describe(job, &record->tables[i].info))
+            return check_client_can_copy(job, &record->tables[i].info);
+        items[i] = described_for_client(job, &record->tables[i].info);
+    }
     job->reply.tables.count = record->table_count;
     job->reply.tables.step_count = record->step_count;
     job->reply.tables.scan = ++job->engine->last_handle;
@@ -112,7 +117,7 @@ const struct job_kind open_scan_request = {"open scan", start_opening, JOB_AFTER
 
 /* The count is kept apart from the rows, so it shows any that the store has lost. With a long
  * ttl_steps it still has some that have expired; see row_count.h. */
-static embc_status check_count(const embc_table_info *table, uint64_t rows, embc_error *error) {
+static embc_status check_count(const struct table_info *table, uint64_t rows, embc_error *error) {
     if (rows == table->rows || (rows < table->rows && table->spec.ttl_steps > STAMP_GROUPS))
         return EMBC_OK;
     return FAIL(error, EMBC_CORRUPT,
@@ -125,7 +130,7 @@ static embc_status copy_rows(struct job *job) {
     struct scanning *scanning = (struct scanning *)job;
     struct scan *scan = scanning->scan;
     const struct row_arrays *arrays = &scanning->arrays;
-    const embc_table_info *table = &scanning->table->info;
+    const struct table_info *table = &scanning->table->info;
     struct row_layout layout = row_layout_of(table->name, &table->spec);
     if (scan->table != scanning->table) {
         TRY(view_seek(scan->view, scanning->table->store_id, &job->error));
@@ -190,6 +195,7 @@ static embc_status start_scanning(struct job *job) {
             scanning->table = &scan->record.tables[i];
     if (!scanning->table)
         return FAIL(&job->error, EMBC_NOT_FOUND, "this scan has no table %u", request->table);
+    TRY(check_client_can_copy(job, &scanning->table->info));
     TRY(row_arrays_resolve(job, &scanning->table->info, &scanning->arrays));
     scanning->scan = scan;
     scan->references++;

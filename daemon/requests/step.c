@@ -172,7 +172,7 @@ static embc_status match_rules(struct step *step, uint32_t *listed) {
         if (model_table(model, request->tables[i].table))
             listed[model_position_of(model, request->tables[i].table)] = i + 1;
     for (uint32_t i = 0; i < step->plan->batch.table_count; i++) {
-        const embc_table_info *table = &step->plan->tables[i].table->record.info;
+        const struct table_info *table = &step->plan->tables[i].table->record.info;
         uint32_t place = listed[model_position_of(model, table->id)];
         if (!place)
             return FAIL(&job->error, EMBC_INVALID,
@@ -248,7 +248,7 @@ static void end_step(struct job *job) {
 /* Judges by a bound on a row's summed gradient, so that the verdict needs no pass over the rows. */
 static embc_status judge(const struct step *step, uint32_t index, embc_error *error) {
     const struct plan_table *part = &step->plan->tables[index];
-    const embc_hyperparameters *h = &step->rules[index].hyperparameters;
+    const struct hyperparameters *h = &step->rules[index].hyperparameters;
     const char *name = part->table->record.info.name;
     if (!isfinite(step->largest[index]) || !isfinite(part->largest_weight))
         return FAIL(error, EMBC_NOT_FINITE, "table \"%s\": a %s is not finite; nothing was changed",

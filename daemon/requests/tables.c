@@ -1,6 +1,7 @@
 /* Requests that declare, describe, advance and drop tables. */
 #include "daemon/model/live_bytes.h"
 #include "daemon/model/row_count.h"
+#include "daemon/requests/old_clients.h"
 #include "daemon/requests/requests.h"
 #include "protocol/base/log.h"
 #include "protocol/base/memory.h"
@@ -18,12 +19,12 @@
 
 /* Replies with a description of `count` tables. */
 static embc_status describe(struct job *job, struct table *const *tables, uint32_t count) {
-    embc_table_info *items = job->reply.tables.items = memory_new(count, sizeof *items);
+    struct table_info *items = job->reply.tables.items = memory_new(count, sizeof *items);
     if (!items)
         return FAIL_NO_MEMORY(&job->error, "the list of tables");
     for (uint32_t i = 0; i < count; i++)
-        if (!tables[i]->dead)
-            items[job->reply.tables.count++] = tables[i]->record.info;
+        if (!tables[i]->dead && client_can_describe(job, &tables[i]->record.info))
+            items[job->reply.tables.count++] = described_for_client(job, &tables[i]->record.info);
     job->reply.tables.step_count = job->served->model.step_count;
     return job_finish(job);
 }
@@ -37,11 +38,11 @@ static void end_describing(struct job *job) {
 /* An id follows from the declaration, not from the order of declarations. So one that a client kept
  * across a restore names the same table or none, never another. */
 static uint32_t free_id(const struct served_model *served, const char *name,
-                        const embc_table_spec *spec) {
+                        const struct table_spec *spec) {
     struct row_layout layout = row_layout_of(name, spec);
     uint64_t words[] = {layout.random_key,
                         spec->dim,
-                        spec->optimizer,
+                        spec->optimizer | (uint64_t)spec->per_row_step << 32,
                         spec->dtype,
                         spec->state_dtype,
                         spec->init,
@@ -58,7 +59,8 @@ static uint32_t free_id(const struct served_model *served, const char *name,
 }
 
 static embc_status add_table(struct served_model *served, const char *name,
-                             const embc_table_spec *spec, struct table **table, embc_error *error) {
+                             const struct table_spec *spec, struct table **table,
+                             embc_error *error) {
     if (served->model.table_count >= MAX_TABLES || served->model.last_store_id >= INT32_MAX)
         return FAIL(error, EMBC_LIMIT, "model \"%s\" has reached the limit of %d tables",
                     served->model.name, MAX_TABLES);
@@ -78,7 +80,7 @@ static embc_status add_table(struct served_model *served, const char *name,
 static embc_status declare(struct job *job) {
     struct served_model *served = job->served;
     const char *name = job->request.declare.name;
-    const embc_table_spec *spec = &job->request.declare.spec;
+    const struct table_spec *spec = &job->request.declare.spec;
     TRY(job_wanted(job));
     struct table *table = NULL;
     for (uint32_t i = 0; !table && i < served->model.table_count; i++)

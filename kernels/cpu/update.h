@@ -14,7 +14,7 @@ struct row_shape {
     uint32_t dim;
     embc_dtype dtype;
     embc_dtype state_dtype;
-    uint32_t state_offsets[EMBC_MAX_STATES];
+    uint32_t state_offsets[MAX_STATES];
     uint32_t bytes;
     bool aligned;
     bool max_norm;

@@ -32,7 +32,7 @@ static __global__ void __launch_bounds__(BLOCK_THREADS)
         Quad weights;
         initial_weights(&layout, init.key, quad, weights.at);
         Array::of_row(slot, layout.weight).store_nearest(quad, weights);
-        for (uint32_t s = 0; s < EMBC_MAX_STATES; s++) {
+        for (uint32_t s = 0; s < MAX_STATES; s++) {
             const row_array &array = layout.states[s];
             float state = layout.initial_states[s];
             if (quad < quads_of(array.width))

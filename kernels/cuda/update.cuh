@@ -131,7 +131,7 @@ class RowUpdate {
     struct Part {
         Quad gradient;
         Quad weight;
-        Quad states[EMBC_MAX_STATES];
+        Quad states[MAX_ELEMENTWISE_STATES];
     };
 
     const UseTerms<PLAIN> &terms;
@@ -147,15 +147,15 @@ class RowUpdate {
     DEVICE Part load(uint32_t quad) const {
         /* The row's loads are in flight while the gradient is summed. */
         uint4 weight = Array::of_row<PLAIN>(slot, layout.weight).load(quad);
-        uint4 states[EMBC_MAX_STATES] = {};
+        uint4 states[MAX_ELEMENTWISE_STATES] = {};
         UNROLL
-        for (uint32_t s = 0; s < EMBC_MAX_STATES; s++)
+        for (uint32_t s = 0; s < MAX_ELEMENTWISE_STATES; s++)
             if (s < elementwise_states)
                 states[s] = Array::of_row<PLAIN>(slot, layout.states[s]).load(quad);
         Part part = {
             terms.gradient(row, quad), widened(dtype_of<PLAIN>(layout.weight), weight), {}};
         UNROLL
-        for (uint32_t s = 0; s < EMBC_MAX_STATES; s++)
+        for (uint32_t s = 0; s < MAX_ELEMENTWISE_STATES; s++)
             part.states[s] = widened(dtype_of<PLAIN>(layout.states[s]), states[s]);
         UNROLL
         for (int i = 0; i < 4; i++)
@@ -232,7 +232,7 @@ class RowUpdate {
             }
             store(layout.weight, 0, quad, part.weight);
             UNROLL
-            for (uint32_t s = 0; s < EMBC_MAX_STATES; s++)
+            for (uint32_t s = 0; s < MAX_ELEMENTWISE_STATES; s++)
                 if (s < elementwise_states)
                     store(layout.states[s], 1 + s, quad, part.states[s]);
         });

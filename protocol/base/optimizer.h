@@ -8,12 +8,12 @@
 #ifndef EMBC_OPTIMIZER_H
 #define EMBC_OPTIMIZER_H
 
-#include "protocol/base/types.h"
+#include "protocol/base/table_spec.h"
 
 struct optimizer_state {
     const char *name;
     bool rowwise;               /* it is one fp32 value for the whole row, not `dim` values */
-    bool holds_squares;         /* a negative value is refused, since its root would be taken */
+    bool never_negative;        /* it is a count or a sum of squares: a negative one is refused */
     bool starts_at_accumulator; /* a new row has initial_accumulator here, not 0 */
 };
 
@@ -40,24 +40,24 @@ static const struct optimizer_traits optimizer_traits[] = {
     },
     [EMBC_ADAGRAD] = {
         .name = "adagrad", .default_eps = 1e-10,
-        WITH_STATES({"sum", .holds_squares = true, .starts_at_accumulator = true}),
+        WITH_STATES({"sum", .never_negative = true, .starts_at_accumulator = true}),
     },
     [EMBC_ROWWISE_ADAGRAD] = {
         .name = "rowwise_adagrad", .default_eps = 1e-8,
-        WITH_STATES({"sum", .rowwise = true, .holds_squares = true, .starts_at_accumulator = true}),
+        WITH_STATES({"sum", .rowwise = true, .never_negative = true, .starts_at_accumulator = true}),
     },
     [EMBC_ADAM] = {
         .name = "adam", .default_eps = 1e-8, .has_betas = true,
-        WITH_STATES({.name = "exp_avg"}, {"exp_avg_sq", .holds_squares = true}),
+        WITH_STATES({.name = "exp_avg"}, {"exp_avg_sq", .never_negative = true}),
     },
     [EMBC_PARTIAL_ROWWISE_ADAM] = {
         .name = "partial_rowwise_adam", .default_eps = 1e-8, .has_betas = true,
-        WITH_STATES({.name = "exp_avg"}, {"exp_avg_sq", .rowwise = true, .holds_squares = true}),
+        WITH_STATES({.name = "exp_avg"}, {"exp_avg_sq", .rowwise = true, .never_negative = true}),
     },
     [EMBC_SPARSE_ADAM] = {
         .name = "sparse_adam", .default_eps = 1e-8, .has_betas = true,
         .eps_before_correction = true,
-        WITH_STATES({.name = "exp_avg"}, {"exp_avg_sq", .holds_squares = true}),
+        WITH_STATES({.name = "exp_avg"}, {"exp_avg_sq", .never_negative = true}),
     },
 };
 /* clang-format on */
@@ -80,12 +80,25 @@ static inline bool is_rowwise(embc_optimizer optimizer) {
     return elementwise_states(optimizer) < optimizer_traits[optimizer].state_count;
 }
 
-/* How many values a row has in state array `state`: 0 where the optimizer has no such array. */
-static inline uint32_t state_width(const embc_table_spec *spec, uint32_t state) {
-    const struct optimizer_traits *traits = &optimizer_traits[spec->optimizer];
-    if (state >= traits->state_count)
+/* A table's states are its optimizer's, and with per_row_step one more. */
+static inline uint32_t state_count(const struct table_spec *spec) {
+    return optimizer_traits[spec->optimizer].state_count + spec->per_row_step;
+}
+
+/* All zeros where the table has no such state. */
+static inline struct optimizer_state state_of(const struct table_spec *spec, uint32_t state) {
+    if (state >= state_count(spec))
+        return (struct optimizer_state){0};
+    if (state == STEP_STATE)
+        return (struct optimizer_state){"step", .rowwise = true, .never_negative = true};
+    return optimizer_traits[spec->optimizer].states[state];
+}
+
+/* How many values a row has in state array `state`: 0 where the table has no such array. */
+static inline uint32_t state_width(const struct table_spec *spec, uint32_t state) {
+    if (state >= state_count(spec))
         return 0;
-    return traits->states[state].rowwise ? 1 : spec->dim;
+    return state_of(spec, state).rowwise ? 1 : spec->dim;
 }
 
 #endif

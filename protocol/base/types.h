@@ -50,10 +50,27 @@ enum {
     EMBC_MAX_DIM = 4096,
     EMBC_MAX_TABLE_NAME = 255, /* bytes of UTF-8 */
     EMBC_MAX_NAME = 128,       /* of a model or a snapshot */
-    EMBC_MAX_STATES = 2,       /* state arrays in a row */
+    EMBC_MAX_STATES = 2,       /* an optimizer's state arrays in a row */
 };
 
-/* What a table is declared with. None of it can change afterwards. */
+typedef enum embc_option_kind {
+    EMBC_OPTION_COUNT = 0, /* also for a switch, as 0 or 1 */
+    EMBC_OPTION_REAL = 1,
+    EMBC_OPTION_TEXT = 2,
+    EMBC_OPTION_POINTER = 3,
+} embc_option_kind;
+
+/* A named argument. No struct here ever changes, so what is new comes as an option. */
+typedef struct embc_option {
+    const char *name;
+    embc_option_kind kind; /* which of the four values holds */
+    uint64_t count;
+    double real;
+    const char *text;
+    void *pointer;
+} embc_option;
+
+/* What a table is declared with, besides its options. */
 typedef struct embc_table_spec {
     uint32_t dim;
     embc_optimizer optimizer;

@@ -6,7 +6,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-enum { MOST_ROW_BYTES = 48 << 10 };
+enum { MOST_ROW_BYTES = (48 << 10) + 64 };
 
 enum { ABSENCE_COUNT_BITS = 20 };
 

@@ -21,7 +21,7 @@ struct kernel {
 EXPORTED struct kernel *kernel_open(size_t rows, size_t dim, const float *gradients,
                                     size_t threads) {
     struct kernel *k = allocated(calloc(1, sizeof *k));
-    embc_table_spec spec = embc_default_spec(dim, EMBC_ADAM);
+    struct table_spec spec = embc_default_spec(dim, EMBC_ADAM);
     k->layout = row_layout_of("kernel", &spec);
     k->rule.hyperparameters = embc_default_hyperparameters(EMBC_ADAM, 0.01);
     k->table = (struct batch_table){&k->layout, .row_count = rows, .feature_count = 1};

@@ -129,7 +129,7 @@ void check_random_moves(struct backend_rig *rig, uint32_t slots, uint32_t calls)
                            .inits = test_calloc(slots, sizeof *t.inits)};
     static const uint32_t dims[KINDS] = {4, 20, 48};
     for (int kind = 0; kind < KINDS; kind++) {
-        embc_table_spec spec = {dims[kind], .init = EMBC_UNIFORM, .init_scale = 1};
+        struct table_spec spec = {dims[kind], .init = EMBC_UNIFORM, .init_scale = 1};
         t.layouts[kind] = row_layout_of("t", &spec);
         assert_int_equal(t.layouts[kind].slot_bytes, t.layouts[kind].row_bytes);
     }

@@ -90,7 +90,7 @@ void check_lookup(struct trial *trial) {
 static double add_gradients(const struct trial *trial, uint32_t f, struct sum *g) {
     const struct batch *batch = &trial->batch;
     uint32_t table = batch->features[f].table;
-    const embc_hyperparameters *h = &trial->rules[table].hyperparameters;
+    const struct hyperparameters *h = &trial->rules[table].hyperparameters;
     double limit = h->max_gradient > 0 ? h->max_gradient : INFINITY;
     size_t dim = trial->specs[table].dim;
     const float *gradient = trial_floats(trial, trial->gradients[f]);
@@ -108,13 +108,13 @@ static double add_gradients(const struct trial *trial, uint32_t f, struct sum *g
 }
 
 struct exact_row {
-    double arrays[1 + EMBC_MAX_STATES][EMBC_MAX_DIM];
+    double arrays[1 + MAX_STATES][EMBC_MAX_DIM];
 };
 
 /* What the learning rate multiplies, for element i. Advances the state. */
 static double direction(embc_optimizer optimizer, const struct step_rule *rule, size_t i, double g,
                         double mean_square, struct exact_row *row) {
-    const embc_hyperparameters *h = &rule->hyperparameters;
+    const struct hyperparameters *h = &rule->hyperparameters;
     double c1 = h->bias_correction ? 1 - pow(h->beta1, (double)rule->step) : 1;
     double c2 = h->bias_correction ? 1 - pow(h->beta2, (double)rule->step) : 1;
     double *first = row->arrays[1];
@@ -143,9 +143,9 @@ static double direction(embc_optimizer optimizer, const struct step_rule *rule, 
     return NAN;
 }
 
-static void update_exactly(const embc_table_spec *spec, const struct step_rule *rule, struct sum *g,
-                           struct exact_row *row) {
-    const embc_hyperparameters *h = &rule->hyperparameters;
+static void update_exactly(const struct table_spec *spec, const struct step_rule *rule,
+                           struct sum *g, struct exact_row *row) {
+    const struct hyperparameters *h = &rule->hyperparameters;
     double rate = h->lr / (1 + (double)(rule->step - 1) * h->lr_decay);
     double *w = row->arrays[0];
     double mean_square = 0;
@@ -178,7 +178,7 @@ static void check_row(const struct trial *trial, uint32_t row, const char *befor
     const struct row_layout *layout = &trial->layouts[t];
     const struct row_array arrays[] = {layout->weight, layout->states[0], layout->states[1]};
     row_unpack(layout, before + trial->moves[2 * row].offset, values.arrays[0],
-               (float *[]){values.arrays[1], values.arrays[2]});
+               (float *[]){values.arrays[1], values.arrays[2], values.arrays[3]});
     for (size_t a = 0; a < COUNT_OF(arrays); a++)
         for (size_t i = 0; i < arrays[a].width; i++)
             exact.arrays[a][i] = values.arrays[a][i];

@@ -15,7 +15,7 @@ static bool available;
 static struct trial trial;
 static struct row_values values;
 
-static const embc_hyperparameters plain = {
+static const struct hyperparameters plain = {
     .lr = 0.1, .beta1 = 0.9, .beta2 = 0.999, .eps = 1e-8, .grad_scale = 1, .bias_correction = true};
 
 static int open_backend(void **state) {
@@ -42,7 +42,7 @@ static void add_feature(struct trial_feature feature) {
     trial.features[trial.feature_count++] = feature;
 }
 
-static embc_hyperparameters *add_table(embc_table_spec spec, struct trial_feature feature) {
+static struct hyperparameters *add_table(struct table_spec spec, struct trial_feature feature) {
     trial.specs[trial.table_count] = spec;
     trial.rules[trial.table_count] = (struct step_rule){plain, 3};
     trial.table_count++;
@@ -70,7 +70,7 @@ static void every_optimizer_and_dtype_matches_the_reference(void **state) {
     for (int kind = 0; kind < OPTIMIZER_COUNT * 6; kind++) {
         new_trial();
         for (size_t d = 0; d < COUNT_OF(dims); d++)
-            add_table((embc_table_spec){dims[d], kind / 6, kind % 3, .state_dtype = kind % 2 * 2},
+            add_table((struct table_spec){dims[d], kind / 6, kind % 3, .state_dtype = kind % 2 * 2},
                       bags(EMBC_SUM, 5, 4, 8));
         check_trial();
     }
@@ -80,7 +80,7 @@ static void the_widest_rows_match_the_reference(void **state) {
     (void)state;
     new_trial();
     for (uint32_t i = 0; i < 2 * OPTIMIZER_COUNT; i++)
-        add_table((embc_table_spec){EMBC_MAX_DIM - i % 2, i / 2, .dtype = i % 3},
+        add_table((struct table_spec){EMBC_MAX_DIM - i % 2, i / 2, .dtype = i % 3},
                   bags(EMBC_SUM, 3, 4, 3))
             ->max_norm = i % 4 == 0;
     check_trial();
@@ -91,7 +91,7 @@ static void every_dim_up_to_a_few_vectors_matches_the_reference(void **state) {
     for (uint32_t first = 1; first < 160; first += TRIAL_TABLES) {
         new_trial();
         for (uint32_t dim = first; dim < first + TRIAL_TABLES; dim++)
-            add_table((embc_table_spec){dim, dim % 5, .dtype = dim % 3}, bags(EMBC_SUM, 3, 4, 4));
+            add_table((struct table_spec){dim, dim % 5, .dtype = dim % 3}, bags(EMBC_SUM, 3, 4, 4));
         check_trial();
     }
 }
@@ -102,7 +102,7 @@ static void every_pooling_matches_alone_and_on_a_shared_table(void **state) {
     for (uint32_t round = 0; round < 2 * COUNT_OF(dims); round++) {
         new_trial();
         trial.misalignment = round % 2;
-        embc_table_spec spec = {dims[round / 2], .optimizer = EMBC_ADAGRAD};
+        struct table_spec spec = {dims[round / 2], .optimizer = EMBC_ADAGRAD};
         for (uint32_t kind = 0; kind < 12; kind++) {
             struct trial_feature feature = bags(kind % 3, 9 + kind, 5, 20);
             feature.weighted = kind % 2;
@@ -125,8 +125,8 @@ static void every_hyperparameter_matches_the_reference(void **state) {
     (void)state;
     for (int kind = 0; kind < OPTIMIZER_COUNT * 2; kind++) {
         new_trial();
-        embc_table_spec spec = {kind % 2 ? 64 : 21, .optimizer = kind / 2};
-        embc_hyperparameters *h[11];
+        struct table_spec spec = {kind % 2 ? 64 : 21, .optimizer = kind / 2};
+        struct hyperparameters *h[11];
         for (size_t i = 0; i < COUNT_OF(h); i++)
             h[i] = add_table(spec, bags(EMBC_SUM, 6, 4, 8));
         h[0]->lr_decay = 0.5;
@@ -139,7 +139,8 @@ static void every_hyperparameter_matches_the_reference(void **state) {
         h[7]->max_norm = 1000;
         h[8]->bias_correction = false;
         h[9]->beta1 = h[9]->beta2 = 0, h[9]->eps = 0.5;
-        *h[10] = (embc_hyperparameters){0.3, 0.1, 0.8, 0.9, 0.01, 0.2, -2, 1.5, 2, EMBC_L2, true};
+        *h[10] = (struct hyperparameters){
+            0.3, 0.1, 0.8, 0.9, 0.01, 0.2, -2, 1.5, 2, EMBC_L2, .bias_correction = true};
         trial.specs[10].dtype = EMBC_BF16;
         trial.rules[7].step = UINT64_C(1) << 40;
         check_trial();
@@ -152,17 +153,18 @@ static void hot_rows_and_long_bags_match_the_reference(void **state) {
     static const uint32_t uses[] = {SUM_CHUNK_USES - 1, SUM_CHUNK_USES, SUM_CHUNK_USES + 1,
                                     2 * SUM_CHUNK_USES, 2 * SUM_CHUNK_USES + 1};
     for (size_t i = 0; i < COUNT_OF(uses); i++)
-        add_table((embc_table_spec){64, .optimizer = EMBC_SGD}, bags(EMBC_NONE, uses[i], 1, 1));
-    add_table((embc_table_spec){64, .optimizer = EMBC_ADAM}, bags(EMBC_SUM, 600, 8, 30));
-    add_table((embc_table_spec){5, .optimizer = EMBC_ROWWISE_ADAGRAD}, bags(EMBC_MEAN, 4, 900, 3));
+        add_table((struct table_spec){64, .optimizer = EMBC_SGD}, bags(EMBC_NONE, uses[i], 1, 1));
+    add_table((struct table_spec){64, .optimizer = EMBC_ADAM}, bags(EMBC_SUM, 600, 8, 30));
+    add_table((struct table_spec){5, .optimizer = EMBC_ROWWISE_ADAGRAD},
+              bags(EMBC_MEAN, 4, 900, 3));
     add_feature(bags(EMBC_SUM, 100, 3, 3));
-    add_table((embc_table_spec){300, .optimizer = EMBC_SGD}, bags(EMBC_SUM, 100, 9, 2));
+    add_table((struct table_spec){300, .optimizer = EMBC_SGD}, bags(EMBC_SUM, 100, 9, 2));
     check_trial();
 }
 
 static void empty_bags_features_and_batches_are_harmless(void **state) {
     (void)state;
-    embc_table_spec spec = {8, .optimizer = EMBC_ADAM};
+    struct table_spec spec = {8, .optimizer = EMBC_ADAM};
     for (int with_keys = 0; with_keys < 2; with_keys++) {
         new_trial();
         add_table(spec, bags(EMBC_MEAN, 5, 0, 1));
@@ -181,15 +183,15 @@ static void a_row_beyond_two_billion_elements_updates(void **state) {
     trial.first_place = 8 * GIB + 4 * KIB;
     if (rig.backend->ops->resize(rig.backend, trial.first_place + MIB, NULL) != EMBC_OK)
         skip();
-    add_table((embc_table_spec){64, .optimizer = EMBC_ADAM}, bags(EMBC_SUM, 8, 4, 8));
-    add_table((embc_table_spec){3, .dtype = EMBC_FP16}, bags(EMBC_SUM, 8, 4, 8));
+    add_table((struct table_spec){64, .optimizer = EMBC_ADAM}, bags(EMBC_SUM, 8, 4, 8));
+    add_table((struct table_spec){3, .dtype = EMBC_FP16}, bags(EMBC_SUM, 8, 4, 8));
     check_trial();
 }
 
 static void resizing_keeps_the_rows(void **state) {
     (void)state;
     new_trial();
-    add_table((embc_table_spec){64, .optimizer = EMBC_ADAM}, bags(EMBC_SUM, 8, 4, 8));
+    add_table((struct table_spec){64, .optimizer = EMBC_ADAM}, bags(EMBC_SUM, 8, 4, 8));
     trial_start(&trial, &rig);
     static const uint64_t sizes[] = {5 * MIB, 40 * MIB + 16, MIB, 9 * MIB};
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {
@@ -204,8 +206,8 @@ static void resizing_keeps_the_rows(void **state) {
 static void inspection_finds_a_bad_value_anywhere(void **state) {
     (void)state;
     new_trial();
-    add_table((embc_table_spec){.dim = 7}, bags(EMBC_SUM, 11, 2, 4));
-    add_table((embc_table_spec){.dim = 7}, bags(EMBC_SUM, 11, 2, 4));
+    add_table((struct table_spec){.dim = 7}, bags(EMBC_SUM, 11, 2, 4));
+    add_table((struct table_spec){.dim = 7}, bags(EMBC_SUM, 11, 2, 4));
     trial_start(&trial, &rig);
     static const float bad[] = {NAN, -NAN, INFINITY, -INFINITY, -FP32_MAX};
     for (size_t i = 0; i < trial_float_count(&trial, 1); i++) {
@@ -248,19 +250,20 @@ static void expect_finite_rows(void) {
 
 static void no_step_leaves_a_row_that_is_not_finite(void **state) {
     (void)state;
-    static const embc_hyperparameters extremes[] = {
-        {1e12, 0, 0.9, 0.999, 1e-300, 0, 1, 0, 0, EMBC_DECOUPLED, true},
-        {1e300, 0, 1 - 1e-15, 1 - 1e-15, 1e-300, 1e300, 1, 0, 0, EMBC_DECOUPLED, true},
-        {0, 0, 0, 0, 1e300, 1e300, 1e300, 0, 1e-300, EMBC_L2, false},
-        {1, 0, 0.5, 0.5, 1e-8, 1e30, 1, 1e300, 1e300, EMBC_L2, true},
+    static const struct hyperparameters extremes[] = {
+        {1e12, 0, 0.9, 0.999, 1e-300, 0, 1, 0, 0, EMBC_DECOUPLED, .bias_correction = true},
+        {1e300, 0, 1 - 1e-15, 1 - 1e-15, 1e-300, 1e300, 1, 0, 0, EMBC_DECOUPLED,
+         .bias_correction = true},
+        {0, 0, 0, 0, 1e300, 1e300, 1e300, 0, 1e-300, EMBC_L2, .bias_correction = false},
+        {1, 0, 0.5, 0.5, 1e-8, 1e30, 1, 1e300, 1e300, EMBC_L2, .bias_correction = true},
     };
     static const float inputs[][3] = {
         {FP32_MAX, FP32_MAX, GRADIENT_LIMIT}, {-FP32_MAX, 0, 0}, {0, 0, 1e-30F}, {1, 1, NAN}};
     for (int optimizer = 0; optimizer < OPTIMIZER_COUNT; optimizer++) {
         new_trial();
         for (uint32_t i = 0; i < 6 * COUNT_OF(extremes); i++)
-            *add_table((embc_table_spec){i % 2 ? 64 : 5, optimizer, i % 3,
-                                         .state_dtype = i % 3 ? EMBC_BF16 : EMBC_FP32},
+            *add_table((struct table_spec){i % 2 ? 64 : 5, optimizer, i % 3,
+                                           .state_dtype = i % 3 ? EMBC_BF16 : EMBC_FP32},
                        bags(EMBC_NONE, 1, 1, 1)) = extremes[i / 6];
         trial_start(&trial, &rig);
         for (size_t i = 0; i < 2 * COUNT_OF(inputs); i++) {
@@ -277,9 +280,9 @@ static void extreme_settings_still_give_the_right_weights(void **state) {
     (void)state;
     new_trial();
     for (int optimizer = 0; optimizer < OPTIMIZER_COUNT; optimizer++)
-        add_table((embc_table_spec){64, .optimizer = optimizer}, bags(EMBC_NONE, 1, 1, 1))->eps =
+        add_table((struct table_spec){64, .optimizer = optimizer}, bags(EMBC_NONE, 1, 1, 1))->eps =
             1e-300;
-    add_table((embc_table_spec){.dim = 64}, bags(EMBC_NONE, 1, 1, 1))->max_norm = 0x1p-10;
+    add_table((struct table_spec){.dim = 64}, bags(EMBC_NONE, 1, 1, 1))->max_norm = 0x1p-10;
     trial_start(&trial, &rig);
     fill_trial(0x1p127F, 0, 0);
     trial_step(&trial);
@@ -294,7 +297,7 @@ static void extreme_settings_still_give_the_right_weights(void **state) {
 static void expect_unbiased(embc_dtype dtype, float start, float spacing, double fraction) {
     new_trial();
     enum { DIM = 256, ROWS = 40, STEPS = 4, COUNT = DIM * ROWS * STEPS };
-    add_table((embc_table_spec){DIM, .dtype = dtype}, bags(EMBC_NONE, ROWS, 1, 1 << 16))->lr = 1;
+    add_table((struct table_spec){DIM, .dtype = dtype}, bags(EMBC_NONE, ROWS, 1, 1 << 16))->lr = 1;
     trial_start(&trial, &rig);
     assert_int_equal(trial.batch.row_count, ROWS);
     static bool moved[COUNT];
@@ -336,15 +339,15 @@ static void stochastic_rounding_is_unbiased_and_independent(void **state) {
 static void rounding_follows_the_key_step_array_and_element(void **state) {
     (void)state;
     new_trial();
-    const embc_hyperparameters decay_alone = {.lr = 1,
-                                              .beta1 = 0.5,
-                                              .beta2 = 0.5,
-                                              .eps = 1e30,
-                                              .grad_scale = 1,
-                                              .weight_decay = 0x1.4p-11};
+    const struct hyperparameters decay_alone = {.lr = 1,
+                                                .beta1 = 0.5,
+                                                .beta2 = 0.5,
+                                                .eps = 1e30,
+                                                .grad_scale = 1,
+                                                .weight_decay = 0x1.4p-11};
     for (uint32_t i = 0; i < 4; i++)
         *add_table(
-            (embc_table_spec){i % 2 ? 64 : 19, EMBC_ADAM, 1 + i / 2, .state_dtype = EMBC_BF16},
+            (struct table_spec){i % 2 ? 64 : 19, EMBC_ADAM, 1 + i / 2, .state_dtype = EMBC_BF16},
             bags(EMBC_NONE, 1, 1, 1 << 16)) = decay_alone;
     trial_start(&trial, &rig);
     const float g = 0x1.0cp-3F;
@@ -373,8 +376,8 @@ static void initial_rows_have_the_same_bits_as_on_the_host(void **state) {
     for (uint32_t kind = 0; kind < 9; kind++) {
         new_trial();
         for (uint32_t i = 0; i < 12; i++)
-            add_table((embc_table_spec){dims[(i + kind) % 6], i / 2, kind % 3, i % 2 * 2, kind / 3,
-                                        scales[i % 4], i, .initial_accumulator = 0.1},
+            add_table((struct table_spec){dims[(i + kind) % 6], i / 2, kind % 3, i % 2 * 2,
+                                          kind / 3, scales[i % 4], i, .initial_accumulator = 0.1},
                       bags(EMBC_NONE, 4, 1, 100));
         trial_start(&trial, &rig);
         for (uint32_t t = 0; t < trial.table_count; t++) {
@@ -434,8 +437,8 @@ static uint64_t digest_of_a_large_run(uint32_t threads) {
 static void bits_do_not_depend_on_the_thread_count(void **state) {
     (void)state;
     new_trial();
-    add_table((embc_table_spec){128, .optimizer = EMBC_ADAM}, bags(EMBC_SUM, 700, 12, 2500));
-    add_table((embc_table_spec){250, EMBC_PARTIAL_ROWWISE_ADAM, .dtype = EMBC_BF16},
+    add_table((struct table_spec){128, .optimizer = EMBC_ADAM}, bags(EMBC_SUM, 700, 12, 2500));
+    add_table((struct table_spec){250, EMBC_PARTIAL_ROWWISE_ADAM, .dtype = EMBC_BF16},
               bags(EMBC_NONE, 1800, 1, 900));
     uint64_t alone = digest_of_a_large_run(1);
     assert_int_equal(alone, digest_of_a_large_run(4));

@@ -268,12 +268,12 @@ void trial_end(struct trial *trial) {
 void trial_row(const struct trial *trial, uint32_t row, struct row_values *values) {
     row_unpack(&trial->layouts[trial_table_of(trial, row)],
                trial->staging.host + trial->moves[2 * row].offset, values->arrays[0],
-               (float *[]){values->arrays[1], values->arrays[2]});
+               (float *[]){values->arrays[1], values->arrays[2], values->arrays[3]});
 }
 
 void trial_set_row(struct trial *trial, uint32_t row, const struct row_values *values) {
     row_pack(&trial->layouts[trial_table_of(trial, row)], values->arrays[0],
-             (const float *[]){values->arrays[1], values->arrays[2]},
+             (const float *[]){values->arrays[1], values->arrays[2], values->arrays[3]},
              trial->staging.host + trial->moves[2 * row].offset);
 }
 

@@ -36,7 +36,7 @@ struct trial_feature {
 struct trial {
     uint32_t table_count;
     uint32_t feature_count;
-    embc_table_spec specs[TRIAL_TABLES];
+    struct table_spec specs[TRIAL_TABLES];
     struct step_rule rules[TRIAL_TABLES];
     struct trial_feature features[TRIAL_FEATURES];
     uint64_t first_place;
@@ -56,7 +56,7 @@ struct trial {
 };
 
 struct row_values {
-    float arrays[1 + EMBC_MAX_STATES][EMBC_MAX_DIM]; /* weights, then states */
+    float arrays[1 + MAX_STATES][EMBC_MAX_DIM]; /* weights, then states */
 };
 
 /* Draws keys, rows and gradients, the same ones for the same description, and uploads the rows. */

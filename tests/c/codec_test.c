@@ -22,7 +22,7 @@
 #define BODY(bytes) bytes, sizeof(bytes) - 1
 
 // clang-format off
-#define SPEC {64, EMBC_ADAM, EMBC_FP16, EMBC_BF16, EMBC_UNIFORM, 0.5, 7, 2.0, 9}
+#define SPEC {64, EMBC_ADAM, EMBC_FP16, EMBC_BF16, EMBC_UNIFORM, 0.5, 7, 2.0, .ttl_steps = 9}
 #define SPEC_BYTES U32("\x40") U32("\3") U32("\1") U32("\2") U32("\0") HALF U64("\7") TWO U64("\11")
 
 static struct feature_request feature = {3, EMBC_MEAN, 5, 2, {1, 8}, {2, 16}, {3, 24}, {4, 32}};
@@ -33,7 +33,7 @@ static struct feature_request feature = {3, EMBC_MEAN, 5, 2, {1, 8}, {2, 16}, {3
 
 static struct ticket_request ticket = {6, 2};
 static struct gradient_request gradients[] = {{true, {1, 8}}, {false, {0, 0}}};
-static struct table_request settings = {3, {2, 0.5, 0, 2, 4, 8, 16, 32, 64, EMBC_L2, true}};
+static struct table_request settings = {3, {2, 0.5, 0, 2, 4, 8, 16, 32, 64, EMBC_L2, .bias_correction = true}};
 #define STEP {1, &ticket, 2, gradients, 1, &settings}
 #define STEP_BYTES                                                                                 \
     U32("\1") U64("\6") U32("\2") U32("\2") "\1" EXTENT("\1", "\10") "\0" EXTENT("\0", "\0")       \
@@ -84,7 +84,7 @@ static const struct request_case {
     {{.type = 31}, BODY("")},
 };
 
-static embc_table_info table = {3, "", SPEC, 4, 5};
+static struct table_info table = {3, "", SPEC, 4, 5};
 #define TABLES                                                                                     \
     { 1, 2, 1, &table }
 #define TABLES_BYTES U64("\1") U64("\2") U32("\1") U32("\3") "\0\0" SPEC_BYTES U64("\4") U64("\5")
@@ -223,12 +223,13 @@ static void a_frame_cut_anywhere_or_a_byte_too_long_is_refused(void **state) {
         for (size_t size = 0; size <= c->size + 1; size++)
             if (size != c->size)
                 assert_request_refused(frame_of(c->message.type, REQUEST, 0, c->body, size),
-                                       EMBC_PROTOCOL, size < c->size ? "ends before" : "after");
+                                       EMBC_PROTOCOL,
+                                       size < c->size ? "ends before" : "its last field");
     for (const struct reply_case *c = replies; c < replies + COUNT_OF(replies); c++)
         for (size_t size = 0; size <= c->size + 1; size++)
             if (size != c->size)
                 assert_reply_refused(reply_frame(c, size),
-                                     size < c->size ? "ends before" : "after");
+                                     size < c->size ? "ends before" : "its last field");
 }
 
 static void a_malformed_field_is_named(void **state) {
@@ -252,8 +253,8 @@ static void a_malformed_field_is_named(void **state) {
 
 static void a_hello_of_another_version_is_told_so_whatever_follows(void **state) {
     (void)state;
-    assert_request_refused(frame_of(1, REQUEST, 0, BODY(U32("\2") "\7\7")), EMBC_VERSION,
-                           "version 2");
+    assert_request_refused(frame_of(1, REQUEST, 0, BODY(U32("\3") "\7\7")), EMBC_VERSION,
+                           "version 3");
 }
 
 static void a_count_that_the_frame_cannot_hold_allocates_nothing(void **state) {
@@ -280,7 +281,7 @@ static void a_frame_has_from_16_bytes_to_8_mib(void **state) {
 static void the_largest_messages_within_the_limits_fit_a_frame(void **state) {
     (void)state;
     void *zeros = calloc(MAX_FEATURES, sizeof(struct feature_request));
-    embc_table_info *tables = calloc(MAX_TABLES, sizeof *tables);
+    struct table_info *tables = calloc(MAX_TABLES, sizeof *tables);
     for (int i = 0; i < MAX_TABLES; i++)
         memset(tables[i].name, 't', EMBC_MAX_TABLE_NAME);
     struct byte_buffer out = {0};

@@ -19,8 +19,8 @@ static float sample[SAMPLE_KEYS * SAMPLE_DIM];
 static void arrays_lie_where_stores_have_them(void **state) {
     (void)state;
     static const struct {
-        embc_table_spec spec;
-        uint32_t offsets[EMBC_MAX_STATES];
+        struct table_spec spec;
+        uint32_t offsets[MAX_STATES];
         uint32_t row_bytes;
         uint32_t slot_bytes;
     } cases[] = {
@@ -31,7 +31,8 @@ static void arrays_lie_where_stores_have_them(void **state) {
         {{3, EMBC_ADAGRAD, .dtype = EMBC_FP16}, {8, 20}, 20, 32},
         {{4, EMBC_ADAM, .dtype = EMBC_BF16}, {16, 32}, 48, 48},
         {{5, EMBC_PARTIAL_ROWWISE_ADAM, .state_dtype = EMBC_BF16}, {20, 32}, 36, 48},
-        {{EMBC_MAX_DIM, .optimizer = EMBC_ADAM}, {16384, 32768}, MAX_SLOT_BYTES, MAX_SLOT_BYTES},
+        {{EMBC_MAX_DIM, .optimizer = EMBC_ADAM}, {16384, 32768}, 49152, 49152},
+        {{EMBC_MAX_DIM, EMBC_ADAM, .per_row_step = true}, {16384, 32768}, 49156, MAX_SLOT_BYTES},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         struct row_layout layout = row_layout_of("", &cases[i].spec);
@@ -68,7 +69,7 @@ static void initial_weights_match_the_golden_vectors(void **state) {
         {0},
     };
     for (size_t i = 0; i < COUNT_OF(rows); i++) {
-        embc_table_spec spec = {GOLDEN_DIM, .init = rows[i].init, rows[i].scale, rows[i].seed};
+        struct table_spec spec = {GOLDEN_DIM, .init = rows[i].init, rows[i].scale, rows[i].seed};
         struct row_layout layout = row_layout_of(rows[i].name, &spec);
         uint32_t row[GOLDEN_DIM];
         row_initialize(&layout, rows[i].key, row);
@@ -79,7 +80,7 @@ static void initial_weights_match_the_golden_vectors(void **state) {
 /* Draws a million weights, and holds them to a golden hash and to their distribution's moments. */
 static void expect_sample(embc_init init, uint64_t hash, double variance, double fourth) {
     struct row_layout layout =
-        row_layout_of("users", &(embc_table_spec){SAMPLE_DIM, .init = init, 1, .seed = 1});
+        row_layout_of("users", &(struct table_spec){SAMPLE_DIM, .init = init, 1, .seed = 1});
     for (uint64_t key = 0; key < SAMPLE_KEYS; key++)
         row_initialize(&layout, key, &sample[key * SAMPLE_DIM]);
     assert_int_equal(XXH64(sample, sizeof sample, 0), hash);
@@ -117,13 +118,14 @@ static void every_optimizer_is_described_with_its_rowwise_state_last(void **stat
 static void only_the_adagrads_start_from_the_accumulator(void **state) {
     (void)state;
     for (embc_optimizer optimizer = EMBC_ADAGRAD; optimizer <= EMBC_SPARSE_ADAM; optimizer++) {
-        embc_table_spec spec = {3, optimizer, .state_dtype = EMBC_BF16, .initial_accumulator = 0.1};
+        struct table_spec spec = {3, optimizer, .state_dtype = EMBC_BF16,
+                                  .initial_accumulator = 0.1};
         struct row_layout layout = row_layout_of("users", &spec);
         float row[9];
-        float states[EMBC_MAX_STATES][3] = {{1, 1, 1}, {0}};
+        float states[MAX_STATES][3] = {{1, 1, 1}, {0}};
         memset(row, 0xFF, sizeof row);
         row_initialize(&layout, 1, row);
-        row_unpack(&layout, row, NULL, (float *const[]){states[0], states[1]});
+        row_unpack(&layout, row, NULL, (float *const[]){states[0], states[1], NULL});
         float expected = optimizer == EMBC_ADAGRAD           ? 0x1.9ap-4F
                          : optimizer == EMBC_ROWWISE_ADAGRAD ? 0.1F
                                                              : 0;

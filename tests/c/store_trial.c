@@ -159,7 +159,7 @@ embc_status store_trial_cut(struct store_trial *trial, uint32_t count) {
 }
 
 embc_status store_trial_commit(struct store_trial *trial, const char *snapshot) {
-    struct catalog catalog = {&trial->checkpoint, sizeof trial->checkpoint, trial->last_stamp};
+    struct catalog catalog = {&trial->checkpoint, sizeof trial->checkpoint, trial->last_stamp, 1};
     return store_commit(trial->store, &catalog, snapshot, true, &trial->error);
 }
 

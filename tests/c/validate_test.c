@@ -41,7 +41,7 @@ static void a_name_cannot_leave_its_directory_or_drive_a_terminal(void **state) 
 
 static void a_table_name_is_well_formed_utf8(void **state) {
     (void)state;
-    const embc_table_spec spec = {.dim = 1};
+    const struct table_spec spec = {.dim = 1};
     const char *good[] = {"", "\xc2\x80", "\xed\x9f\xbf", "\xee\x80\x80", "\xf4\x8f\xbf\xbf"};
     const char *bad[] = {"\x80",         "\xc3",         "\xc0\xaf",         "\xe0\x9f\xbf",
                          "\xed\xa0\x80", "\xf0\x9f\x98", "\xf4\x90\x80\x80", "\xff"};
@@ -54,7 +54,7 @@ static void a_table_name_is_well_formed_utf8(void **state) {
 static void each_rule_of_a_declaration_is_named(void **state) {
     (void)state;
     struct request request = {.type = MESSAGE_DECLARE_TABLE, .declare = {"t", {.dim = 4096}}};
-    embc_table_spec *spec = &request.declare.spec;
+    struct table_spec *spec = &request.declare.spec;
     BREAKS(spec->dim, 0, EMBC_INVALID, "table \"t\": dim");
     BREAKS(spec->dim, 4097, EMBC_INVALID, "dim");
     BREAKS(spec->optimizer, 6, EMBC_INVALID, "optimizer");
@@ -67,8 +67,8 @@ static void each_rule_of_a_declaration_is_named(void **state) {
 
 static void declarations_one_ulp_apart_differ_and_the_two_zeros_do_not(void **state) {
     (void)state;
-    embc_table_spec has = {.dim = 1, .init_scale = 0.1};
-    embc_table_spec asked = {.dim = 1, .init_scale = 0.1, .initial_accumulator = -0.0};
+    struct table_spec has = {.dim = 1, .init_scale = 0.1};
+    struct table_spec asked = {.dim = 1, .init_scale = 0.1, .initial_accumulator = -0.0};
     assert_int_equal(validate_same_table("t", &has, &asked, &error), EMBC_OK);
     asked.init_scale = nextafter(0.1, 1);
     assert_refused(validate_same_table("t", &has, &asked, &error), EMBC_CONFLICT,
@@ -105,7 +105,7 @@ static void each_rule_of_a_step_is_named(void **state) {
     struct ticket_request tickets[] = {{7, 1}, {8, 1}};
     struct gradient_request gradients[] = {{false, {0, 0}}, {true, {1, 4}}};
     struct table_request tables[] = {{1, {.eps = 1e-8}}, {2, {.eps = 1e-8}}};
-    embc_hyperparameters *second = &tables[1].hyperparameters;
+    struct hyperparameters *second = &tables[1].hyperparameters;
     struct request request = {.type = MESSAGE_STEP, .step = {2, tickets, 2, gradients, 2, tables}};
     BREAKS(request.step.ticket_count, 0, EMBC_INVALID, "one ticket or more");
     BREAKS(tickets[1].ticket, 7, EMBC_INVALID, "ticket 7 is listed twice");

@@ -24,7 +24,7 @@ static void require_sound_step(const struct step_request *step) {
         features += step->tickets[i].feature_count;
     REQUIRE(step->ticket_count > 0 && features == step->gradient_count);
     for (uint32_t i = 0; i < step->table_count; i++) {
-        const embc_hyperparameters *settings = &step->tables[i].hyperparameters;
+        const struct hyperparameters *settings = &step->tables[i].hyperparameters;
         REQUIRE(isfinite((float)settings->lr) && (float)settings->eps > 0 && settings->beta2 < 1);
     }
 }

@@ -9,7 +9,7 @@
 static void read_rows(struct row_source *source) {
     embc_error error = {0};
     if (!source->is_shard) {
-        embc_table_spec spec = embc_default_spec(source->shard.table.spec.dim, EMBC_ADAM);
+        struct table_spec spec = embc_default_spec(source->shard.table.spec.dim, EMBC_ADAM);
         if (refused(source_find_state(source, &spec, &error), &error))
             return;
     }
@@ -18,7 +18,7 @@ static void read_rows(struct row_source *source) {
     for (uint64_t first = 0, count; first < total; first += count) {
         count = min_u64(total - first, 1 + first);
         void *memory = malloc(count * source_row_bytes(source));
-        embc_rows rows;
+        struct row_set rows;
         embc_status status = source_read(source, first, count, memory, &rows, &error);
         free(memory);
         if (refused(status, &error))

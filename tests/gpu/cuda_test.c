@@ -42,7 +42,7 @@ static int close_backend(void **state) {
     return 0;
 }
 
-static void add_table(embc_table_spec spec, embc_pooling pooling, uint32_t bags, uint32_t longest,
+static void add_table(struct table_spec spec, embc_pooling pooling, uint32_t bags, uint32_t longest,
                       uint32_t keys) {
     trial.specs[trial.table_count] = spec;
     trial.rules[trial.table_count] = (struct step_rule){
@@ -93,7 +93,7 @@ static void expect_row(const struct buffer *staging, uint32_t row, uint32_t orig
 
 static void kernels_wait_for_their_plan_and_stay_in_bounds(void **state) {
     (void)state;
-    add_table((embc_table_spec){20, .optimizer = EMBC_ADAM}, EMBC_SUM, 9, 5, 20);
+    add_table((struct table_spec){20, .optimizer = EMBC_ADAM}, EMBC_SUM, 9, 5, 20);
     check_trial();
 }
 
@@ -211,7 +211,7 @@ static void a_transfer_may_be_larger_than_the_scratch_memory(void **state) {
 static void more_rows_and_lists_than_one_launch_takes_are_initialised(void **state) {
     (void)state;
     enum { ROWS = 300000, LISTS = 1500 };
-    embc_table_spec spec = {4, .init = EMBC_UNIFORM, .init_scale = 1};
+    struct table_spec spec = {4, .init = EMBC_UNIFORM, .init_scale = 1};
     struct row_layout layout = row_layout_of("t", &spec);
     assert_int_equal(ops->resize(backend, ROWS * layout.slot_bytes, NULL), EMBC_OK);
     static struct row_init inits[ROWS];
@@ -236,13 +236,13 @@ static void more_rows_and_lists_than_one_launch_takes_are_initialised(void **sta
 
 static void a_row_used_100000_times_and_very_long_bags_match_the_reference(void **state) {
     (void)state;
-    add_table((embc_table_spec){8, .optimizer = EMBC_ADAGRAD}, EMBC_NONE, 100000, 1, 1);
-    add_table((embc_table_spec){3, .optimizer = EMBC_SGD}, EMBC_MEAN, 4, 30000, 5);
+    add_table((struct table_spec){8, .optimizer = EMBC_ADAGRAD}, EMBC_NONE, 100000, 1, 1);
+    add_table((struct table_spec){3, .optimizer = EMBC_SGD}, EMBC_MEAN, 4, 30000, 5);
     /* Long sums in several of the ranges that the pool searches. */
-    add_table((embc_table_spec){1, .optimizer = EMBC_SGD}, EMBC_SUM, 9000, 66, 20000);
+    add_table((struct table_spec){1, .optimizer = EMBC_SGD}, EMBC_SUM, 9000, 66, 20000);
     /* On either side of where a sum gets its second level. */
     for (uint32_t uses = 64 * 64; uses <= 64 * 64 + 1; uses++)
-        add_table((embc_table_spec){4, .optimizer = EMBC_SGD}, EMBC_NONE, uses, 1, 1);
+        add_table((struct table_spec){4, .optimizer = EMBC_SGD}, EMBC_NONE, uses, 1, 1);
     check_trial();
 }
 
@@ -251,7 +251,7 @@ static void describe_plain_batch(uint32_t misalignment) {
     trial.misalignment = misalignment;
     static const uint32_t dims[] = {4, 20, 64, 128};
     for (uint32_t t = 0; t < TRIAL_TABLES; t++) {
-        add_table((embc_table_spec){dims[t % 4], .optimizer = t / 4}, t % 3, t % 5 ? 9 : 150, 3,
+        add_table((struct table_spec){dims[t % 4], .optimizer = t / 4}, t % 3, t % 5 ? 9 : 150, 3,
                   t % 5 ? 12 : 2);
         trial.features[t].weighted = t % 7 == 0;
         trial.rules[t].hyperparameters.max_norm = t % 3 == 1;
@@ -291,8 +291,9 @@ static void copy_now(void *to, const void *from, size_t bytes) {
 
 static void device_buffers_start_zeroed_and_give_the_bits_of_host_buffers(void **state) {
     (void)state;
-    add_table((embc_table_spec){128, .optimizer = EMBC_ADAM}, EMBC_SUM, 90, 6, 40);
-    add_table((embc_table_spec){7, EMBC_ROWWISE_ADAGRAD, .dtype = EMBC_BF16}, EMBC_NONE, 200, 1, 3);
+    add_table((struct table_spec){128, .optimizer = EMBC_ADAM}, EMBC_SUM, 90, 6, 40);
+    add_table((struct table_spec){7, EMBC_ROWWISE_ADAGRAD, .dtype = EMBC_BF16}, EMBC_NONE, 200, 1,
+              3);
     trial_start(&trial, &rig);
     size_t bytes = trial.shared.bytes, row_bytes = trial.staging.bytes;
     struct buffer device = new_buffer(BUFFER_DEVICE, bytes);
@@ -344,7 +345,7 @@ static void a_fence_wakes_its_caller(void **state) {
     assert_int_equal(
         cuda_backend_create(0, &(struct backend_options){rig.pool, count_wake, &wakes}, &own, NULL),
         EMBC_OK);
-    struct row_layout layout = row_layout_of("t", &(embc_table_spec){.dim = 4});
+    struct row_layout layout = row_layout_of("t", &(struct table_spec){.dim = 4});
     assert_int_equal(ops->resize(own, MIB, NULL), EMBC_OK);
     ops->initialize(own, &(struct init_list){&layout, &(struct row_init){0, 0}, 1}, 1);
     uint64_t fence = ops->fence(own);
@@ -375,7 +376,7 @@ static void run_whole_step(void) {
 static uint64_t launches_of_a_warm_step(uint32_t tables) {
     memset(&trial, 0, sizeof trial);
     for (uint32_t t = 0; t < tables; t++)
-        add_table((embc_table_spec){t % 2 ? 7 * t : 64, t % 6, .dtype = t % 3}, EMBC_NONE, 70, 1,
+        add_table((struct table_spec){t % 2 ? 7 * t : 64, t % 6, .dtype = t % 3}, EMBC_NONE, 70, 1,
                   1);
     trial_start(&trial, &rig);
     for (int warm_up = 0; warm_up < 3; warm_up++)
@@ -405,7 +406,7 @@ static void fill_the_gpu(void) {
 
 static void a_full_gpu_refuses_new_memory_and_still_steps(void **state) {
     (void)state;
-    add_table((embc_table_spec){64, .optimizer = EMBC_ADAM}, EMBC_SUM, 30, 4, 20);
+    add_table((struct table_spec){64, .optimizer = EMBC_ADAM}, EMBC_SUM, 30, 4, 20);
     trial_start(&trial, &rig);
     fill_the_gpu();
     embc_error error;
@@ -442,7 +443,7 @@ static void a_ram_tier_that_cannot_be_pinned_keeps_its_size_and_its_rows(void **
 static void a_burst_of_plans_buffers_and_frees_does_not_wait_for_the_gpu(void **state) {
     (void)state;
     enum { PLANS = 100 }; /* more than the first pinned memory holds */
-    add_table((embc_table_spec){4, .optimizer = EMBC_SGD}, EMBC_NONE, 30000, 1, 50);
+    add_table((struct table_spec){4, .optimizer = EMBC_SGD}, EMBC_NONE, 30000, 1, 50);
     trial_start(&trial, &rig);
     uint64_t allocations = emulator_count().allocations;
     hold(true);
@@ -465,7 +466,7 @@ static void a_burst_of_plans_buffers_and_frees_does_not_wait_for_the_gpu(void **
 
 static void where_no_more_can_be_pinned_plans_wait_for_room(void **state) {
     (void)state;
-    add_table((embc_table_spec){4, .optimizer = EMBC_SGD}, EMBC_NONE, 30000, 1, 50);
+    add_table((struct table_spec){4, .optimizer = EMBC_SGD}, EMBC_NONE, 30000, 1, 50);
     trial_start(&trial, &rig);
     setenv("EMBCACHE_EMULATE_GPU_PINS", "0", 1);
     for (int i = 0; i < 100; i++) {
@@ -484,8 +485,8 @@ static void a_host_buffer_is_pinned_on_demand_or_else_mirrored(void **state) {
     assert_int_equal(emulator_count().regions, regions);
 
     setenv("EMBCACHE_EMULATE_GPU_REGISTERS", "16384", 1);
-    add_table((embc_table_spec){64, .optimizer = EMBC_ADAM}, EMBC_SUM, 90, 4, 5);
-    add_table((embc_table_spec){3, .optimizer = EMBC_SGD}, EMBC_NONE, 9, 1, 5);
+    add_table((struct table_spec){64, .optimizer = EMBC_ADAM}, EMBC_SUM, 90, 4, 5);
+    add_table((struct table_spec){3, .optimizer = EMBC_SGD}, EMBC_NONE, 9, 1, 5);
     trial_start(&trial, &rig);
     assert_true(trial.shared.bytes > 16384);
     check_lookup(&trial);

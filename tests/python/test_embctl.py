@@ -169,7 +169,7 @@ def test_lists_agree_with_the_library_and_names_stay_text(daemon):
     train(client, table, range(1234))
     assert answer("snapshot", "first", "-m", "ranker")["step_count"] == 1
     listed = {info["name"]: info for info in answer("-m", "ranker", "tables")}
-    assert listed[HOSTILE] == {**asdict(table.describe()), "seed": -2}
+    assert listed[HOSTILE] == {**asdict(table.describe()), "seed": -2, "max_rows": None}
     lines = embctl("-m", "ranker", "tables").stdout.splitlines()
     assert sorted(lines[1:]) == [
         f"{SHOWN}  1,234     1    3  adam       fp32   fp32     9",

@@ -226,7 +226,7 @@ BAD_FILES = [
     (raw(b'{"w": {"x": ' + b"[" * 9999), "nesting"),
     (raw(b'{"\\ud800": {}}'), "half a pair"),
     (raw(b'{"w": {},}'), "expected a string at byte 9"),
-    (raw({"__metadata__": {"embcache_format": "2"}}), "export format 2"),
+    (raw({"__metadata__": {"embcache_format": "3"}}), "export format 3"),
     ({"weight": LATE_NAN}, r"weight\[600000, 1\] is nan"),
     ({"weight": np.full((1, 2), 1e300)}, "is inf"),
     ({"weight": np.ones((3, 5), np.float32)}, 'dim 5, but table "t" has dim 2'),

@@ -133,7 +133,7 @@ def test_a_bad_frame_is_answered_with_its_cause_and_the_connection_goes_on(sanit
     with Wire(sanitized.socket, None) as connection:
         for kind, body, status, cause in [
             (Type.STATS, b"", Status.PROTOCOL, "HELLO must be the first"),
-            (Type.HELLO, wire.hello(version=2), Status.VERSION, "version 2"),
+            (Type.HELLO, wire.hello(version=3), Status.VERSION, "version 3"),
             (Type.HELLO, wire.hello("../up"), Status.INVALID, "not a valid model name"),
             (Type.HELLO, wire.hello("absent", create=False), Status.NOT_FOUND, "absent"),
             (Type.HELLO, wire.hello(), Status.OK, None),

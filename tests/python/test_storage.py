@@ -132,10 +132,10 @@ def test_a_newer_format_is_refused_untouched(daemon):
     client = daemon.connect()
     train(client, counting_table(client), [1])
     daemon.stop()
-    (daemon.store / "format").write_text("embcache store, format 2\n")
+    (daemon.store / "format").write_text("embcache store, format 3\n")
     (daemon.store / "models" / ".new-leftover").mkdir()
     before = contents(daemon.store), daemon.store.stat().st_mtime_ns
-    with pytest.raises(StartFailed, match="format 2, which is newer than this build's 1"):
+    with pytest.raises(StartFailed, match="format 3, which is newer than this build's 2"):
         daemon.start()
     assert (contents(daemon.store), daemon.store.stat().st_mtime_ns) == before
 

@@ -85,6 +85,12 @@ def real(value: Any, what: str) -> float:
     raise InvalidError(f"{what} must be a number, not {value!r}")
 
 
+def flag(value: object, what: str) -> bool:
+    if value not in (True, False):
+        raise InvalidError(f"{what} must be True or False, not {value!r}")
+    return bool(value)
+
+
 def choice(value: object, names: Sequence[str], what: str) -> int:
     if isinstance(value, str) and value in names:
         return names.index(value)

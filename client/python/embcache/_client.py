@@ -16,7 +16,7 @@ from embcache._arguments import PathLike, path, real, text, whole
 from embcache._connection import Connection, Local
 from embcache._lookup import Batch, Feature, Output
 from embcache._memory import DeviceArray, Shape, device_array, host_array
-from embcache._native import CAdvice, CModelInfo, CSnapshotInfo, CStat, CTableInfo
+from embcache._native import CAdvice, CModelInfo, CSnapshotInfo, CStat, CTableDetails
 from embcache._records import Advice, ModelInfo, SnapshotInfo, TableInfo, TableSpec, Transfer
 from embcache._scan import Scan
 from embcache._step import Backwards, Hyperparameters, PerTable
@@ -101,11 +101,24 @@ class Client(Local):
         seed: int = 0,
         initial_accumulator: float = 0.0,
         ttl_steps: int | None = None,
+        admit_after: int = 1,
+        max_rows: int | None = None,
+        per_row_step: bool = False,
     ) -> Table:
         """Creates the table, or attaches to it. A difference from its declaration is refused."""
         rest = init, init_scale, seed, initial_accumulator, 0 if ttl_steps is None else ttl_steps
-        spec = TableSpec(dim, optimizer, dtype, state_dtype, *rest)
-        return self._table(self._lib.declare_table, name, _records.spec_to_c(spec))
+        spec = TableSpec(
+            dim,
+            optimizer,
+            dtype,
+            state_dtype,
+            *rest,
+            admit_after=admit_after,
+            max_rows=0 if max_rows is None else max_rows,
+            per_row_step=per_row_step,
+        )
+        declared = _records.spec_to_c(spec), *_records.options_to_c(spec)
+        return self._table(self._lib.declare_table_with, name, *declared)
 
     def open_table(self, name: str) -> Table:
         """Attaches to a table that exists, however it was declared."""
@@ -117,7 +130,9 @@ class Client(Local):
         return Table(self, name, handle.value or 0)
 
     def tables(self) -> list[TableInfo]:
-        return self._connection.items(self._lib.tables, CTableInfo, _records.table_info)
+        return self._connection.items(
+            self._lib.describe_details, CTableDetails, _records.table_info, None
+        )
 
     def prefetch(self, features: Iterable[Feature]) -> None:
         """Names a coming lookup, and does not wait. It changes speed and nothing else."""

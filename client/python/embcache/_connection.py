@@ -80,10 +80,12 @@ class Connection:
         self.call(function, self.handle, *arguments, result)
         return result.value
 
-    def items(self, function: Any, kind: Any, convert: Callable[[Any], T]) -> list[T]:
+    def items(
+        self, function: Any, kind: Any, convert: Callable[[Any], T], *arguments: Any
+    ) -> list[T]:
         items, count = ctypes.c_void_p(), ctypes.c_size_t()
         try:
-            self.call(function, self.handle, items, count)
+            self.call(function, self.handle, *arguments, items, count)
             array = ctypes.cast(items, ctypes.POINTER(kind))
             return [convert(array[index]) for index in range(count.value)]
         finally:

@@ -79,6 +79,35 @@ class CTableInfo(ctypes.Structure):
     ]
 
 
+class COption(ctypes.Structure):
+    _fields_ = [
+        ("name", c_char_p),
+        ("kind", c_int),
+        ("count", c_uint64),
+        ("real", c_double),
+        ("text", c_char_p),
+        ("pointer", c_void_p),
+    ]
+
+
+class CTableDetails(ctypes.Structure):
+    _fields_ = [("info", CTableInfo), ("options", POINTER(COption)), ("option_count", c_size_t)]
+
+
+def named_options(
+    **values: int | float | bytes | c_void_p | None,
+) -> "tuple[ctypes.Array[COption], int]":
+    """The two arguments of a call that takes options. Those that are None are left out."""
+    kinds = (int, "count"), (float, "real"), (bytes, "text"), (c_void_p, "pointer")
+    options = [
+        COption(name.encode(), kind, **{field: value})
+        for name, value in values.items()
+        for kind, (of_type, field) in enumerate(kinds)
+        if isinstance(value, of_type)
+    ]
+    return (COption * len(options))(*options), len(options)
+
+
 class CHyperparameters(ctypes.Structure):
     _fields_ = [
         ("lr", c_double),
@@ -190,11 +219,13 @@ FEATURE = struct.Struct("PPNPNPPi0P")
 BACKWARD = struct.Struct("PP")
 POINTER_BYTES = struct.Struct("P")
 HYPERPARAMETERS = struct.Struct("9di?0d")
+OPTION_LIST = struct.Struct("PN")
 
 _P = c_void_p
 _OUT = POINTER(c_void_p)
 _COUNT = POINTER(c_uint64)
 _SIZE = POINTER(c_size_t)
+_OPTIONS = POINTER(COption), c_size_t
 
 # These return a status, take an embc_error last, and release the GIL.
 _REQUESTS: dict[str, list[Any]] = {
@@ -202,19 +233,19 @@ _REQUESTS: dict[str, list[Any]] = {
     "alloc": [_P, c_size_t, _OUT],
     "alloc_device": [_P, c_size_t, _OUT],
     "device_ordinal": [_P, POINTER(c_int)],
-    "declare_table": [_P, c_char_p, POINTER(CTableSpec), _OUT],
+    "declare_table_with": [_P, c_char_p, POINTER(CTableSpec), *_OPTIONS, _OUT],
     "open_table": [_P, c_char_p, _OUT],
-    "describe": [_P, POINTER(CTableInfo)],
-    "tables": [_P, _OUT, _SIZE],
+    "describe_details": [_P, _P, _OUT, _SIZE],
     "drop_table": [_P],
     "lookup": [_P, c_char_p, c_size_t, c_bool, _OUT],
     "prefetch": [_P, c_char_p, c_size_t],
     "step": [_P, c_char_p, c_size_t, c_char_p, c_size_t],
+    "step_with": [_P, c_char_p, c_size_t, c_char_p, c_size_t],
     "measure": [_P, c_char_p, c_size_t, c_char_p, c_size_t, _P],
     "step_count": [_P, _COUNT],
     "advance": [_P, _P, c_uint64],
-    "read": [_P, _P, c_size_t, POINTER(CRowBuffers)],
-    "write": [_P, POINTER(CRows)],
+    "read_with": [_P, _P, c_size_t, POINTER(CRowBuffers), *_OPTIONS],
+    "write_with": [_P, POINTER(CRows), *_OPTIONS],
     "scan_open": [_P, c_char_p, _OUT],
     "scan_table": [_P, c_char_p, c_uint64, c_bool],
     "scan_next": [_P, POINTER(CRows)],
@@ -249,13 +280,13 @@ _IMMEDIATE: dict[str, tuple[Any, list[Any]]] = {
     "close": (None, [_P]),
     "daemon": (POINTER(CDaemonInfo), [_P]),
     "free": (None, [_P, _P]),
-    "table_get_spec": (POINTER(CTableSpec), [_P]),
     "batch_outputs": (_OUT, [_P]),
     "batch_step_count": (c_uint64, [_P]),
     "batch_release": (None, [_P]),
     "batch_free": (None, [_P]),
     "scan_step_count": (c_uint64, [_P]),
-    "scan_tables": (POINTER(CTableInfo), [_P, _SIZE]),
+    "scan_details": (POINTER(CTableDetails), [_P, _SIZE]),
+    "scan_array": (_P, [_P, c_char_p]),
     "scan_close": (None, [_P]),
     "shard_of": (None, [_P, c_size_t, c_uint32, _P]),
     "split_bags": (None, [_P, _P, _P, c_size_t, c_uint32, _P, _P]),

@@ -23,13 +23,14 @@ class OptimizerTraits:
 
 
 @functools.cache
-def optimizer_traits(optimizer: int) -> OptimizerTraits:
+def optimizer_traits(optimizer: int, per_row_step: bool = False) -> OptimizerTraits:
     """``optimizer`` is a value of the C enumeration embc_optimizer."""
     lib = library()
     names = itertools.takewhile(bool, (lib.state_name(optimizer, s) for s in itertools.count()))
     defaults = lib.default_hyperparameters(optimizer, 0.0)
+    states = {name.decode(): lib.state_is_rowwise(optimizer, s) for s, name in enumerate(names)}
     return OptimizerTraits(
-        states={name.decode(): lib.state_is_rowwise(optimizer, s) for s, name in enumerate(names)},
+        states={**states, "step": True} if per_row_step else states,
         defaults={name: getattr(defaults, name) for name, _ in defaults._fields_},
         has_betas=lib.optimizer_has_betas(optimizer),
     )

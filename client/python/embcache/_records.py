@@ -5,11 +5,19 @@ from __future__ import annotations
 import datetime
 import functools
 import itertools
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any, NamedTuple
 
-from embcache._arguments import choice, real, whole
-from embcache._native import CModelInfo, CSnapshotInfo, CTableInfo, CTableSpec, library
+from embcache._arguments import choice, flag, real, whole
+from embcache._native import (
+    CModelInfo,
+    CSnapshotInfo,
+    CTableDetails,
+    CTableSpec,
+    library,
+    named_options,
+)
+from embcache._optimizers import OptimizerTraits, optimizer_traits
 
 _MAX_DIM = 4096
 
@@ -33,6 +41,10 @@ class TableSpec:
     seed: int
     initial_accumulator: float
     ttl_steps: int
+    _: KW_ONLY
+    admit_after: int = 1
+    max_rows: int = 0
+    per_row_step: bool = False
 
 
 @dataclass(frozen=True)
@@ -111,8 +123,26 @@ def default_spec(optimizer: str) -> CTableSpec:
     return spec
 
 
-def spec_from_c(spec: CTableSpec) -> TableSpec:
-    return TableSpec(
+def options_to_c(spec: TableSpec) -> tuple[Any, int]:
+    return named_options(
+        admit_after=whole(spec.admit_after, "admit_after", 1),
+        max_rows=whole(spec.max_rows, "max_rows"),
+        per_row_step=flag(spec.per_row_step, "per_row_step"),
+    )
+
+
+def traits_of(spec: TableSpec) -> OptimizerTraits:
+    return optimizer_traits(_names("optimizer").index(spec.optimizer), spec.per_row_step)
+
+
+def spec_of(info: TableInfo) -> TableSpec:
+    return TableSpec(**{field.name: getattr(info, field.name) for field in fields(TableSpec)})
+
+
+def table_info(details: CTableDetails) -> TableInfo:
+    info, spec = details.info, details.info.spec
+    options = {option.name: option.count for option in details.options[: details.option_count]}
+    return TableInfo(
         spec.dim,
         _names("optimizer")[spec.optimizer],
         _names("dtype")[spec.dtype],
@@ -122,12 +152,13 @@ def spec_from_c(spec: CTableSpec) -> TableSpec:
         spec.seed,
         spec.initial_accumulator,
         spec.ttl_steps,
+        admit_after=options[b"admit_after"],
+        max_rows=options[b"max_rows"],
+        per_row_step=bool(options[b"per_row_step"]),
+        name=info.name.decode(),
+        step=info.step,
+        rows=info.rows,
     )
-
-
-def table_info(info: CTableInfo) -> TableInfo:
-    spec = vars(spec_from_c(info.spec))
-    return TableInfo(**spec, name=info.name.decode(), step=info.step, rows=info.rows)
 
 
 def model_info(info: CModelInfo) -> ModelInfo:

@@ -14,8 +14,7 @@ from embcache._connection import Connection, Local
 from embcache._errors import InvalidError
 from embcache._memory import array_at
 from embcache._native import CRows
-from embcache._optimizers import optimizer_traits
-from embcache._records import spec_to_c, table_info
+from embcache._records import table_info, traits_of
 
 
 class Scan(Local):
@@ -34,7 +33,7 @@ class Scan(Local):
         name = None if snapshot is None else text(snapshot, "a snapshot's name")
         connection.call(lib.scan_open, connection.handle, name, self._handle)
         count = ctypes.c_size_t()
-        tables = lib.scan_tables(self._handle, count)
+        tables = lib.scan_details(self._handle, count)
         self.tables = [table_info(tables[index]) for index in range(count.value)]
         self.step_count: int = lib.scan_step_count(self._handle)
 
@@ -51,7 +50,7 @@ class Scan(Local):
             self._connection.call(self._lib.scan_table, self._open_handle(), *arguments)
             self._table = table
         spec = next(info for info in self.tables if info.name == table)
-        shapes = optimizer_traits(spec_to_c(spec).optimizer).state_shapes(spec.dim)
+        shapes = traits_of(spec).state_shapes(spec.dim)
         return self._chunks(table, spec.dim, shapes if state else {})
 
     def _chunks(
@@ -69,13 +68,16 @@ class Scan(Local):
                     ("keys", rows.keys, (), UINT64.str),
                     ("stamps", rows.stamps, (), UINT64.str),
                     ("weight", rows.weight, (dim,), FLOAT32.str),
-                    *((n, at, states[n], FLOAT32.str) for n, at in zip(states, rows.states)),
+                    *((n, self._array(n), shape, FLOAT32.str) for n, shape in states.items()),
                 ]
                 chunk = {
                     name: array_at(at, (rows.count, *shape), typestr, None).copy()
                     for name, at, shape, typestr in columns
                 }
             yield chunk
+
+    def _array(self, name: str) -> Any:
+        return self._lib.scan_array(self._handle, name.encode())
 
     def _open_handle(self) -> ctypes.c_void_p:
         if not self._handle:

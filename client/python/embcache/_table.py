@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import ctypes
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,9 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 from embcache._arguments import address, floats, integers, whole
 from embcache._connection import Local
 from embcache._errors import InvalidError
-from embcache._native import CRowBuffers, CRows, CTableInfo
-from embcache._optimizers import optimizer_traits
-from embcache._records import TableInfo, spec_from_c, table_info
+from embcache._native import MAX_STATES, CRowBuffers, CRows, CTableDetails, named_options
+from embcache._records import TableInfo, spec_of, table_info, traits_of
 
 if TYPE_CHECKING:
     from embcache._client import Client
@@ -31,10 +31,9 @@ class Table(Local):
         self._connection = client._connection
         self._lib = self._connection.lib
         self._handle = handle
-        spec = self._lib.table_get_spec(handle).contents
-        self._traits = optimizer_traits(spec.optimizer)
-        self._states = self._traits.state_shapes(spec.dim)
-        self.spec = spec_from_c(spec)
+        self.spec = spec_of(self.describe())
+        self._traits = traits_of(self.spec)
+        self._states = self._traits.state_shapes(self.spec.dim)
         self.dim = self.spec.dim
         self.optimizer = self.spec.optimizer
 
@@ -60,9 +59,8 @@ class Table(Local):
         return self.describe().step
 
     def describe(self) -> TableInfo:
-        info = CTableInfo()
-        self._connection.call(self._lib.describe, self._handle, info)
-        return table_info(info)
+        function = self._lib.describe_details
+        return self._connection.items(function, CTableDetails, table_info, self._handle)[0]
 
     def read(self, keys: ArrayLike, *, stamps: bool = False) -> dict[str, NDArray[Any]]:
         """``"weight"`` and each state array, as float32, and ``"stamps"`` if asked for.
@@ -72,13 +70,15 @@ class Table(Local):
         keys = integers(keys, "keys")
         rows: dict[str, NDArray[Any]] = {"weight": np.empty((len(keys), self.dim), np.float32)}
         buffers = CRowBuffers(address(rows["weight"]))
-        for index, (name, shape) in enumerate(self._states.items()):
+        for name, shape in self._states.items():
             rows[name] = np.empty((len(keys), *shape), np.float32)
-            buffers.states[index] = address(rows[name])
+        options = self._point_at_states(buffers, rows)
         if stamps:
             rows["stamps"] = np.empty(len(keys), np.uint64)
             buffers.stamps = address(rows["stamps"])
-        self._connection.call(self._lib.read, self._handle, address(keys), len(keys), buffers)
+        self._connection.call(
+            self._lib.read_with, self._handle, address(keys), len(keys), buffers, *options
+        )
         return rows
 
     def write(
@@ -104,19 +104,30 @@ class Table(Local):
         count = len(keys)
         weight = floats(weight, (count, self.dim), "weight")
         rows = CRows(count, address(keys), address(weight))
-        for index, (name, shape) in enumerate(self._states.items()):
+        arrays = {}
+        for name, shape in self._states.items():
             if name in state:
                 if not shape and getattr(state[name], "shape", None) == (count, 1):
                     shape = (1,)
-                state[name] = array = floats(state[name], (count, *shape), name)
-                rows.states[index] = address(array)
+                arrays[name] = floats(state[name], (count, *shape), name)
+        options = self._point_at_states(rows, arrays)
         if stamps is not None:
             stamps = integers(stamps, "stamps")
             if len(stamps) != count:
                 raise InvalidError(f"there are {count} keys, but {len(stamps)} stamps")
             rows.stamps = address(stamps)
         self._connection.rewrites += 1
-        self._connection.call(self._lib.write, self._handle, rows)
+        self._connection.call(self._lib.write_with, self._handle, rows, *options)
+
+    def _point_at_states(
+        self, rows: CRows | CRowBuffers, arrays: Mapping[str, NDArray[Any]]
+    ) -> tuple[Any, int]:
+        """Gives the options for the states that the struct has no room for."""
+        names = list(self._states)
+        for index, name in enumerate(names[:MAX_STATES]):
+            rows.states[index] = address(arrays[name]) if name in arrays else None
+        others = (name for name in names[MAX_STATES:] if name in arrays)
+        return named_options(**{name: ctypes.c_void_p(address(arrays[name])) for name in others})
 
     def scan(
         self, *, since: int = 0, state: bool = True, snapshot: str | None = None

@@ -70,11 +70,17 @@ static void make_plan(struct setup *s, const struct workload *workload,
     uint32_t *offsets = allocated(calloc(bags + 1, sizeof *offsets));
     for (uint32_t i = 0; i <= bags; i++)
         offsets[i] = i * bag;
-    embc_table_spec spec = embc_default_spec(shape->dim, EMBC_ADAM);
+    struct table_spec spec = {shape->dim, EMBC_ADAM, .init_scale = 0.01};
     struct plan_source sources[TABLES];
     for (uint32_t t = 0; t < TABLES; t++) {
         s->tables[t] = (struct table){.layout = row_layout_of("t", &spec), .references = 1};
-        s->rules[t] = (struct step_rule){embc_default_hyperparameters(EMBC_ADAM, 1e-6), 1};
+        s->rules[t] = (struct step_rule){{.lr = 1e-6,
+                                          .beta1 = 0.9,
+                                          .beta2 = 0.999,
+                                          .eps = 1e-8,
+                                          .grad_scale = 1,
+                                          .bias_correction = true},
+                                         1};
         sources[t] = (struct plan_source){&s->tables[t],
                                           shape->bag ? EMBC_SUM : EMBC_NONE,
                                           bags * bag,

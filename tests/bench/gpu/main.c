@@ -49,7 +49,7 @@ void finish(const struct bench *bench) {
 }
 
 void run_smallest_kernel(const struct bench *bench) {
-    struct row_layout layout = row_layout_of("t", &(embc_table_spec){.dim = 4});
+    struct row_layout layout = row_layout_of("t", &(struct table_spec){.dim = 4});
     bench->backend->ops->initialize(bench->backend,
                                     &(struct init_list){&layout, &(struct row_init){0, 0}, 1}, 1);
     finish(bench);

@@ -1,0 +1,56 @@
+/* A table's declaration and a step's settings, as all code behind the library's public calls has
+ * them. Each is the public struct of a like name, which the ABI fixes, and the fields that have
+ * been added since. Callers give those as named options: see protocol/options.h. */
+#ifndef EMBC_TABLE_SPEC_H
+#define EMBC_TABLE_SPEC_H
+
+#include "protocol/base/types.h"
+
+enum { MAX_STATES = 3, MAX_ELEMENTWISE_STATES = 2 };
+
+/* The state that per_row_step adds, after those of the optimizer. */
+enum { STEP_STATE = EMBC_MAX_STATES };
+
+struct table_spec {
+    uint32_t dim;
+    embc_optimizer optimizer;
+    embc_dtype dtype;
+    embc_dtype state_dtype;
+    embc_init init;
+    double init_scale;
+    uint64_t seed;
+    double initial_accumulator;
+    uint64_t ttl_steps;
+
+    uint64_t admit_after; /* 0 stands for the default, which is 1; it is never 1 */
+    uint64_t max_rows;    /* 0: no bound */
+    bool per_row_step;
+};
+
+struct table_info {
+    uint32_t id;
+    char name[EMBC_MAX_TABLE_NAME + 1];
+    struct table_spec spec;
+    uint64_t step;
+    uint64_t rows;
+};
+
+struct hyperparameters {
+    double lr;
+    double lr_decay;
+    double beta1;
+    double beta2;
+    double eps;
+    double weight_decay;
+    double grad_scale;
+    double max_gradient;
+    double max_norm;
+    embc_decay_mode decay_mode;
+    bool bias_correction;
+
+    double l1;
+    double l2;
+    double ftrl_beta;
+};
+
+#endif
