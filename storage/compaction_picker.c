@@ -3,9 +3,8 @@
 #include "protocol/base/util.h"
 
 enum {
-    FEWEST_LEVEL0_INPUTS = 4, /* fewer files are not worth a compaction */
-    CROWDED_LEVELS = 20,      /* each level in use costs every read a look at a hash index */
-    FEW_FREE_LEVELS = 16,     /* with fewer empty levels on top, new runs will soon find none */
+    CROWDED_LEVELS = 20,  /* each level in use costs every read a look at a hash index */
+    FEW_FREE_LEVELS = 16, /* with fewer empty levels on top, new runs will soon find none */
 };
 
 static bool outweighs(uint64_t newer, uint64_t older) {

@@ -13,8 +13,9 @@
 #include <stdbool.h>
 
 enum {
-    LEVEL0_TRIGGER = 16,     /* a level-0 compaction is due at this many files */
-    MOST_LEVEL0_INPUTS = 48, /* and takes at most this many */
+    LEVEL0_TRIGGER = 16,      /* a level-0 compaction is due at this many files */
+    MOST_LEVEL0_INPUTS = 48,  /* and takes at most this many */
+    FEWEST_LEVEL0_INPUTS = 4, /* fewer files are not worth a compaction */
 };
 
 enum compaction_kind { COMPACT_LEVEL0, COMPACT_BOTTOMMOST, COMPACTION_KINDS };

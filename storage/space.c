@@ -81,7 +81,7 @@ static uint64_t needed_bytes(const struct store *store, enum kept_back kept) {
     if (kept >= KEEP_MANIFESTS)
         bytes += 2 * space->manifest_bytes;
     if (kept >= KEEP_RESERVE)
-        bytes += reserve_bytes(store) + space->checkpoint_debt +
+        bytes += space->staging_bytes + reserve_bytes(store) + space->checkpoint_debt +
                  (space->debts_waived ? 0 : space->holders.debt_bytes);
     return bytes;
 }

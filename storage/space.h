@@ -8,6 +8,7 @@
  *     = spare      which the reclaimer may use
  *     - reserve    to compact the working copy's level 0, and then its largest key range
  *     - debts      the same for the holders
+ *     - staging    the files that imports are writing
  *     = room       for rows and ordinary compactions
  *
  * Each term is summed over the stores on one file system. When the reclaimer has nothing more to
@@ -30,6 +31,7 @@ struct space_account {
     uint64_t live_bytes;      /* of the working copy, or LIVE_BYTES_UNKNOWN */
     uint64_t manifest_bytes;  /* about what the file of its next commit takes */
     uint64_t checkpoint_debt; /* of the checkpoint, from its capture until it is a holder */
+    uint64_t staging_bytes;   /* of the files that imports are writing */
     bool debts_waived;
     uint64_t changes; /* rises whenever the reclaimer may find something new */
     /* A file system may report freed space late, so it counts as full only by a later sample. */

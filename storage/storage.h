@@ -220,6 +220,39 @@ embc_status store_view_checkpoint(struct store *, struct store_view **, embc_err
 /* Slow. */
 void store_abandon_checkpoint(struct store *);
 
+/* ---- Stages: all slow, and one thread at a time for each stage ----
+ *
+ * A stage gathers rows in SST files that no reader sees, until all of them enter the working copy
+ * at once. After a failure it can only be closed. */
+
+struct store_stage;
+
+/* Quick. The most RAM that a stage takes, besides what storage_memory_bound() counts. */
+uint64_t stage_memory_bound(uint64_t batch_bytes);
+/* Quick. Rows are sorted and written `batch_bytes` at a time, which is 256 KiB at least. */
+embc_status stage_open(struct store *, uint64_t batch_bytes, struct store_stage **, embc_error *);
+/* Copies a row in. Of a repeated key, the last wins. Rows that rise are written only once. */
+embc_status stage_put(struct store_stage *, const struct stored_row *, embc_error *);
+/* Writes the last rows. */
+embc_status stage_finish(struct store_stage *, embc_error *);
+
+/* From the first of the next three calls to the last, no row is put and no checkpoint is open. */
+
+typedef void stage_visitor(void *context, const struct stored_row *staged,
+                           const struct row_read *present);
+/* Visits each staged row of a table, without its bytes, beside what the working copy has for it. */
+embc_status stage_compare(struct store_stage *, uint32_t table, uint32_t row_size, stage_visitor *,
+                          void *context, embc_error *);
+/* Does all that can be done before the switch. No compaction runs from here until that. */
+embc_status stage_prepare(struct store_stage *, embc_error *);
+/* Later reads and checkpoints have all the staged rows, or after a failure none. */
+embc_status stage_switch(struct store_stage *, embc_error *);
+/* Quick. Lets compactions go on, after a switch that was prepared and is not going to happen. */
+void stage_call_off(struct store_stage *);
+
+/* Deletes the files, unless they were switched in. NULL is allowed. */
+void stage_close(struct store_stage *);
+
 /* ---- Snapshots ---- */
 
 /* Slow. Oldest first. Release with free(). */

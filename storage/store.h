@@ -63,6 +63,7 @@ struct store {
     TAILQ_ENTRY(store) turn;
     unsigned workers; /* the background threads that are using it */
     bool closing;
+    bool switching; /* `database` is about to be replaced, so no compaction begins */
     struct backlog backlog;
     struct retry writing;
     struct store_checkpoint checkpoint;

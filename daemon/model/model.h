@@ -18,6 +18,7 @@ struct model_rows {
     uint64_t last_write;             /* the number of its newest write in the eviction queue */
     bool draining;   /* a checkpoint waits for that write, so the queue takes no more of its rows */
     bool stalled;    /* its first claim in the queue for room waits for its store */
+    bool forgetting; /* its store is about to change behind the cache, so nothing is preloaded */
     uint64_t losses; /* rises when a fill of its rows fails */
     uint64_t write_back_hand; /* where early write-back goes on */
 };

@@ -15,6 +15,7 @@ struct table {
     uint32_t number;     /* what slots call it: unique among the tables of all models */
     uint32_t references; /* from its model, from plans, and from reads and writes */
     bool dead;           /* it was dropped, or its model closed; plans that use it fail */
+    bool replaced;       /* an import is about to replace all of its rows */
     struct row_counters counters;
 
     /* Tiering keeps these three. */

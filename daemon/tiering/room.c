@@ -48,7 +48,8 @@ void room_end_turn(struct tiering *tiering, struct room_turn *turn) {
 }
 
 bool room_is_free(const struct tiering *tiering, const struct model *model) {
-    return !tiering->room_holder && !next_in_line(tiering) && !model->rows.stalled;
+    return !tiering->room_holder && !next_in_line(tiering) && !model->rows.stalled &&
+           !model->rows.forgetting;
 }
 
 /* ---- Evicting ---- */

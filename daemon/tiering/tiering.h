@@ -244,6 +244,13 @@ void tiering_kill_table(struct tiering *, struct table *);
 /* Drops the rows of a model's dead tables. Start the sweep after the last one was killed. */
 enum outcome tiering_purge(struct tiering *, struct model *, struct sweep *);
 
+struct key_filter;
+/* Drops the rows that the filter may have, and all rows of tables that are `replaced`. The model
+ * must have no dirty row, and no claim but preloads, which wait until the second call. */
+enum outcome tiering_forget(struct tiering *, struct model *, const struct key_filter *,
+                            struct sweep *);
+void tiering_end_forgetting(struct tiering *, struct model *);
+
 /* ---- Resizing ---- */
 
 /* The caller sets `bytes` and zeroes the rest, which is private. */

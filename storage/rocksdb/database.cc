@@ -90,13 +90,14 @@ Status read_first_and_last_rows(database *self, rocksdb::WriteBatch *first) {
  * ingestion flushes that to level 0, and then overlaps it. This table of one row is an anchor. It
  * stays in memory, and the file hides it from every reader. */
 Status ingest(database *self) {
+    bool on_top = self->options.compaction_style != rocksdb::kCompactionStyleLevel;
     /* RocksDB 7.8 aborts if it cannot read the last row of a file that it ingests, and takes the
      * file for empty if it cannot read the first. So we read both first, where an error is safe,
      * and its own reads are then served from a copy of those bytes. */
     embc::ReadReplay replay(self->files->sst_at(INCOMING).get());
     rocksdb::WriteBatch anchor;
     Status status = read_first_and_last_rows(self, &anchor);
-    if (status.ok() && ROCKSDB_MAJOR > 7) {
+    if (status.ok() && on_top && ROCKSDB_MAJOR > 7) {
         rocksdb::WriteOptions unlogged;
         unlogged.disableWAL = true;
         status = self->db->Write(unlogged, &anchor);
@@ -217,6 +218,47 @@ embc_status after_reading(database *self, const Status &status, embc_error *erro
                                                               : failure(self, status, error);
 }
 
+/* All of a database but RocksDB itself. */
+std::unique_ptr<database> unopened(sst_registry *registry) {
+    auto self = std::make_unique<database>();
+    self->registry = registry;
+    self->files = std::make_shared<embc::FileSystem>(registry);
+    self->env = rocksdb::NewCompositeEnv(self->files);
+    self->options = embc::options_for(self->env.get());
+    embc::set_up_compaction(self.get());
+    return self;
+}
+
+embc_status open_with(std::unique_ptr<database> self, const live_files *from, database **out,
+                      embc_error *error) {
+    for (size_t i = 0; i < from->count; i++)
+        TRY(sst_check_size(from->items[i].sst, error));
+    thread_io().clear_error();
+    TRY(after_reading(self.get(), load(self.get(), from), error));
+    TRY(publish_files(self.get(), error));
+    *out = self.release();
+    return EMBC_OK;
+}
+
+Status write_incoming(database *self, size_t count, uint64_t bytes,
+                      stored_row (*row_at)(void *, size_t), void *context) {
+    thread_io().clear_error();
+    thread_io().likely_bytes = bytes;
+    rocksdb::SstFileWriter writer(rocksdb::EnvOptions(self->options), self->options, nullptr,
+                                  false);
+    Status status = writer.Open(INCOMING);
+    std::string value;
+    for (size_t i = 0; i < count && status.ok(); i++) {
+        stored_row row = row_at(context, i);
+        entry_header header = entry_header_of(&row);
+        value.assign(reinterpret_cast<char *>(&header), sizeof header);
+        value.append(static_cast<const char *>(entry_body(&row)), entry_body_bytes(row.size));
+        status = writer.Put(slice_of(entry_key_of(row.table, row.key)), value);
+    }
+    fault_point("writeback.writing");
+    return status.ok() ? writer.Finish() : status;
+}
+
 } // namespace
 
 embc::Levels embc::levels_of(database *self) {
@@ -243,20 +285,25 @@ embc_status embc::publish_files(database *self, embc_error *error) {
 
 embc_status database_open(sst_registry *registry, const live_files *from, point_reader *reader,
                           database **out, embc_error *error) {
-    for (size_t i = 0; i < from->count; i++)
-        TRY(sst_check_size(from->items[i].sst, error));
-    auto self = std::make_unique<database>();
+    auto self = unopened(registry);
     self->reader = reader;
-    self->registry = registry;
-    self->files = std::make_shared<embc::FileSystem>(registry);
-    self->env = rocksdb::NewCompositeEnv(self->files);
-    self->options = embc::options_for(self->env.get());
-    embc::set_up_compaction(self.get());
-    thread_io().clear_error();
-    TRY(after_reading(self.get(), load(self.get(), from), error));
-    TRY(publish_files(self.get(), error));
-    *out = self.release();
-    return EMBC_OK;
+    return open_with(std::move(self), from, out, error);
+}
+
+/* The compaction style is not stored, and with no compaction it only decides where an ingested file
+ * goes. In the universal style, RocksDB 7 puts none into an empty level. */
+embc_status database_open_sinking(sst_registry *registry, const live_files *from, database **out,
+                                  embc_error *error) {
+    auto self = unopened(registry);
+    self->options.compaction_style = rocksdb::kCompactionStyleLevel;
+    self->options.level_compaction_dynamic_level_bytes = false;
+    return open_with(std::move(self), from, out, error);
+}
+
+embc_status database_succeed(database *self, database *old, embc_error *error) {
+    self->reader = old->reader;
+    self->done_key = old->done_key;
+    return publish_files(self, error);
 }
 
 void database_stop(database *self) {
@@ -287,25 +334,7 @@ embc_status database_capture(database *self, live_files *into, embc_error *error
 embc_status database_add_file(database *self, size_t count, uint64_t bytes,
                               stored_row (*row_at)(void *, size_t), void *context, sst_file **out,
                               embc_error *error) {
-    thread_io().clear_error();
-    thread_io().likely_bytes = bytes;
-    Status status;
-    {
-        rocksdb::SstFileWriter writer(rocksdb::EnvOptions(self->options), self->options, nullptr,
-                                      false);
-        status = writer.Open(INCOMING);
-        std::string value;
-        for (size_t i = 0; i < count && status.ok(); i++) {
-            stored_row row = row_at(context, i);
-            entry_header header = entry_header_of(&row);
-            value.assign(reinterpret_cast<char *>(&header), sizeof header);
-            value.append(static_cast<const char *>(entry_body(&row)), entry_body_bytes(row.size));
-            status = writer.Put(slice_of(entry_key_of(row.table, row.key)), value);
-        }
-        fault_point("writeback.writing");
-        if (status.ok())
-            status = writer.Finish();
-    }
+    Status status = write_incoming(self, count, bytes, row_at, context);
     auto sst = self->files->sst_at(INCOMING);
     fault_point("writeback.written");
     if (status.ok())
@@ -316,6 +345,15 @@ embc_status database_add_file(database *self, size_t count, uint64_t bytes,
         result = publish_files(self, error);
     *out = result == EMBC_OK ? sst_file_ref(sst.get()) : nullptr;
     return result;
+}
+
+embc_status database_write_file(sst_registry *registry, size_t count, uint64_t bytes,
+                                stored_row (*row_at)(void *, size_t), void *context, sst_file **out,
+                                embc_error *error) {
+    auto self = unopened(registry);
+    TRY(checked(self.get(), write_incoming(self.get(), count, bytes, row_at, context), error));
+    *out = sst_file_ref(self->files->sst_at(INCOMING).get());
+    return EMBC_OK;
 }
 
 /* A cursor holds a block and a piece of the block index for each sorted run. */
@@ -375,7 +413,7 @@ embc_status database_cursor_next(database_cursor *cursor, stored_row *row, embc_
         readahead_use(nullptr);
     }
     *row = rows.Valid() ? row_of(rows.key(), rows.value()) : stored_row{};
-    cursor->returned = row->bytes && row->table == cursor->table;
+    cursor->returned = row->table && (row->table == cursor->table || cursor->table == ALL_TABLES);
     if (!cursor->returned)
         *row = {};
     /* An iterator that is valid has not failed. Its status() would ask every sorted run. */

@@ -25,6 +25,13 @@ struct point_reader;
  * NULL, it is given the database's files now and after each change. */
 embc_status database_open(struct sst_registry *, const struct live_files *, struct point_reader *,
                           struct database **, embc_error *);
+/* The same, but each file that the MANIFEST does not list goes into the lowest level above which it
+ * overlaps nothing, and not into level 0. Such a database is only for capturing and for cursors. */
+embc_status database_open_sinking(struct sst_registry *, const struct live_files *,
+                                  struct database **, embc_error *);
+/* Takes over the point reader of `old`, which may then only be closed. A failure leaves it there.
+ */
+embc_status database_succeed(struct database *, struct database *old, embc_error *);
 /* Makes the compactions that are running fail soon, and all later ones at once. */
 void database_stop(struct database *);
 void database_close(struct database *);
@@ -38,6 +45,10 @@ embc_status database_capture(struct database *, struct live_files *, embc_error 
 embc_status database_add_file(struct database *, size_t count, uint64_t bytes,
                               struct stored_row (*row_at)(void *context, size_t), void *context,
                               struct sst_file **, embc_error *);
+/* The same for a file that no database has yet. */
+embc_status database_write_file(struct sst_registry *, size_t count, uint64_t bytes,
+                                struct stored_row (*row_at)(void *context, size_t), void *context,
+                                struct sst_file **, embc_error *);
 
 void database_level_sizes(struct database *, struct level_sizes *);
 /* Free the survey even after a failure. */
@@ -53,6 +64,9 @@ uint64_t database_table_bytes(struct database *, uint32_t table);
  * read is noted, and avoided for a while. */
 embc_status database_compact(struct database *, const struct compaction *,
                              const struct watermarks *, struct progress_hook, embc_error *);
+
+/* In place of a table: a cursor then goes through all. */
+enum { ALL_TABLES = 0 };
 
 /* A cursor reads rows in order, as view_seek() and view_next() in storage/storage.h describe. Only
  * one thread at a time may use it. Close it even if opening it has failed. */

@@ -1,0 +1,50 @@
+/* A stage, as stage.c, which writes its files, and stage_switch.c see it. */
+#ifndef EMBC_STORAGE_STAGE_H
+#define EMBC_STORAGE_STAGE_H
+
+#include "storage/store.h"
+
+/* It bounds the levels that a stage takes in the database, and the RAM of a cursor over it. */
+enum { MOST_STAGED_RUNS = 12 };
+
+/* The rows that will become one SST file: each a struct stored_row, followed by its bytes. */
+struct staged_batch {
+    struct store_stage *stage;
+    char *memory;
+    uint64_t used_bytes, most_bytes;
+    size_t rows;
+    struct entry_key last;
+    bool rising;
+    uint64_t claimed_bytes; /* of the disk */
+};
+
+/* Adjacent files whose keys rise from each to the next. */
+struct staged_run {
+    size_t first_file;
+    uint64_t bytes;
+    struct entry_key last;
+};
+
+struct store_stage {
+    struct store *store;
+    uint64_t batch_bytes;
+    struct staged_batch batches[2], *filling;
+    pthread_t writer; /* of the other batch */
+    bool writing;
+
+    /* The writer has these while it runs. */
+    struct live_files files; /* oldest first, and none in a MANIFEST */
+    struct staged_run runs[MOST_STAGED_RUNS + 2];
+    unsigned run_count;
+    embc_error error;
+
+    struct database *alone; /* of just these files, once they have been compared */
+    struct database_cursor *cursor;
+    struct database *successor; /* the working copy with these files, once it is prepared */
+    bool holding;               /* it has set the store's `switching` */
+};
+
+/* Lets go of its files, and of the databases that it has opened. */
+void stage_drop_files(struct store_stage *);
+
+#endif
