@@ -1,6 +1,9 @@
 LIBRARY_OBJECTS := $(call objects,client/lib/*.c client/files/*.c) $(SHARED_OBJECTS)
 SONAME := libembcache.so.0
 
+# These convert every value that is exported or imported. Their loops have to be vectorised.
+$(call objects,$(patsubst %,client/files/%.c,packing safetensors scales)): FILE_FLAGS += -O3
+
 $(OUT)/$(SONAME): $(LIBRARY_OBJECTS)
 	$(CC) $(ALL_LDFLAGS) -shared -Wl,-soname,$(SONAME) $^ $(SYSTEM_LIBS) -o $@
 

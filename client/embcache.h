@@ -384,6 +384,12 @@ typedef struct embc_export_options {
 embc_status embc_export(embc_client *client, const char *folder, const embc_export_options *options,
                         embc_transfer *transfer, embc_error *error);
 
+/* Its option is the text "dtype", for the weights: "fp32" (the default), "bf16", "fp16", "int8" or
+ * "int4". The last two need `weights_only`. */
+embc_status embc_export_with(embc_client *client, const char *folder,
+                             const embc_export_options *options, const embc_option *named,
+                             size_t named_count, embc_transfer *transfer, embc_error *error);
+
 /* Rows that are about to be imported. Clear keep[i] to leave one out. */
 typedef struct embc_choice {
     const char *table;
@@ -393,8 +399,9 @@ typedef struct embc_choice {
 } embc_choice;
 
 typedef struct embc_import_options {
-    const char *table;  /* of an export, the one table to take; for another file, where rows go */
-    const char *tensor; /* of another file; NULL: "weight", or else its only matrix */
+    const char *table; /* of an export, the one table to take; for another file, where rows go */
+    /* Of another file. NULL: "weight", or else its only matrix. With a star, all that match. */
+    const char *tensor;
     /* Declares a missing table that gets weights alone. The dim is the file's. */
     const embc_table_spec *spec;
     bool weights_only; /* ignores state, stamps and step counts */
@@ -403,16 +410,31 @@ typedef struct embc_import_options {
     void *context;
 } embc_import_options;
 
-/* Writes the rows of an export's folder, or of one safetensors file, over those of the model.
+/* Writes the rows of an export's folder, of one safetensors file, or of a Hugging Face checkpoint,
+ * over those of the model.
  *
  * An export declares the tables that are missing. One with state also brings its stamps, and raises
  * the tables' step counts and, unless `table` is given, the model's. Another file gives its
- * [rows, dim] weights to the keys in its tensor "keys", or else to keys 0 to rows - 1.
+ * [rows, dim] weights to the keys in the tensor "keys" beside them, or else to keys 0 to rows - 1.
  *
  * All files are read and checked before anything is written, so a bad one changes nothing. Like a
  * large write, an import is not atomic and does not commit. */
 embc_status embc_import(embc_client *client, const char *path, const embc_import_options *options,
                         embc_transfer *transfer, embc_error *error);
+
+/* The names of a foreign checkpoint's tensors, in natural order. */
+typedef struct embc_tensor_report {
+    const char *const *used; /* as weights, scales, keys or state */
+    size_t used_count;
+    const char *const *left_out;
+    size_t left_out_count;
+} embc_tensor_report;
+
+/* Its option is the pointer "tensors", to an `embc_tensor_report *`. A success sets that to a
+ * report, which one free() releases, or to NULL for an export. */
+embc_status embc_import_with(embc_client *client, const char *path,
+                             const embc_import_options *options, const embc_option *named,
+                             size_t named_count, embc_transfer *transfer, embc_error *error);
 
 /* Reads and checks the files as an import would, without a daemon. */
 embc_status embc_check_files(const char *path, const embc_import_options *options,

@@ -19,6 +19,7 @@ enum option_id {
     OPTION_SINCE,
     OPTION_WEIGHTS_ONLY,
     OPTION_SHARD_MIB,
+    OPTION_DTYPE,
     OPTION_TENSOR,
     OPTION_OPTIMIZER,
     /* The options from here on are common to all commands. */

@@ -7,13 +7,39 @@
 #include <string.h>
 #include <unistd.h>
 
-static void report(struct run *run, const embc_transfer *moved, const char *verb,
-                   const char *preposition, const char *path) {
+static json_t *name_array(const char *const *names, size_t count) {
+    json_t *array = json_array();
+    for (size_t i = 0; i < count; i++) {
+        json_t *name = json_string(names[i]); /* NULL unless it is UTF-8 */
+        json_array_append_new(array, name ? name : printable_string(names[i]));
+    }
+    return array;
+}
+
+static void print_names(const char *heading, const char *const *names, size_t count) {
+    enum { MOST_SHOWN = 16 };
+    for (size_t i = 0; i < min_u64(count, MOST_SHOWN); i++) {
+        printf("%-10s", i ? "" : heading);
+        put_text(stdout, names[i]);
+        putchar('\n');
+    }
+    if (count > MOST_SHOWN)
+        printf("%-10sand %s more, which --json lists\n", "", count_figure(count - MOST_SHOWN).text);
+}
+
+/* `tensors` may be NULL. */
+static void report(struct run *run, const embc_transfer *moved, const embc_tensor_report *tensors,
+                   const char *verb, const char *preposition, const char *path) {
     json_t *value =
         json_pack("{so sI sI sI sI sb ss?}", "path", printable_string(path), "tables",
                   integer(moved->tables), "rows", integer(moved->rows), "bytes",
                   integer(moved->bytes), "step_count", integer(moved->step_count), "whole",
                   moved->whole, "snapshot", moved->snapshot[0] ? moved->snapshot : NULL);
+    if (tensors) {
+        json_object_set_new(value, "used", name_array(tensors->used, tensors->used_count));
+        json_object_set_new(value, "left_out",
+                            name_array(tensors->left_out, tensors->left_out_count));
+    }
     char step[40] = "";
     if (moved->step_count)
         snprintf(step, sizeof step, ", at step %" PRIu64, moved->step_count);
@@ -21,6 +47,10 @@ static void report(struct run *run, const embc_transfer *moved, const char *verb
                count_figure(moved->rows).text, moved->rows == 1 ? "" : "s", moved->tables,
                moved->tables == 1 ? "" : "s", bytes_figure(moved->bytes).text, step, preposition,
                path);
+    if (tensors && !run->json && !run->arguments.given[OPTION_QUIET]) {
+        print_names("Used:", tensors->used, tensors->used_count);
+        print_names("Left out:", tensors->left_out, tensors->left_out_count);
+    }
 }
 
 static embc_status export(struct run *run, const char *snapshot, const char *folder,
@@ -36,11 +66,13 @@ static embc_status export(struct run *run, const char *snapshot, const char *fol
         .progress = run_progress,
         .context = run,
     };
+    const char *dtype = arguments->given[OPTION_DTYPE];
+    const embc_option named[] = {{"dtype", EMBC_OPTION_TEXT, .text = dtype ? dtype : "fp32"}};
     embc_transfer moved;
     TRY(run_connect(run, REACH_MODEL, error));
     meter_start(&run->meter, "opening a consistent view");
-    TRY(embc_export(run->client, folder, &options, &moved, error));
-    report(run, &moved, verb, "to", folder);
+    TRY(embc_export_with(run->client, folder, &options, named, COUNT_OF(named), &moved, error));
+    report(run, &moved, NULL, verb, "to", folder);
     return EMBC_OK;
 }
 
@@ -55,10 +87,11 @@ embc_status command_backup(struct run *run, embc_error *error) {
 }
 
 embc_status verify_files(struct run *run, const char *path, embc_error *error) {
-    embc_import_options options = {.progress = run_progress, .context = run};
+    embc_import_options options = {
+        .tensor = run->arguments.given[OPTION_TENSOR], .progress = run_progress, .context = run};
     embc_transfer checked;
     TRY(embc_check_files(path, &options, &checked, error));
-    report(run, &checked, "Checked", "in", path);
+    report(run, &checked, NULL, "Checked", "in", path);
     return EMBC_OK;
 }
 
@@ -120,17 +153,21 @@ embc_status command_import(struct run *run, embc_error *error) {
                                    .weights_only = given[OPTION_WEIGHTS_ONLY],
                                    .progress = run_progress,
                                    .context = run};
+    embc_tensor_report *tensors = NULL;
+    const embc_option named[] = {{"tensors", EMBC_OPTION_POINTER, .pointer = &tensors}};
     bool created;
     embc_transfer moved;
     TRY(connect_or_create(run, &created, error));
-    embc_status status = embc_import(run->client, path, &options, &moved, error);
+    embc_status status =
+        embc_import_with(run->client, path, &options, named, COUNT_OF(named), &moved, error);
     if (status && created)
         take_back(run, false);
     TRY(status);
     meter_start(&run->meter, "committing");
-    TRY(embc_commit(run->client, NULL, error));
-    report(run, &moved, "Imported", "from", path);
-    return EMBC_OK;
+    if (!(status = embc_commit(run->client, NULL, error)))
+        report(run, &moved, tensors, "Imported", "from", path);
+    free(tensors);
+    return status;
 }
 
 static embc_status check_backup(const char *folder, const embc_import_options *options,
@@ -138,10 +175,11 @@ static embc_status check_backup(const char *folder, const embc_import_options *o
     embc_transfer checked;
     TRY(embc_check_files(folder, options, &checked, error));
     if (!checked.whole)
-        return FAIL(error, EMBC_INVALID,
-                    "%s lacks some of its model's tables, rows or state, so it is no backup; "
-                    "use embctl import",
-                    folder);
+        return FAIL(
+            error, EMBC_INVALID,
+            "%s lacks some of its model's tables, rows, state or precision, so it is no backup; "
+            "use embctl import",
+            folder);
     return EMBC_OK;
 }
 
@@ -213,7 +251,7 @@ embc_status restore_backup(struct run *run, const char *folder, embc_error *erro
     TRY(make_way(run, folder, &options, error));
     embc_status status = fill(run, folder, &options, &moved, error);
     if (!status)
-        report(run, &moved, "Restored", "from", folder);
+        report(run, &moved, NULL, "Restored", "from", folder);
     else if (take_back(run, true))
         error_set(error, status, "%s; the unfinished model was dropped", error->message);
     else

@@ -45,25 +45,25 @@ static const struct command commands[] = {
     {"drop", "model|table|snapshot NAME", 2, 2, TAKES(OPTION_YES), command_drop,
      "remove one for good",
      "Removes a model with its snapshots, a table with its rows, or a snapshot."},
-    {"verify", "[PATH]", 0, 1, 0, command_verify, "check every checksum",
+    {"verify", "[PATH]", 0, 1, TAKES(OPTION_TENSOR), command_verify, "check every checksum",
      "Checks every checksum of the model's newest commit and of its snapshots.\n"
-     "With a path, it checks that backup or export instead, and needs no daemon."},
+     "With a path, it checks that backup, export or checkpoint instead, and needs no daemon."},
     {"backup", "SNAPSHOT FOLDER", 2, 2, TAKES(OPTION_SHARD_MIB), command_backup,
      "copy a snapshot out of the store",
      "Copies a snapshot into a new or empty folder, for restore --from. Training goes on."},
     {"export", "FOLDER", 1, 1,
      TAKES(OPTION_SNAPSHOT) | TAKES(OPTION_TABLE) | TAKES(OPTION_SINCE) |
-         TAKES(OPTION_WEIGHTS_ONLY) | TAKES(OPTION_SHARD_MIB),
+         TAKES(OPTION_WEIGHTS_ONLY) | TAKES(OPTION_DTYPE) | TAKES(OPTION_SHARD_MIB),
      command_export, "write rows as safetensors files",
      "Writes one consistent view of the model as safetensors files, into a new or empty folder.\n"
      "Training goes on. --table may be given several times."},
     {"import", "PATH", 1, 1,
      TAKES(OPTION_TABLE) | TAKES(OPTION_WEIGHTS_ONLY) | TAKES(OPTION_TENSOR) |
          TAKES(OPTION_OPTIMIZER),
-     command_import, "read rows from an export or a torch weight",
-     "Writes the rows of an export's folder, or of one safetensors file, over the model's, and\n"
-     "commits. A plain [N, dim] weight goes into --table as keys 0 to N - 1. All files are\n"
-     "checked first, so a bad one changes nothing."},
+     command_import, "read rows from an export or a checkpoint",
+     "Writes the rows of an export's folder, a safetensors file or a Hugging Face folder over\n"
+     "the model's, and commits. A plain [N, dim] weight goes into --table as keys 0 to N - 1.\n"
+     "All files are checked first, so a bad one changes nothing."},
     {0},
 };
 

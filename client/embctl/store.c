@@ -116,6 +116,8 @@ embc_status command_drop(struct run *run, embc_error *error) {
 embc_status command_verify(struct run *run, embc_error *error) {
     if (run->arguments.operand_count)
         return verify_files(run, run->arguments.operands[0], error);
+    if (run->arguments.given[OPTION_TENSOR])
+        return MISUSE(run, error, "--tensor goes with a PATH");
     uint64_t bytes;
     TRY(run_connect(run, REACH_MODEL, error));
     meter_start(&run->meter, "verifying");

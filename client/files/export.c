@@ -4,6 +4,7 @@
 #include "client/files/progress.h"
 #include "client/files/writer.h"
 #include "protocol/base/util.h"
+#include "protocol/options.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -18,6 +19,8 @@
 struct export {
     const char *folder;
     const embc_export_options *options;
+    const char *dtype;
+    enum packing packing;
     embc_scan *scan;
     struct row_set rows; /* from the scan; none at a table's end */
     size_t rows_taken;
@@ -120,7 +123,8 @@ static embc_status export_table(struct export *export, const struct table_info *
     struct shard shard = {.table = *table,
                           .step_count = export->manifest.step_count,
                           .since_step = options->since_step,
-                          .state = !options->weights_only};
+                          .state = !options->weights_only,
+                          .packing = export->packing};
     uint64_t row_bytes = shard_offset(&shard, shard_columns(&shard), 1) - SHARD_HEADER_BYTES;
     uint64_t shard_bytes = options->shard_bytes ? options->shard_bytes : DEFAULT_SHARD_BYTES;
     uint64_t most = max_u64(1, min_u64(shard_bytes, 1024 * GIB) / row_bytes);
@@ -161,6 +165,7 @@ static embc_status check_choice(const embc_export_options *options, const struct
 static embc_status run(struct export *export, embc_error *error) {
     const embc_export_options *options = export->options;
     struct manifest *manifest = &export->manifest;
+    TRY(packing_choose(export->dtype, !options->weights_only, &export->packing, error));
     TRY(make_folder(export->folder, &export->made_folder, error));
     TRY(check_empty(export->folder, error));
     TRY(embc_scan_open(export->watch.client, options->snapshot, &export->scan, error));
@@ -168,14 +173,17 @@ static embc_status run(struct export *export, embc_error *error) {
     const struct table_info *tables = scan_tables(export->scan, &count);
     TRY(check_choice(options, tables, count, error));
     manifest->step_count = embc_scan_step_count(export->scan);
-    for (size_t i = 0; i < count; i++)
-        if (is_chosen(options, tables[i].name))
-            export->watch.progress.total_rows += tables[i].rows;
+    for (size_t i = 0; i < count; i++) {
+        if (!is_chosen(options, tables[i].name))
+            continue;
+        TRY(packing_check_dim(export->packing, tables[i].name, tables[i].spec.dim, error));
+        export->watch.progress.total_rows += tables[i].rows;
+    }
     for (size_t i = 0; i < count; i++)
         if (is_chosen(options, tables[i].name))
             TRY(export_table(export, &tables[i], error));
-    manifest->whole =
-        export->transfer.tables == count && !options->since_step && !options->weights_only;
+    manifest->whole = export->transfer.tables == count && !options->since_step &&
+                      !options->weights_only && export->packing == PACKING_FP32;
     if (options->snapshot)
         snprintf(manifest->snapshot, sizeof manifest->snapshot, "%s", options->snapshot);
     manifest_summarize(manifest, &export->transfer);
@@ -191,8 +199,17 @@ static void remove_all(const struct export *export) {
         rmdir(export->folder);
 }
 
+static const struct option_set export_options = {"an export",
+                                                 {OPTION_RULE(struct export, dtype, FIELD_TEXT)}};
+
 embc_status embc_export(embc_client *client, const char *folder, const embc_export_options *options,
                         embc_transfer *transfer, embc_error *error) {
+    return embc_export_with(client, folder, options, NULL, 0, transfer, error);
+}
+
+embc_status embc_export_with(embc_client *client, const char *folder,
+                             const embc_export_options *options, const embc_option *named,
+                             size_t named_count, embc_transfer *transfer, embc_error *error) {
     if (!folder || !*folder)
         return FAIL(error, EMBC_INVALID, "an export needs a folder");
     static const embc_export_options defaults;
@@ -201,6 +218,7 @@ embc_status embc_export(embc_client *client, const char *folder, const embc_expo
         .folder = folder,
         .options = options,
         .watch = {client, options->progress, options->context, {.phase = EMBC_EXPORTING}}};
+    TRY(options_apply(&export_options, named, named_count, &export, error));
     embc_status status = run(&export, error);
     if (status)
         remove_all(&export);

@@ -1,10 +1,16 @@
 #include "client/files/file.h"
 
+#include "protocol/base/util.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+#define MAX_TEXT_BYTES GIB
 
 embc_status file_failure(const char *verb, embc_error *error) {
     if (errno == ENOENT || errno == ENOTDIR)
@@ -40,7 +46,7 @@ embc_status file_open(const char *path, int *file, uint64_t *size, embc_error *e
     }
     close(*file);
     *file = -1;
-    return FAIL(error, EMBC_INVALID, "it is read twice, so it must be a regular file");
+    return FAIL(error, EMBC_INVALID, "it must be a regular file");
 }
 
 embc_status file_read(int file, void *bytes, size_t size, uint64_t offset, embc_error *error) {
@@ -53,6 +59,33 @@ embc_status file_read(int file, void *bytes, size_t size, uint64_t offset, embc_
         done += count < 0 ? 0 : (size_t)count;
     }
     return EMBC_OK;
+}
+
+static embc_status read_text(int file, uint64_t size, char **text, embc_error *error) {
+    if (size > MAX_TEXT_BYTES)
+        return FAIL(error, EMBC_CORRUPT, "it is too large for a file of its kind");
+    if (!(*text = malloc(size + 1)))
+        return FAIL_NO_MEMORY(error, "its text");
+    TRY(file_read(file, *text, size, 0, error));
+    (*text)[size] = '\0';
+    if (strncmp(*text, "\xff\xfe", 2) == 0 || strncmp(*text, "\xfe\xff", 2) == 0)
+        return FAIL(error, EMBC_INVALID, "it was saved as UTF-16, and must be UTF-8");
+    return EMBC_OK;
+}
+
+embc_status file_read_text(const char *path, char **text, size_t *size, embc_error *error) {
+    int file;
+    uint64_t bytes = 0;
+    *text = NULL;
+    TRY(file_blame(path, file_open(path, &file, &bytes, error), error));
+    embc_status status = read_text(file, bytes, text, error);
+    close(file);
+    *size = bytes;
+    if (status) {
+        free(*text);
+        *text = NULL;
+    }
+    return file_blame(path, status, error);
 }
 
 embc_status file_write(int file, const void *bytes, size_t size, uint64_t offset,

@@ -19,6 +19,9 @@ embc_status file_path(char path[PATH_MAX], const char *folder, const char *name,
 /* Opens a regular file for reading. `*file` is -1 on failure. */
 embc_status file_open(const char *path, int *file, uint64_t *size, embc_error *error);
 
+/* Reads a whole file of UTF-8, adds a NUL, and names the file in its errors. Free `*text`. */
+embc_status file_read_text(const char *path, char **text, size_t *size, embc_error *error);
+
 embc_status file_read(int file, void *bytes, size_t size, uint64_t offset, embc_error *error);
 embc_status file_write(int file, const void *bytes, size_t size, uint64_t offset,
                        embc_error *error);

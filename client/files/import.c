@@ -8,13 +8,12 @@
 #include "client/lib/public_structs.h"
 #include "protocol/base/util.h"
 #include "protocol/limits.h"
+#include "protocol/options.h"
 #include "protocol/validate.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #define CHUNK_BYTES (4 * MIB)
 
@@ -33,12 +32,13 @@ struct import {
     bool raises_step_count;
     struct watch watch;
     embc_transfer transfer;
+    void *tensors; /* where the caller wants the report */
+    embc_tensor_report *report;
 };
 
 /* One file on its way into one table. */
 struct delivery {
     struct row_source source;
-    const char *path;
     const char *name;
     struct table_spec spec;
     bool exact; /* state, stamps and step counts come along */
@@ -102,7 +102,7 @@ static embc_status check_listed(const struct import *import, const struct row_so
     if (!source->is_shard || shard->checksum != entry->checksum ||
         shard->table.rows != entry->rows || strcmp(shard->table.name, entry->table) != 0 ||
         shard->step_count != import->manifest.step_count ||
-        (import->manifest.whole && (!shard->state || shard->since_step)))
+        (import->manifest.whole && (!shard->state || shard->since_step || shard->packing)))
         return FAIL(error, EMBC_CORRUPT, "it is not the shard that " MANIFEST_NAME " describes");
     return EMBC_OK;
 }
@@ -124,10 +124,7 @@ static embc_status address(struct import *import, struct delivery *delivery,
     if (delivery->exact && options->spec)
         return FAIL(error, EMBC_INVALID,
                     "it has its own optimizer; to change that, import the weights alone");
-    TRY(choose_spec(import, delivery, error));
-    if (!source->is_shard && !options->weights_only)
-        TRY(source_find_state(source, &delivery->spec, error));
-    return EMBC_OK;
+    return choose_spec(import, delivery, error);
 }
 
 /* Moves the rows that the caller keeps to the front of the chunk's arrays. */
@@ -175,14 +172,15 @@ static embc_status deliver(struct import *import, struct delivery *delivery, emb
     for (uint64_t first = 0; first < from->rows; first += most) {
         struct row_set rows;
         size_t count = min_u64(most, from->rows - first);
-        TRY(file_blame(delivery->path,
-                       source_read(source, first, count, import->chunk, &rows, error), error));
+        TRY(source_read(source, first, count, import->chunk, &rows, error));
         if (is_writing(import))
             TRY(write_rows(import, delivery, &rows, error));
         import->transfer.rows += rows.count;
         TRY(watch_advance(&import->watch, count, error));
     }
-    return file_blame(delivery->path, source_verify(source, error), error);
+    TRY(source_verify(source, error));
+    return import->tensors && !source->is_shard ? source_report(source, &import->report, error)
+                                                : EMBC_OK;
 }
 
 static void count_delivery(struct import *import, const struct delivery *delivery) {
@@ -196,17 +194,15 @@ static void count_delivery(struct import *import, const struct delivery *deliver
 
 static embc_status import_file(struct import *import, const char *path,
                                const struct manifest_entry *entry, embc_error *error) {
-    int file;
-    uint64_t bytes = 0;
-    TRY(file_blame(path, file_open(path, &file, &bytes, error), error));
-    struct delivery delivery = {.path = path};
-    embc_status status = source_open(file, bytes, import->options->tensor, &delivery.source, error);
+    struct delivery delivery = {0};
+    embc_status status = source_open(path, import->options->tensor, &delivery.source, error);
     if (!status)
-        status = address(import, &delivery, entry, error);
-    if (!file_blame(path, status, error) && !(status = deliver(import, &delivery, error)))
+        status = file_blame(path, address(import, &delivery, entry, error), error);
+    if (!status && !delivery.source.is_shard && !import->options->weights_only)
+        status = source_find_state(&delivery.source, &delivery.spec, error);
+    if (!status && !(status = deliver(import, &delivery, error)))
         count_delivery(import, &delivery);
     source_close(&delivery.source);
-    close(file);
     return status;
 }
 
@@ -251,12 +247,9 @@ static embc_status allocate_chunk(struct import *import, embc_error *error) {
 }
 
 static embc_status run(struct import *import, embc_error *error) {
-    struct stat info;
     if (!import->path)
         return FAIL(error, EMBC_INVALID, "an import needs a path");
-    if (stat(import->path, &info))
-        return file_blame(import->path, file_failure("open", error), error);
-    if ((import->is_folder = S_ISDIR(info.st_mode)))
+    if ((import->is_folder = source_is_export(import->path)))
         TRY(manifest_read(import->path, &import->manifest, error));
     else if (strcmp(basename(import->path), MANIFEST_NAME) == 0)
         return FAIL(error, EMBC_INVALID, "%s: name its folder instead", import->path);
@@ -272,9 +265,12 @@ static embc_status run(struct import *import, embc_error *error) {
     return EMBC_OK;
 }
 
+static const struct option_set import_options = {
+    "an import", {OPTION_RULE(struct import, tensors, FIELD_POINTER)}};
+
 static embc_status import_or_check(embc_client *client, const char *path,
-                                   const embc_import_options *options, embc_transfer *transfer,
-                                   embc_error *error) {
+                                   const embc_import_options *options, const embc_option *named,
+                                   size_t named_count, embc_transfer *transfer, embc_error *error) {
     static const embc_import_options defaults;
     options = options ? options : &defaults;
     struct import import = {
@@ -282,7 +278,12 @@ static embc_status import_or_check(embc_client *client, const char *path,
         .options = options,
         .client = client,
         .watch = {.client = client, .callback = options->progress, .context = options->context}};
+    TRY(options_apply(&import_options, named, named_count, &import, error));
     embc_status status = run(&import, error);
+    if (!status && import.tensors)
+        *(embc_tensor_report **)import.tensors = import.report;
+    else
+        free(import.report);
     if (!status && transfer)
         *transfer = import.transfer;
     if (client)
@@ -297,12 +298,18 @@ static embc_status import_or_check(embc_client *client, const char *path,
 
 embc_status embc_import(embc_client *client, const char *path, const embc_import_options *options,
                         embc_transfer *transfer, embc_error *error) {
+    return embc_import_with(client, path, options, NULL, 0, transfer, error);
+}
+
+embc_status embc_import_with(embc_client *client, const char *path,
+                             const embc_import_options *options, const embc_option *named,
+                             size_t named_count, embc_transfer *transfer, embc_error *error) {
     if (!client)
         return FAIL(error, EMBC_INVALID, "the client is NULL");
-    return import_or_check(client, path, options, transfer, error);
+    return import_or_check(client, path, options, named, named_count, transfer, error);
 }
 
 embc_status embc_check_files(const char *path, const embc_import_options *options,
                              embc_transfer *transfer, embc_error *error) {
-    return import_or_check(NULL, path, options, transfer, error);
+    return import_or_check(NULL, path, options, NULL, 0, transfer, error);
 }

@@ -137,6 +137,10 @@ bool parser_boolean(struct parser *parser) {
     return value;
 }
 
+bool parser_sees(struct parser *parser, char bracket) {
+    return peek(parser) == bracket;
+}
+
 bool parser_null(struct parser *parser) {
     return take(parser, "null");
 }
@@ -156,7 +160,9 @@ static void skip(struct parser *parser, int depth) {
     } else if (is_among(first, "-0123456789")) {
         while (is_among(here(parser), "+-.eE0123456789"))
             parser->at++;
-    } else if (!parser_null(parser) && !take(parser, "true") && !take(parser, "false")) {
+        take_here(parser, "Infinity");
+    } else if (!parser_null(parser) && !take(parser, "true") && !take(parser, "false") &&
+               !take(parser, "NaN") && !take(parser, "Infinity")) { /* Python writes these too */
         fail(parser, "a value");
     }
 }

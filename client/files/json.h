@@ -34,6 +34,9 @@ const char *parser_string(struct parser *parser);
 uint64_t parser_count(struct parser *parser);
 bool parser_boolean(struct parser *parser);
 
+/* Whether an object, or a list, comes next. */
+bool parser_sees(struct parser *parser, char bracket);
+
 /* Takes a null if one comes next. */
 bool parser_null(struct parser *parser);
 void parser_skip(struct parser *parser);

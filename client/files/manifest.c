@@ -11,8 +11,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#define MAX_MANIFEST_BYTES GIB
-
 embc_status manifest_add(struct manifest *manifest, const struct manifest_entry *entry,
                          embc_error *error) {
     size_t count = manifest->count;
@@ -93,34 +91,17 @@ embc_status manifest_parse(char *text, size_t size, struct manifest *manifest, e
     return EMBC_OK;
 }
 
-static embc_status read_open(int file, uint64_t size, struct manifest *manifest,
-                             embc_error *error) {
-    if (size > MAX_MANIFEST_BYTES)
-        return FAIL(error, EMBC_CORRUPT, "it is too large for a manifest");
-    if (!(manifest->text = malloc(size + 1)))
-        return FAIL_NO_MEMORY(error, "a manifest");
-    TRY(file_read(file, manifest->text, size, 0, error));
-    if (size >= 2 &&
-        (memcmp(manifest->text, "\xff\xfe", 2) == 0 || memcmp(manifest->text, "\xfe\xff", 2) == 0))
-        return FAIL(error, EMBC_INVALID, "it was saved as UTF-16, and must be UTF-8");
-    return manifest_parse(manifest->text, size, manifest, error);
-}
-
 embc_status manifest_read(const char *folder, struct manifest *manifest, embc_error *error) {
-    char path[PATH_MAX];
+    char path[PATH_MAX], *text;
+    size_t size;
     TRY(file_path(path, folder, MANIFEST_NAME, error));
-    int file;
-    uint64_t size = 0;
-    embc_status status = file_open(path, &file, &size, error);
+    embc_status status = file_read_text(path, &text, &size, error);
     if (status == EMBC_NOT_FOUND)
         return FAIL(error, EMBC_NOT_FOUND,
                     "%s has no " MANIFEST_NAME ": it is not an export, or one that never finished",
                     folder);
-    if (!status) {
-        status = read_open(file, size, manifest, error);
-        close(file);
-    }
-    return file_blame(path, status, error);
+    TRY(status);
+    return file_blame(path, manifest_parse(text, size, manifest, error), error);
 }
 
 static void print(FILE *out, const struct manifest *manifest) {

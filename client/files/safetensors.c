@@ -1,7 +1,9 @@
 #include "client/files/safetensors.h"
 
 #include "client/files/file.h"
+#include "client/files/floats.h"
 #include "client/files/json.h"
+#include "client/files/lists.h"
 #include "protocol/base/util.h"
 
 #include <inttypes.h>
@@ -10,16 +12,17 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the format is little-endian");
 
-enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100000000, CONVERSION_BYTES = 32 << 10 };
+enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100000000, CONVERSION_BYTES = 64 << 10 };
 
 /* The element types that rows can be made of. */
-enum element_type { F32, F16, BF16, F64, I64, U64, I32, U32, OTHER };
+enum element_type { F32, F16, BF16, F64, E8M0, U8, E4M3, E5M2, I64, U64, I32, U32, OTHER };
 
 static const struct {
     const char *name;
     size_t bytes;
-} elements[] = {{"F32", 4}, {"F16", 2}, {"BF16", 2}, {"F64", 8},
-                {"I64", 8}, {"U64", 8}, {"I32", 4},  {"U32", 4}};
+} elements[] = {{"F32", 4},     {"F16", 2}, {"BF16", 2},    {"F64", 8},
+                {"F8_E8M0", 1}, {"U8", 1},  {"F8_E4M3", 1}, {"F8_E5M2", 1},
+                {"I64", 8},     {"U64", 8}, {"I32", 4},     {"U32", 4}};
 
 static enum element_type element_of(const struct tensor *tensor) {
     enum element_type element = 0;
@@ -29,7 +32,15 @@ static enum element_type element_of(const struct tensor *tensor) {
 }
 
 bool tensor_has_floats(const struct tensor *tensor) {
-    return element_of(tensor) < I64;
+    return element_of(tensor) <= F64;
+}
+
+bool tensor_has_scales(const struct tensor *tensor) {
+    return element_of(tensor) <= U8;
+}
+
+bool tensor_has_fp8(const struct tensor *tensor) {
+    return element_of(tensor) == E4M3 || element_of(tensor) == E5M2;
 }
 
 bool tensor_has_integers(const struct tensor *tensor) {
@@ -66,27 +77,17 @@ static struct tensor parse_tensor(struct parser *parser, const char *name) {
     return tensor;
 }
 
-/* Makes room for one more item; the capacity doubles at each power of two. */
-static bool grow(void *items_address, size_t count, size_t item_bytes) {
-    void *items;
-    memcpy(&items, items_address, sizeof items);
-    if ((count & (count - 1)) == 0 && !(items = reallocarray(items, 2 * count + 1, item_bytes)))
-        return false;
-    memcpy(items_address, &items, sizeof items);
-    return true;
-}
-
 static embc_status parse_header(struct safetensors *file, size_t size, embc_error *error) {
     struct parser parser = parser_open(file->header, size);
     for (parser_enter(&parser, '{'); parser_more(&parser, '}');) {
         const char *name = parser_key(&parser);
         if (strcmp(name, "__metadata__") != 0) {
-            if (!grow(&file->tensors, file->tensor_count, sizeof *file->tensors))
+            if (!list_grow(&file->tensors, file->tensor_count, sizeof *file->tensors))
                 return FAIL_NO_MEMORY(error, "its header");
             file->tensors[file->tensor_count++] = parse_tensor(&parser, name);
         } else if (!parser_null(&parser)) {
             for (parser_enter(&parser, '{'); parser_more(&parser, '}');) {
-                if (!grow(&file->metadata, file->metadata_count, sizeof *file->metadata))
+                if (!list_grow(&file->metadata, file->metadata_count, sizeof *file->metadata))
                     return FAIL_NO_MEMORY(error, "its header");
                 struct metadatum *metadatum = &file->metadata[file->metadata_count++];
                 metadatum->key = parser_key(&parser);
@@ -204,44 +205,34 @@ const char *safetensors_metadata(const struct safetensors *file, const char *key
     return NULL;
 }
 
-static float float_from_bits(uint32_t bits) {
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
-/* It never goes through a subnormal float, which the caller's process may flush to zero. */
-static float float_from_half(uint16_t half) {
-    uint32_t exponent = half >> 10 & 31, fraction = half & 1023;
-    float magnitude = (float)fraction * 0x1p-24f;
-    if (exponent)
-        magnitude = float_from_bits((exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13);
-    return half >> 15 ? -magnitude : magnitude;
-}
-
 union conversion {
+    uint8_t bytes[CONVERSION_BYTES];
     uint16_t halves[CONVERSION_BYTES / 2];
     double doubles[CONVERSION_BYTES / 8];
     int32_t signed_words[CONVERSION_BYTES / 4];
     uint32_t words[CONVERSION_BYTES / 4];
 };
 
-static void convert(enum element_type element, const union conversion *from, size_t count,
-                    void *values, size_t first) {
-    float *floats = values;
-    int64_t *integers = values;
-    for (size_t i = 0; i < count; i++) {
-        if (element == F16)
-            floats[first + i] = float_from_half(from->halves[i]);
-        else if (element == BF16)
-            floats[first + i] = float_from_bits((uint32_t)from->halves[i] << 16);
-        else if (element == F64)
-            floats[first + i] = (float)from->doubles[i];
-        else if (element == I32)
-            integers[first + i] = from->signed_words[i];
-        else
-            integers[first + i] = from->words[i];
-    }
+static void convert(enum element_type element, const union conversion *restrict from, size_t count,
+                    void *restrict values, size_t first) {
+    float *floats = (float *)values + first;
+    int64_t *integers = (int64_t *)values + (element >= I64 ? first : 0);
+    for (size_t i = 0; element == F16 && i < count; i++)
+        floats[i] = float_from_half(from->halves[i]);
+    for (size_t i = 0; element == BF16 && i < count; i++)
+        floats[i] = float_from_bf16(from->halves[i]);
+    for (size_t i = 0; element == F64 && i < count; i++)
+        floats[i] = (float)from->doubles[i];
+    for (size_t i = 0; element == E4M3 && i < count; i++)
+        floats[i] = float_from_e4m3(from->bytes[i]);
+    for (size_t i = 0; element == E5M2 && i < count; i++)
+        floats[i] = float_from_e5m2(from->bytes[i]);
+    for (size_t i = 0; (element == E8M0 || element == U8) && i < count; i++)
+        floats[i] = float_from_e8m0(from->bytes[i]);
+    for (size_t i = 0; element == I32 && i < count; i++)
+        integers[i] = from->signed_words[i];
+    for (size_t i = 0; element == U32 && i < count; i++)
+        integers[i] = from->words[i];
 }
 
 embc_status tensor_read(const struct safetensors *file, const struct tensor *tensor,

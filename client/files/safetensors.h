@@ -39,10 +39,14 @@ void safetensors_close(struct safetensors *);
 const struct tensor *safetensors_find(const struct safetensors *, const char *name);
 const char *safetensors_metadata(const struct safetensors *, const char *key);
 
+/* Of 16 bits or more. */
 bool tensor_has_floats(const struct tensor *);
+bool tensor_has_fp8(const struct tensor *);
+/* Floats, or powers of two in a byte each: F8_E8M0, which older programs save as U8. */
+bool tensor_has_scales(const struct tensor *);
 bool tensor_has_integers(const struct tensor *);
 
-/* Reads rows of floats as fp32, and rows of integers as 64 bits. */
+/* Reads rows of floats and scales as fp32, and rows of integers as 64 bits. */
 embc_status tensor_read(const struct safetensors *, const struct tensor *, uint64_t first_row,
                         size_t row_count, void *values, embc_error *error);
 

@@ -20,10 +20,19 @@ enum column shard_columns(const struct shard *shard) {
     return end;
 }
 
+bool shard_packs(const struct shard *shard, enum column column) {
+    return column == COLUMN_WEIGHT && shard->packing != PACKING_FP32;
+}
+
+size_t shard_column_bytes(const struct shard *shard, enum column column) {
+    return column == COLUMN_WEIGHT ? packed_bytes(shard->packing, shard->table.spec.dim)
+                                   : column_bytes(&shard->table.spec, column);
+}
+
 uint64_t shard_offset(const struct shard *shard, enum column column, uint64_t rows) {
     uint64_t offset = SHARD_HEADER_BYTES;
     for (enum column before = 0; before < column; before++)
-        offset += rows * column_bytes(&shard->table.spec, before);
+        offset += rows * shard_column_bytes(shard, before);
     return offset;
 }
 
@@ -47,7 +56,7 @@ static void print_metadata(FILE *out, const struct shard *shard) {
     embc_option options[MOST_OPTIONS];
     size_t option_count = options_list(&table_options, spec, options);
     fprintf(out, "\"__metadata__\":{\"" FORMAT_KEY "\":\"%d\",\"table\":",
-            option_count || spec->optimizer > EMBC_SPARSE_ADAM ? 2 : 1);
+            option_count || shard->packing || spec->optimizer > EMBC_SPARSE_ADAM ? 2 : 1);
     print_json_string(out, shard->table.name);
     fprintf(out, ",\"dim\":\"%u\",\"optimizer\":\"%s\",\"dtype\":\"%s\",\"state_dtype\":\"%s\"",
             spec->dim, embc_optimizer_name(spec->optimizer), embc_dtype_name(spec->dtype),
@@ -55,6 +64,8 @@ static void print_metadata(FILE *out, const struct shard *shard) {
     fprintf(out, ",\"init\":\"%s\"", embc_init_name(spec->init));
     for (size_t i = 0; i < option_count; i++)
         fprintf(out, ",\"%s\":\"%" PRIu64 "\"", options[i].name, options[i].count);
+    if (shard->packing)
+        fprintf(out, ",\"weight_dtype\":\"%s\"", packing_name(shard->packing));
     print_real(out, "init_scale", spec->init_scale);
     print_real(out, "initial_accumulator", spec->initial_accumulator);
     fprintf(out, ",\"seed\":\"%" PRIu64 "\",\"ttl_steps\":\"%" PRIu64 "\",\"step\":\"%" PRIu64 "\"",
@@ -68,10 +79,11 @@ static void print_metadata(FILE *out, const struct shard *shard) {
 static void print_tensor(FILE *out, const struct shard *shard, enum column column) {
     const struct table_spec *spec = &shard->table.spec;
     uint64_t rows = shard->table.rows;
+    enum packing packing = column == COLUMN_WEIGHT ? shard->packing : PACKING_FP32;
     fprintf(out, ",\"%s\":{\"dtype\":\"%s\",\"shape\":[%" PRIu64, column_name(spec, column),
-            column < COLUMN_WEIGHT ? "I64" : "F32", rows);
+            column < COLUMN_WEIGHT ? "I64" : packed_dtype(packing), rows);
     if (!column_is_scalar(spec, column))
-        fprintf(out, ",%u", spec->dim);
+        fprintf(out, ",%u", packed_width(packing, spec->dim));
     fprintf(out, "],\"data_offsets\":[%" PRIu64 ",%" PRIu64 "]}",
             shard_offset(shard, column, rows) - SHARD_HEADER_BYTES,
             shard_offset(shard, column + 1, rows) - SHARD_HEADER_BYTES);
@@ -178,12 +190,15 @@ embc_status shard_decode(const struct safetensors *file, struct shard *shard, em
     shard->step_count = count_field(&fields, "model_step_count", 10, INT64_MAX);
     shard->since_step = count_field(&fields, "since", 10, UINT64_MAX);
     shard->state = count_field(&fields, "state", 10, 1);
+    if (safetensors_metadata(file, "weight_dtype"))
+        shard->packing = choice_field(&fields, "weight_dtype", packing_name);
     shard->checksum = count_field(&fields, "checksum", 16, UINT64_MAX);
     const char *name = text_field(&fields, "table");
     if (fields.bad)
         return FAIL(error, EMBC_CORRUPT, "\"%s\" in its metadata is missing or malformed",
                     fields.bad);
     TRY(validate_table(name, spec, error));
+    TRY(packing_check_dim(shard->packing, name, spec->dim, error));
     memcpy(shard->table.name, name, strlen(name) + 1);
     return EMBC_OK;
 }
@@ -230,5 +245,7 @@ uint64_t digest_finish(const struct shard_digest *digest, const struct shard *sh
         checksum = XXH3_64bits_withSeed(options[i].name, strlen(options[i].name), checksum);
         checksum = XXH3_64bits_withSeed(&options[i].count, sizeof options[i].count, checksum);
     }
+    if (shard->packing)
+        checksum = XXH3_64bits_withSeed(&shard->packing, sizeof shard->packing, checksum);
     return checksum;
 }

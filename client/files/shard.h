@@ -3,6 +3,7 @@
 #ifndef EMBC_SHARD_H
 #define EMBC_SHARD_H
 
+#include "client/files/packing.h"
 #include "client/files/safetensors.h"
 #include "client/lib/rows.h"
 
@@ -17,11 +18,16 @@ struct shard {
     uint64_t step_count;     /* the model's */
     uint64_t since_step;
     bool state;
+    enum packing packing; /* of its weights */
     uint64_t checksum;
 };
 
 /* The number of columns that the shard has, counted from COLUMN_KEYS. */
 enum column shard_columns(const struct shard *);
+
+/* Whether the column is stored in another form than in memory, and its bytes for one row. */
+bool shard_packs(const struct shard *, enum column column);
+size_t shard_column_bytes(const struct shard *, enum column column);
 
 /* Where a column starts in a shard of `rows` rows. After the last column, the file ends. */
 uint64_t shard_offset(const struct shard *, enum column column, uint64_t rows);

@@ -1,122 +1,108 @@
 #include "client/files/source.h"
 
+#include "client/files/manifest.h"
+#include "client/files/repeats.h"
+#include "client/files/tensor_names.h"
+#include "protocol/base/util.h"
+
+#include <fnmatch.h>
 #include <inttypes.h>
-#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
-/* Takes the column's tensor, if the file has it in the right shape. */
-static embc_status find_column(struct row_source *source, enum column column, embc_error *error) {
-    const struct table_info *table = &source->shard.table;
-    const char *name = column_name(&table->spec, column);
-    const struct tensor *tensor = safetensors_find(&source->file, name);
-    if (!tensor && source->is_shard)
-        return FAIL(error, EMBC_CORRUPT, "it has no tensor \"%s\"", name);
-    if (!tensor)
-        return EMBC_OK;
-    bool integers = column < COLUMN_WEIGHT, scalar = column_is_scalar(&table->spec, column);
-    if (!(integers ? tensor_has_integers(tensor) : tensor_has_floats(tensor)))
-        return FAIL(error, EMBC_INVALID, "tensor \"%s\" must be of %s, not %s", name,
-                    integers ? "I64, U64, I32 or U32" : "F32, F16, BF16 or F64", tensor->dtype);
-    if (tensor->rank < 1 || tensor->rank > 2 || tensor->rows != table->rows ||
-        tensor->width != (scalar ? 1 : table->spec.dim))
-        return FAIL(error, EMBC_INVALID,
-                    "tensor \"%s\" must have %" PRIu64 " rows of %u, to go with the weights", name,
-                    table->rows, scalar ? 1 : table->spec.dim);
-    source->columns[column] = tensor;
+enum { PIECE_BYTES = 64 << 10 };
+
+bool source_is_export(const char *path) {
+    return hub_folder_has(path, MANIFEST_NAME) && !hub_folder_has(path, HUB_SINGLE_FILE) &&
+           !hub_folder_has(path, HUB_INDEX_FILE);
+}
+
+static embc_status take_packed(struct row_source *source, struct named_tensor *weight,
+                               embc_error *error) {
+    const struct shard *shard = &source->shard;
+    const struct tensor *tensor = weight->tensor;
+    uint32_t width = packed_width(shard->packing, shard->table.spec.dim);
+    if (strcmp(tensor->dtype, packed_dtype(shard->packing)) != 0 || tensor->rank != 2 ||
+        tensor->width != width)
+        return FAIL(error, EMBC_CORRUPT, "%s: in %s, tensor \"weight\" must have rows of %u %s",
+                    weight->file->path, packing_name(shard->packing), width,
+                    packed_dtype(shard->packing));
+    source->parts.items->columns[COLUMN_WEIGHT] = weight;
     return EMBC_OK;
 }
 
 static embc_status open_shard(struct row_source *source, embc_error *error) {
-    TRY(shard_decode(&source->file, &source->shard, error));
-    const struct tensor *weight = safetensors_find(&source->file, "weight");
-    source->shard.table.rows = weight ? weight->rows : 0;
-    for (enum column column = shard_columns(&source->shard); column-- > 0;)
-        TRY(find_column(source, column, error));
-    return EMBC_OK;
-}
-
-/* "weight", or else the only matrix. */
-static embc_status choose_weight(const struct safetensors *file, const char *name,
-                                 const struct tensor **weight, embc_error *error) {
-    if ((*weight = safetensors_find(file, name ? name : "weight")))
-        return EMBC_OK;
-    char listed[400] = "";
-    size_t count = 0, length = 0;
-    for (size_t i = 0; i < file->tensor_count; i++) {
-        const struct tensor *tensor = &file->tensors[i];
-        if (tensor->rank != 2 || !tensor_has_floats(tensor))
-            continue;
-        *weight = tensor;
-        if (++count <= 4)
-            length += (size_t)snprintf(listed + length, sizeof listed - length, "%s\"%.80s\"",
-                                       count > 1 ? ", " : "", tensor->name);
-    }
-    const char *more = count > 4 ? " and more" : "";
-    if (!count)
-        return FAIL(error, EMBC_INVALID,
-                    "it has no tensor of shape [rows, dim] and of F32, F16, BF16 or F64");
-    if (name)
-        return FAIL(error, EMBC_NOT_FOUND, "it has no tensor \"%s\", but %s%s", name, listed, more);
-    if (count > 1)
-        return FAIL(error, EMBC_INVALID, "name the tensor to import: it has %s%s", listed, more);
-    return EMBC_OK;
-}
-
-/* Keys under another name would silently become 0 to N - 1. */
-static embc_status check_no_stray_keys(const struct row_source *source, embc_error *error) {
-    for (size_t i = 0; i < source->file.tensor_count; i++) {
-        const struct tensor *tensor = &source->file.tensors[i];
-        if (tensor_has_integers(tensor) && tensor->rank && tensor->width == 1 &&
-            tensor->rows == source->shard.table.rows && strcmp(tensor->name, "stamps") != 0)
-            return FAIL(error, EMBC_INVALID,
-                        "tensor \"%s\" may hold the keys: call it \"keys\", or else name the "
-                        "tensor to import as keys 0 to N - 1",
-                        tensor->name);
+    struct tensor_set *set = &source->tensors;
+    struct shard *shard = &source->shard;
+    TRY(file_blame(set->path, shard_decode(&set->files->contents, shard, error), error));
+    const struct tensor *weight = safetensors_find(&set->files->contents, "weight");
+    struct table_part *part = calloc(1, sizeof *part);
+    if (!part)
+        return FAIL_NO_MEMORY(error, "a shard");
+    part->rows = weight ? weight->rows : 0;
+    source->parts = (struct table_parts){part, 1, part->rows, shard->table.spec.dim};
+    for (enum column column = shard_columns(shard); column-- > 0;) {
+        const char *name = column_name(&shard->table.spec, column);
+        struct named_tensor *named = tensor_set_find(set, "", 0, name);
+        if (!named)
+            return FAIL(error, EMBC_CORRUPT, "%s: it has no tensor \"%s\"", set->path, name);
+        TRY(shard_packs(shard, column)
+                ? take_packed(source, named, error)
+                : part_take(set, part, &shard->table.spec, column, named, error));
     }
     return EMBC_OK;
 }
 
-static embc_status open_plain(struct row_source *source, const char *name, embc_error *error) {
-    const struct tensor *weight;
-    TRY(choose_weight(&source->file, name, &weight, error));
-    if (weight->rank != 2 || !weight->width || weight->width > EMBC_MAX_DIM)
-        return FAIL(error, EMBC_INVALID,
-                    "tensor \"%s\" must have the shape [rows, dim], with dim from 1 to %d",
-                    weight->name, EMBC_MAX_DIM);
-    if (!tensor_has_floats(weight))
-        return FAIL(error, EMBC_INVALID, "tensor \"%s\" must be of F32, F16, BF16 or F64, not %s",
-                    weight->name, weight->dtype);
-    source->columns[COLUMN_WEIGHT] = weight;
-    source->shard.table.rows = weight->rows;
-    source->shard.table.spec.dim = (uint32_t)weight->width;
-    TRY(find_column(source, COLUMN_KEYS, error));
-    return source->columns[COLUMN_KEYS] || name ? EMBC_OK : check_no_stray_keys(source, error);
+/* Whether a folder's files are an export's. One that was cut short has no header yet. */
+static bool has_shards(const struct tensor_set *set, embc_status status) {
+    for (size_t i = 0; !set->folder.index && i < set->file_count; i++) {
+        const struct tensor_file *file = &set->files[i];
+        bool named_so = !fnmatch("*-[0-9][0-9][0-9][0-9][0-9].safetensors", file->path, 0) &&
+                        !strstr(basename(file->path), "-of-");
+        if (file->loaded ? is_shard(&file->contents) : status == EMBC_CORRUPT && named_so)
+            return true;
+    }
+    return false;
 }
 
-embc_status source_open(int file, uint64_t bytes, const char *weight, struct row_source *source,
+embc_status source_open(const char *path, const char *weight, struct row_source *source,
                         embc_error *error) {
-    *source = (struct row_source){.bytes = bytes};
+    *source = (struct row_source){.keys_rise = true};
+    struct tensor_set *set = &source->tensors;
     digest_start(&source->digest);
-    TRY(safetensors_open(file, bytes, &source->file, error));
-    source->is_shard = is_shard(&source->file);
+    embc_status status = tensor_set_open(path, set, error);
+    bool is_folder = set->file_count && strcmp(set->files->path, path) != 0;
+    if (is_folder && has_shards(set, status))
+        return FAIL(error, EMBC_NOT_FOUND,
+                    "%s has no " MANIFEST_NAME ": it is an export that never finished", path);
+    TRY(status);
+    source->is_shard = !is_folder && is_shard(&set->files->contents);
     if (source->is_shard && weight)
-        return FAIL(error, EMBC_INVALID, "it is part of an export, so there is no tensor to name");
-    return source->is_shard ? open_shard(source, error) : open_plain(source, weight, error);
+        return FAIL(error, EMBC_INVALID,
+                    "%s: it is part of an export, so there is no tensor to name", path);
+    TRY(source->is_shard ? open_shard(source, error)
+                         : parts_choose(set, weight, &source->parts, error));
+    source->shard.table.rows = source->parts.rows;
+    source->shard.table.spec.dim = source->parts.dim;
+    source->bytes = set->bytes;
+    return EMBC_OK;
 }
 
 void source_close(struct row_source *source) {
-    safetensors_close(&source->file);
+    tensor_set_close(&source->tensors);
+    free(source->parts.items);
 }
 
 embc_status source_find_state(struct row_source *source, const struct table_spec *spec,
                               embc_error *error) {
     source->shard.table.spec = *spec;
-    if (strcmp(source->columns[COLUMN_WEIGHT]->name, "weight") != 0)
-        return EMBC_OK;
-    for (enum column column = COLUMN_STATES; column < COLUMN_COUNT; column++)
-        if (column_name(spec, column))
-            TRY(find_column(source, column, error));
+    TRY(parts_find_state(&source->tensors, spec, &source->parts, error));
+    source->bytes = source->tensors.bytes;
     return EMBC_OK;
+}
+
+bool source_has(const struct row_source *source, enum column column) {
+    return source->parts.items->columns[column] != NULL;
 }
 
 size_t source_row_bytes(const struct row_source *source) {
@@ -126,40 +112,137 @@ size_t source_row_bytes(const struct row_source *source) {
     return bytes;
 }
 
-static embc_status check_stamps(const struct row_source *source, const struct row_set *rows,
-                                uint64_t first, embc_error *error) {
-    for (size_t i = 0; rows->stamps && i < rows->count; i++)
-        if (rows->stamps[i] > source->shard.table.step)
+/* ---- Reading ---- */
+
+static embc_status read_packed(struct row_source *source, const struct named_tensor *weight,
+                               uint64_t first, size_t count, float *values, embc_error *error) {
+    enum packing packing = source->shard.packing;
+    uint32_t dim = source->parts.dim;
+    size_t bytes = packed_bytes(packing, dim);
+    const struct safetensors *file;
+    TRY(tensor_set_file(&source->tensors, weight, &file, error));
+    uint16_t piece[PIECE_BYTES / sizeof(uint16_t)];
+    for (size_t done = 0, more; done < count; done += more) {
+        more = min_u64(count - done, sizeof piece / bytes);
+        uint64_t offset = weight->tensor->begin + (first + done) * bytes;
+        TRY(tensor_blame(weight, file_read(file->file, piece, more * bytes, offset, error), error));
+        digest_add(&source->digest, COLUMN_WEIGHT, piece, more * bytes);
+        for (size_t i = 0; i < more; i++)
+            unpack_row(packing, (char *)piece + i * bytes, dim, values + (done + i) * dim);
+    }
+    return EMBC_OK;
+}
+
+static embc_status check_stamps(const struct row_source *source, const uint64_t *stamps,
+                                uint64_t first, size_t count, embc_error *error) {
+    for (size_t i = 0; i < count; i++)
+        if (stamps[i] > source->shard.table.step)
             return FAIL(error, EMBC_CORRUPT, "stamps[%" PRIu64 "] is beyond the table's step count",
                         first + i);
     return EMBC_OK;
+}
+
+static embc_status check_column(struct row_source *source, const struct named_tensor *named,
+                                enum column column, uint64_t first, size_t count,
+                                const void *values, embc_error *error) {
+    const struct table_spec *spec = &source->shard.table.spec;
+    const uint64_t *integers = values;
+    if (column == COLUMN_STAMPS)
+        return check_stamps(source, integers, first, count, error);
+    for (size_t i = 0; column == COLUMN_KEYS && i < count; source->last_key = integers[i++])
+        source->keys_rise &= first + i == 0 || integers[i] > source->last_key;
+    struct columns columns = {0};
+    columns.arrays[column] = values;
+    struct row_set rows = rows_of(&columns, count);
+    embc_status status = rows_check(spec, &rows, first, error);
+    if (status && error && strcmp(named->name, column_name(spec, column)) != 0)
+        error_set(error, status, "in tensor \"%s\", %s", named->name, error->message);
+    return status;
+}
+
+/* `first` counts within the part. */
+static embc_status read_column(struct row_source *source, const struct table_part *part,
+                               enum column column, uint64_t first, size_t count, void *values,
+                               embc_error *error) {
+    const struct named_tensor *named = part->columns[column];
+    if (shard_packs(&source->shard, column)) {
+        TRY(read_packed(source, named, first, count, values, error));
+    } else {
+        TRY(tensor_set_read(&source->tensors, named, first, count, values, error));
+        if (source->is_shard)
+            digest_add(&source->digest, column, values,
+                       count * column_bytes(&source->shard.table.spec, column));
+    }
+    if (column == COLUMN_WEIGHT && part->scales.grid)
+        TRY(scales_apply(&source->tensors, &part->scales, first, count, source->parts.dim, values,
+                         error));
+    return tensor_blame(named, check_column(source, named, column, first, count, values, error),
+                        error);
 }
 
 embc_status source_read(struct row_source *source, uint64_t first, size_t count, void *memory,
                         struct row_set *rows, embc_error *error) {
     const struct table_spec *spec = &source->shard.table.spec;
     struct columns columns = {{memory}};
-    char *place = memory;
-    for (enum column column = 0; column < COLUMN_COUNT; column++) {
-        size_t bytes = count * column_bytes(spec, column);
-        if (source->columns[column]) {
-            TRY(tensor_read(&source->file, source->columns[column], first, count, place, error));
-            if (source->is_shard)
-                digest_add(&source->digest, column, place, bytes);
-            columns.arrays[column] = place;
+    for (size_t done = 0, more; done < count; done += more) {
+        const struct table_part *part = &source->parts.items[source->part];
+        while (first + done - source->part_start == part->rows)
+            source->part_start += part++->rows, source->part++;
+        uint64_t within = first + done - source->part_start;
+        more = min_u64(count - done, part->rows - within);
+        char *array = memory;
+        for (enum column column = 0; column < COLUMN_COUNT; column++) {
+            size_t bytes = column_bytes(spec, column);
+            if (part->columns[column]) {
+                TRY(read_column(source, part, column, within, more, array + done * bytes, error));
+                columns.arrays[column] = array;
+            }
+            array += count * bytes;
         }
-        place += bytes;
     }
-    for (size_t i = 0; !source->columns[COLUMN_KEYS] && i < count; i++)
+    for (size_t i = 0; !source_has(source, COLUMN_KEYS) && i < count; i++)
         ((uint64_t *)memory)[i] = first + i;
     *rows = rows_of(&columns, count);
-    TRY(check_stamps(source, rows, first, error));
-    return rows_check(spec, rows, first, error);
+    return EMBC_OK;
 }
 
-embc_status source_verify(const struct row_source *source, embc_error *error) {
+embc_status source_verify(struct row_source *source, embc_error *error) {
     if (source->is_shard &&
         digest_finish(&source->digest, &source->shard) != source->shard.checksum)
-        return FAIL(error, EMBC_CORRUPT, "its checksum is wrong: it was damaged or edited");
+        return FAIL(error, EMBC_CORRUPT, "%s: its checksum is wrong: it was damaged or edited",
+                    source->tensors.path);
+    if (source->keys_rise)
+        return EMBC_OK;
+    return check_no_repeats(&source->tensors, source->parts.items->columns[COLUMN_KEYS], error);
+}
+
+/* ---- The report ---- */
+
+static int by_natural_name(const void *left, const void *right) {
+    return compare_naturally(*(const char *const *)left, *(const char *const *)right);
+}
+
+embc_status source_report(const struct row_source *source, embc_tensor_report **out,
+                          embc_error *error) {
+    const struct tensor_set *set = &source->tensors;
+    size_t used = 0, bytes = sizeof **out + set->count * sizeof(char *);
+    for (size_t i = 0; i < set->count; i++) {
+        used += set->tensors[i].used;
+        bytes += strlen(set->tensors[i].name) + 1;
+    }
+    embc_tensor_report *report = malloc(bytes);
+    if (!report)
+        return FAIL_NO_MEMORY(error, "a list of tensors");
+    const char **names = (const char **)(report + 1);
+    char *text = (char *)(names + set->count);
+    *report = (embc_tensor_report){.used = names, .left_out = names + used};
+    for (size_t i = 0; i < set->count; i++) {
+        names[set->tensors[i].used ? report->used_count++ : used + report->left_out_count++] = text;
+        text = stpcpy(text, set->tensors[i].name) + 1;
+    }
+    qsort(names, used, sizeof *names, by_natural_name);
+    qsort(names + used, set->count - used, sizeof *names, by_natural_name);
+    free(*out);
+    *out = report;
     return EMBC_OK;
 }

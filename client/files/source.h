@@ -1,26 +1,38 @@
-/* A file as rows of one table: a shard of an export, or any safetensors file with a weight. */
+/* Files as rows of one table: a shard of an export, or a foreign checkpoint, which may be one
+ * safetensors file or a Hugging Face folder. Every error names its file. */
 #ifndef EMBC_SOURCE_H
 #define EMBC_SOURCE_H
 
 #include "client/files/shard.h"
+#include "client/files/table_parts.h"
 
 struct row_source {
     struct shard_digest digest;
-    struct safetensors file;
-    uint64_t bytes;
+    struct tensor_set tensors;
+    struct table_parts parts;
+    uint64_t bytes; /* of the files that it reads */
     bool is_shard;
     struct shard shard; /* unless `is_shard`, only its dim and row count are set */
-    const struct tensor *columns[COLUMN_COUNT]; /* NULL for those that it lacks */
+    size_t part;        /* where reading has come to */
+    uint64_t part_start;
+    uint64_t last_key;
+    bool keys_rise; /* so far */
 };
 
-/* `weight` names the tensor with the weights, or is NULL. `file` stays the caller's. Close the
- * source whether or not it opened. */
-embc_status source_open(int file, uint64_t bytes, const char *weight, struct row_source *,
+/* Whether the path is the folder of an export, whose manifest lists the sources. */
+bool source_is_export(const char *path);
+
+/* `weight` names the tensors with the weights, or is NULL. `path` must outlast the source. Close
+ * that whether or not it opened. */
+embc_status source_open(const char *path, const char *weight, struct row_source *,
                         embc_error *error);
 void source_close(struct row_source *);
 
-/* For a file that is no shard: finds the tensors that hold this spec's optimizer state, if any. */
+/* Unless it is a shard: finds the tensors that hold this spec's optimizer state, if any. */
 embc_status source_find_state(struct row_source *, const struct table_spec *, embc_error *error);
+
+/* Without the keys' column, the keys are 0 to N - 1. */
+bool source_has(const struct row_source *, enum column);
 
 /* The most bytes that source_read() needs for a row. */
 size_t source_row_bytes(const struct row_source *);
@@ -29,7 +41,11 @@ size_t source_row_bytes(const struct row_source *);
 embc_status source_read(struct row_source *, uint64_t first, size_t count, void *memory,
                         struct row_set *rows, embc_error *error);
 
-/* Compares a shard's checksum with that of the rows read. Call it after the last row. */
-embc_status source_verify(const struct row_source *, embc_error *error);
+/* After the last row: checks a shard's checksum, and that no key of another file came twice. */
+embc_status source_verify(struct row_source *, embc_error *error);
+
+/* Makes the report of a foreign checkpoint, and frees the one that `*report` had. */
+embc_status source_report(const struct row_source *, embc_tensor_report **report,
+                          embc_error *error);
 
 #endif

@@ -4,12 +4,14 @@
 #define EMBC_WRITER_H
 
 #include "client/files/shard.h"
+#include "client/files/spool.h"
 
 struct writer {
     struct shard_digest digest;
     struct shard shard;
     uint64_t capacity; /* in rows */
     int file;
+    struct spool spool;
 };
 
 /* Creates a file that does not exist. After a success, call writer_close(). */

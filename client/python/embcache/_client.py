@@ -215,14 +215,16 @@ class Client(Local):
         tables: Iterable[Table | str] | None = None,
         since: int = 0,
         state: bool = True,
+        dtype: str = "fp32",
         shard_bytes: int = 2**30,
         progress: _files.Watcher | None = None,
     ) -> Transfer:
         """Writes a consistent view, or a snapshot, as safetensors files into a new or empty folder.
 
-        ``since`` leaves out the rows with a lower stamp. Training goes on meanwhile.
+        ``since`` leaves out the rows with a lower stamp. ``dtype`` is that of the weights:
+        "fp32", "bf16", "fp16", or without ``state`` "int8" or "int4". Training goes on meanwhile.
         """
-        chosen = snapshot, tables, since, state, shard_bytes, progress
+        chosen = snapshot, tables, since, state, dtype, shard_bytes, progress
         return _files.export(self._connection, folder, *chosen)
 
     def import_(
@@ -236,11 +238,12 @@ class Client(Local):
         keep: _files.Chooser | None = None,
         progress: _files.Watcher | None = None,
     ) -> Transfer:
-        """Writes the rows of an export's folder, or of one safetensors file, over the model's.
+        """Writes the rows of an export, a safetensors file or a Hugging Face folder over the model's.
 
         An export declares the tables that are missing, and with ``state`` brings its stamps and
         step counts; ``table`` takes just that one from it. Another file's ``tensor`` goes into
-        ``table`` as keys 0 to N - 1, and ``optimizer`` declares that table if it is missing.
+        ``table`` as keys 0 to N - 1, and ``optimizer`` declares that table if it is missing. A
+        ``tensor`` with ``*`` takes all that match, in natural order.
         ``keep`` gets int64 keys, and returns a mask of those to import.
 
         A bad file changes nothing. An import is not atomic, and does not commit.

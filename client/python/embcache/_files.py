@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,7 +14,16 @@ from embcache._arguments import INT64, PathLike, listed, path, text, whole
 from embcache._connection import Connection, catching
 from embcache._errors import InvalidError
 from embcache._memory import array_at
-from embcache._native import CChoice, CExportOptions, CImportOptions, CProgress, CTransfer, Hook
+from embcache._native import (
+    CChoice,
+    CExportOptions,
+    CImportOptions,
+    CProgress,
+    CTensorReport,
+    CTransfer,
+    Hook,
+    named_options,
+)
 from embcache._records import Progress, Transfer, default_spec
 from embcache._table import Table
 
@@ -51,10 +61,14 @@ def _name(table: Table | str) -> bytes:
     return text(table.name if isinstance(table, Table) else table, "a table's name")
 
 
-def _transfer(connection: Connection, function: str, where: bytes, options: object) -> Transfer:
+def _transfer(connection: Connection, function: str, where: bytes, *options: object) -> Transfer:
     moved = CTransfer()
-    connection.call(getattr(connection.lib, function), connection.handle, where, options, moved)
+    connection.call(getattr(connection.lib, function), connection.handle, where, *options, moved)
     return Transfer(moved.tables, moved.rows, moved.bytes, moved.step_count)
+
+
+def _decoded(names: Iterable[bytes]) -> tuple[str, ...]:
+    return tuple(name.decode(errors="backslashreplace") for name in names)
 
 
 def export(
@@ -64,6 +78,7 @@ def export(
     tables: Iterable[Table | str] | None,
     since: int,
     state: bool,
+    dtype: str,
     shard_bytes: int,
     progress: Watcher | None,
 ) -> Transfer:
@@ -78,7 +93,8 @@ def export(
         chosen = [tables] if isinstance(tables, Table | str) else listed(tables, "tables")
         options.tables = (ctypes.c_char_p * (len(chosen) + 1))(*map(_name, chosen))
         options.table_count = len(chosen)
-    return _transfer(connection, "export", path(folder, "folder"), options)
+    named = named_options(dtype=text(dtype, "dtype"))
+    return _transfer(connection, "export_with", path(folder, "folder"), options, *named)
 
 
 def import_(
@@ -99,4 +115,14 @@ def import_(
         choose=_hook(connection, keep, "keep", _choose),
         progress=_hook(connection, progress, "progress", _report),
     )
-    return _transfer(connection, "import", path(source, "path"), options)
+    report = ctypes.POINTER(CTensorReport)()
+    named = named_options(tensors=ctypes.c_void_p(ctypes.addressof(report)))
+    moved = _transfer(connection, "import_with", path(source, "path"), options, *named)
+    if not report:
+        return moved
+    try:
+        names = report.contents
+        used, left_out = names.used[: names.used_count], names.left_out[: names.left_out_count]
+        return dataclasses.replace(moved, used=_decoded(used), left_out=_decoded(left_out))
+    finally:
+        connection.lib.free_list(report)

@@ -178,6 +178,15 @@ class CChoice(ctypes.Structure):
     _fields_ = [("table", c_char_p), ("keys", c_void_p), ("keep", c_void_p), ("count", c_size_t)]
 
 
+class CTensorReport(ctypes.Structure):
+    _fields_ = [
+        ("used", POINTER(c_char_p)),
+        ("used_count", c_size_t),
+        ("left_out", POINTER(c_char_p)),
+        ("left_out_count", c_size_t),
+    ]
+
+
 class CTransfer(ctypes.Structure):
     _fields_ = [
         ("tables", c_uint64),
@@ -249,8 +258,8 @@ _REQUESTS: dict[str, list[Any]] = {
     "scan_open": [_P, c_char_p, _OUT],
     "scan_table": [_P, c_char_p, c_uint64, c_bool],
     "scan_next": [_P, POINTER(CRows)],
-    "export": [_P, c_char_p, POINTER(CExportOptions), POINTER(CTransfer)],
-    "import": [_P, c_char_p, POINTER(CImportOptions), POINTER(CTransfer)],
+    "export_with": [_P, c_char_p, POINTER(CExportOptions), *_OPTIONS, POINTER(CTransfer)],
+    "import_with": [_P, c_char_p, POINTER(CImportOptions), *_OPTIONS, POINTER(CTransfer)],
     "commit": [_P, _COUNT],
     "snapshot": [_P, c_char_p, c_bool, _COUNT],
     "restore": [_P, c_char_p, _COUNT],

@@ -83,12 +83,17 @@ class Advice(NamedTuple):
 
 @dataclass(frozen=True)
 class Transfer:
-    """What an export or an import moved, and the model's step count that the files record."""
+    """What an export or an import moved, and the model's step count that the files record.
+
+    After the import of a foreign checkpoint, ``used`` and ``left_out`` name all its tensors.
+    """
 
     tables: int
     rows: int
     bytes: int
     step_count: int
+    used: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
