@@ -54,8 +54,13 @@ static struct spool_stream *fullest_stream(struct spool *spool) {
 static embc_status write_block(int file, const struct spool_stream *stream, uint64_t number,
                                embc_error *error) {
     uint64_t offset = block_offset(stream, number);
-    TRY(file_write(file, block_memory(stream, number), stream->block_bytes, offset, error));
-    /* For file systems without direct I/O. */
+    const char *block = block_memory(stream, number);
+    if (file_write(file, block, stream->block_bytes, offset, NULL)) {
+        /* Direct I/O calls a write that a limit cuts short invalid. This way tells the cause. */
+        fcntl(file, F_SETFL, fcntl(file, F_GETFL) & ~O_DIRECT);
+        TRY(file_write(file, block, stream->block_bytes, offset, error));
+    }
+    /* Without direct I/O, this starts the writing. */
     sync_file_range(file, (off_t)offset, (off_t)stream->block_bytes, SYNC_FILE_RANGE_WRITE);
     return EMBC_OK;
 }

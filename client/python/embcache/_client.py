@@ -238,7 +238,7 @@ class Client(Local):
         keep: _files.Chooser | None = None,
         progress: _files.Watcher | None = None,
     ) -> Transfer:
-        """Writes the rows of an export, a safetensors file or a Hugging Face folder over the model's.
+        """Writes an export, a safetensors file or a Hugging Face folder over the model's.
 
         An export declares the tables that are missing, and with ``state`` brings its stamps and
         step counts; ``table`` takes just that one from it. Another file's ``tensor`` goes into
