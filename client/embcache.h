@@ -440,6 +440,14 @@ embc_status embc_import_with(embc_client *client, const char *path,
 embc_status embc_check_files(const char *path, const embc_import_options *options,
                              embc_transfer *transfer, embc_error *error);
 
+/* ---- String ids ---- */
+
+/* The key for an id: XXH3-64 of its UTF-8, with seed 0. It needs no daemon. */
+uint64_t embc_key_of(const char *id, size_t bytes);
+
+/* The same for many. Id i is the bytes of `ids` from offsets[i] up to offsets[i + 1]. */
+void embc_keys_of(const char *ids, const int64_t *offsets, size_t count, uint64_t *keys);
+
 /* ---- Shards ---- */
 
 /* For a job whose rows are spread over 1 or more `shards` (docs/scaling.md): the one that owns each

@@ -18,6 +18,7 @@ struct row_shape {
     uint32_t bytes;
     bool aligned;
     bool max_norm;
+    bool per_row_step;
 };
 
 /* Runs the statement with each `column`. Unrolled where the dim is fixed, so that a row stays in
@@ -43,12 +44,12 @@ SHARED lanes decay_columns(const struct row_shape *shape, const struct coefficie
 }
 
 /* Adds the weight decay to `g`, and advances the row's scalar. */
-SHARED float decay_rowwise(const struct row_shape *shape, const struct coefficients *c, char *row,
-                           lanes *g) {
+SHARED float decay_rowwise(const struct row_shape *shape, const struct coefficients *c,
+                           struct update_rate rate, char *row, lanes *g) {
     lanes squares = lanes_of(0);
     FOR_COLUMNS(shape->dim, squares += decay_columns(shape, c, row, column, g));
     float *scalar = (float *)(row + shape->state_offsets[elementwise_states(shape->optimizer)]);
-    return rowwise_factor(shape->optimizer, c, lanes_sum(squares), shape->dim, scalar);
+    return rowwise_factor(shape->optimizer, c, rate, lanes_sum(squares), shape->dim, scalar);
 }
 
 static void store_within_max_norm(char *row, embc_dtype dtype, uint32_t dim, double factor,
@@ -76,8 +77,8 @@ SHARED void prefetch_columns(const struct row_shape *shape, const char *later, u
 
 /* With max_norm, the new weights wait in `g` until their norm is known. */
 SHARED void update_columns(const struct row_shape *shape, const struct coefficients *c, char *row,
-                           const char *later, uint32_t column, lanes *g, float factor,
-                           uint64_t noise) {
+                           const char *later, uint32_t column, lanes *g, struct update_rate rate,
+                           float factor, uint64_t noise) {
     prefetch_columns(shape, later, column);
     bool rowwise = is_rowwise(shape->optimizer);
     uint32_t states = elementwise_states(shape->optimizer);
@@ -90,8 +91,8 @@ SHARED void update_columns(const struct row_shape *shape, const struct coefficie
     if (states > 1)
         e.states[1] = load_array(second, shape->state_dtype, column, count);
     lanes sum = g[column / LANES];
-    update_element(shape->optimizer, rowwise, c, rowwise ? sum : decayed_gradient(c, sum, e.weight),
-                   factor, &e);
+    update_element(shape->optimizer, rowwise, c, rate,
+                   rowwise ? sum : decayed_gradient(c, sum, e.weight), factor, &e);
     if (shape->max_norm)
         g[column / LANES] = e.weight;
     else
@@ -104,10 +105,13 @@ SHARED void update_columns(const struct row_shape *shape, const struct coefficie
 
 SHARED void update_row(const struct row_shape *shape, const struct coefficients *c, char *row,
                        const char *later, lanes *g, uint64_t noise) {
-    if (is_rowwise(shape->optimizer) || !shape->aligned)
+    if (is_rowwise(shape->optimizer) || shape->per_row_step || !shape->aligned)
         __builtin_prefetch(later + shape->bytes - 1, 0, 2);
-    float factor = is_rowwise(shape->optimizer) ? decay_rowwise(shape, c, row, g) : 0;
-    FOR_COLUMNS(shape->dim, update_columns(shape, c, row, later, column, g, factor, noise));
+    struct update_rate rate = c->rate;
+    if (shape->per_row_step)
+        rate = advance_row_step(c, (float *)(row + shape->state_offsets[STEP_STATE]));
+    float factor = is_rowwise(shape->optimizer) ? decay_rowwise(shape, c, rate, row, g) : 0;
+    FOR_COLUMNS(shape->dim, update_columns(shape, c, row, later, column, g, rate, factor, noise));
     if (shape->max_norm)
         store_within_max_norm(row, shape->dtype, shape->dim,
                               max_norm_factor(c, squared_norm(g, shape->dim)), g, noise);
@@ -184,13 +188,15 @@ SHARED void update_with(const struct update_range *range, embc_optimizer optimiz
         .dim = layout->weight.width,
         .dtype = layout->weight.dtype,
         .state_dtype = narrow_state ? EMBC_BF16 : EMBC_FP32,
-        .state_offsets = {layout->states[0].offset, layout->states[1].offset},
+        .state_offsets = {layout->states[0].offset, layout->states[1].offset,
+                          layout->states[2].offset},
         .bytes = layout->row_bytes,
         .aligned = layout->slot_bytes % LINE_BYTES == 0,
         .max_norm = range->coefficients.max_norm > 0,
+        .per_row_step = optimizer_traits[optimizer].has_betas && layout->states[STEP_STATE].width,
     };
     bool common = SPECIALISED && shape.dtype == EMBC_FP32 && !narrow_state && shape.aligned &&
-                  !shape.max_norm;
+                  !shape.max_norm && !shape.per_row_step;
     if (common && shape.dim == 32)
         update_fp32(range, optimizer, 32, g);
     else if (common && shape.dim == 64)
@@ -219,6 +225,9 @@ static void update(const struct update_range *range) {
     case EMBC_ADAM:
     case EMBC_SPARSE_ADAM: /* they differ in their coefficients alone */
         update_with(range, EMBC_ADAM, g);
+        break;
+    case EMBC_FTRL:
+        update_with(range, EMBC_FTRL, g);
         break;
     }
 }

@@ -36,11 +36,13 @@ SHARED uint32_t groups_per_block(uint32_t quads) {
     return BLOCK_THREADS >> group_shift(quads);
 }
 
-/* A plain table is all fp32, and a row of it is whole quads that fit one warp. A batch is plain if
+/* A plain table is all fp32, a row of it is whole quads that fit one warp, and it has neither FTRL
+ * nor per_row_step. A batch is plain if
  * all its tables are, and its outputs or gradients are aligned to 16 bytes. Its kernels give the
  * same bits with fewer registers, so more rows are in flight at once. */
 SHARED bool is_plain(const struct row_layout *layout) {
     return layout->weight.dtype == EMBC_FP32 && layout->states[0].dtype == EMBC_FP32 &&
+           layout->optimizer != EMBC_FTRL && !layout->states[STEP_STATE].width &&
            layout->weight.width % 4 == 0 && quads_of(layout->weight.width) <= WARP_LANES;
 }
 

@@ -143,6 +143,11 @@ class RowUpdate {
     uint32_t elementwise_states = layout.elementwise_states; /* read once, not after each store */
     Part first = {};
     float factor = 0;
+    update_rate own_rate = {};
+
+    DEVICE update_rate rate() const {
+        return PLAIN ? c->rate : own_rate;
+    }
 
     DEVICE Part load(uint32_t quad) const {
         /* The row's loads are in flight while the gradient is summed. */
@@ -176,7 +181,8 @@ class RowUpdate {
         UNROLL
         for (int i = 0; i < 4; i++) {
             element e = {part.weight.at[i], {part.states[0].at[i], part.states[1].at[i]}};
-            update_element(layout.optimizer, layout.rowwise, c, part.gradient.at[i], factor, &e);
+            update_element(layout.optimizer, layout.rowwise, c, rate(), part.gradient.at[i], factor,
+                           &e);
             part.weight.at[i] = e.weight;
             part.states[0].at[i] = e.states[0];
             part.states[1].at[i] = e.states[1];
@@ -190,10 +196,20 @@ class RowUpdate {
         float squares = 0;
         for_each_part(
             [&](uint32_t, const Part &part) { squares += sum_of_squares<float>(part.gradient); });
-        factor = rowwise_factor(layout.optimizer, c, group.sum(squares), terms.dim, &scalar);
+        factor =
+            rowwise_factor(layout.optimizer, c, rate(), group.sum(squares), terms.dim, &scalar);
         __syncwarp(group.mask()); /* every lane has read the old scalar */
         if (group.lane() == 0)
             *stored = scalar;
+    }
+
+    DEVICE void advance_step() {
+        float *stored = (float *)(slot + layout.states[STEP_STATE].offset);
+        float step = *stored;
+        own_rate = advance_row_step(c, &step);
+        __syncwarp(group.mask()); /* every lane has read the old count */
+        if (group.lane() == 0)
+            *stored = step;
     }
 
     DEVICE double shrinkage() const {
@@ -218,6 +234,12 @@ class RowUpdate {
           row(index), slot(uses.batch.rows + uses.batch.places[index]) {}
 
     DEVICE void apply() {
+        if (PLAIN && layout.optimizer == EMBC_FTRL)
+            __builtin_unreachable();
+        if (!PLAIN && layout.states[STEP_STATE].width)
+            advance_step();
+        else if (!PLAIN)
+            own_rate = c->rate;
         if (group.lane() < quads_of(terms.dim))
             first = load(group.lane());
         if (layout.rowwise)

@@ -59,6 +59,11 @@ static const struct optimizer_traits optimizer_traits[] = {
         .eps_before_correction = true,
         WITH_STATES({.name = "exp_avg"}, {"exp_avg_sq", .never_negative = true}),
     },
+    [EMBC_FTRL] = {
+        .name = "ftrl", .default_eps = 1e-8,
+        WITH_STATES({"sum", .never_negative = true, .starts_at_accumulator = true},
+                    {.name = "linear"}),
+    },
 };
 /* clang-format on */
 

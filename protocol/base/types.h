@@ -39,6 +39,7 @@ typedef enum embc_optimizer {
     EMBC_ADAM = 3,
     EMBC_PARTIAL_ROWWISE_ADAM = 4,
     EMBC_SPARSE_ADAM = 5,
+    EMBC_FTRL = 6,
 } embc_optimizer;
 
 typedef enum embc_dtype { EMBC_FP32 = 0, EMBC_FP16 = 1, EMBC_BF16 = 2 } embc_dtype;
@@ -79,7 +80,7 @@ typedef struct embc_table_spec {
     embc_init init;
     double init_scale;
     uint64_t seed;
-    double initial_accumulator; /* where `sum` starts, for the two Adagrads */
+    double initial_accumulator; /* where `sum` starts, for the Adagrads and FTRL */
     uint64_t ttl_steps;         /* a row expires after this many steps without a change; 0: never */
 } embc_table_spec;
 

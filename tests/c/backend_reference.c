@@ -139,8 +139,17 @@ static double direction(embc_optimizer optimizer, const struct step_rule *rule, 
         if (optimizer == EMBC_ADAM)
             return first[i] / c1 / (sqrt(second[i] / c2) + h->eps);
         return sqrt(c2) / c1 * first[i] / (sqrt(second[i]) + h->eps);
+    case EMBC_FTRL:
+        break;
     }
     return NAN;
+}
+
+static void follow_leader(const struct hyperparameters *h, double rate, double g, double *w,
+                          double *n, double *z) {
+    *z += g - (sqrt(*n + g * g) - sqrt(*n)) / rate * *w;
+    *n += g * g;
+    *w = (fmin(fmax(*z, -h->l1), h->l1) - *z) / ((sqrt(*n) + h->ftrl_beta) / rate + 2 * h->l2);
 }
 
 static void update_exactly(const struct table_spec *spec, const struct step_rule *rule,
@@ -148,6 +157,9 @@ static void update_exactly(const struct table_spec *spec, const struct step_rule
     const struct hyperparameters *h = &rule->hyperparameters;
     double rate = h->lr / (1 + (double)(rule->step - 1) * h->lr_decay);
     double *w = row->arrays[0];
+    if (spec->optimizer == EMBC_FTRL && rate == 0)
+        return;
+    struct step_rule own = {*h, spec->per_row_step ? (uint64_t)++row->arrays[3][0] : rule->step};
     double mean_square = 0;
     for (size_t i = 0; i < spec->dim; i++) {
         g[i].value += h->decay_mode == EMBC_L2 ? h->weight_decay * w[i] : 0;
@@ -156,7 +168,10 @@ static void update_exactly(const struct table_spec *spec, const struct step_rule
     double squares = 0;
     for (size_t i = 0; i < spec->dim; i++) {
         w[i] *= h->decay_mode == EMBC_DECOUPLED ? 1 - rate * h->weight_decay : 1;
-        w[i] -= rate * direction(spec->optimizer, rule, i, g[i].value, mean_square, row);
+        if (spec->optimizer == EMBC_FTRL)
+            follow_leader(h, rate, g[i].value, &w[i], &row->arrays[1][i], &row->arrays[2][i]);
+        else
+            w[i] -= rate * direction(spec->optimizer, &own, i, g[i].value, mean_square, row);
         squares += w[i] * w[i];
     }
     for (size_t i = 0; h->max_norm > 0 && sqrt(squares) > h->max_norm && i < spec->dim; i++)
@@ -176,7 +191,8 @@ static void check_row(const struct trial *trial, uint32_t row, const char *befor
     static struct exact_row exact;
     uint32_t t = trial_table_of(trial, row);
     const struct row_layout *layout = &trial->layouts[t];
-    const struct row_array arrays[] = {layout->weight, layout->states[0], layout->states[1]};
+    const struct row_array arrays[] = {layout->weight, layout->states[0], layout->states[1],
+                                       layout->states[2]};
     row_unpack(layout, before + trial->moves[2 * row].offset, values.arrays[0],
                (float *[]){values.arrays[1], values.arrays[2], values.arrays[3]});
     for (size_t a = 0; a < COUNT_OF(arrays); a++)
@@ -188,6 +204,8 @@ static void check_row(const struct trial *trial, uint32_t row, const char *befor
         for (size_t i = 0; i < arrays[a].width; i++) {
             double expected = exact.arrays[a][i];
             double size = 1 + fabs(expected) + g[i].size * (1 + (a ? fabs(g[i].value) : 0));
+            if (layout->optimizer == EMBC_FTRL && a == 2) /* its terms are divided by the rate */
+                size *= 10;
             expect_near(a ? "state" : "weight", t, i, values.arrays[a][i], expected,
                         ROUNDING * size + spacing(arrays[a].dtype, expected));
         }

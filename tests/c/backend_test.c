@@ -37,6 +37,15 @@ static void new_trial(void) {
     memset(&trial, 0, sizeof trial);
 }
 
+/* Kinds of table: each optimizer, and then the three Adams with per_row_step. */
+enum { RULE_COUNT = OPTIMIZER_COUNT + 3 };
+
+static struct table_spec with_rule(struct table_spec spec, uint32_t rule) {
+    spec.per_row_step = rule >= OPTIMIZER_COUNT;
+    spec.optimizer = spec.per_row_step ? EMBC_ADAM + rule - OPTIMIZER_COUNT : rule;
+    return spec;
+}
+
 static void add_feature(struct trial_feature feature) {
     feature.table = trial.table_count - 1;
     trial.features[trial.feature_count++] = feature;
@@ -67,10 +76,12 @@ static void every_optimizer_and_dtype_matches_the_reference(void **state) {
     (void)state;
     static const uint32_t dims[] = {1,  2,  3,  4,  7,   8,   12,  16, 17,
                                     31, 32, 48, 64, 100, 128, 130, 260};
-    for (int kind = 0; kind < OPTIMIZER_COUNT * 6; kind++) {
+    for (int kind = 0; kind < RULE_COUNT * 6; kind++) {
         new_trial();
         for (size_t d = 0; d < COUNT_OF(dims); d++)
-            add_table((struct table_spec){dims[d], kind / 6, kind % 3, .state_dtype = kind % 2 * 2},
+            add_table(with_rule((struct table_spec){dims[d], .dtype = kind % 3,
+                                                    .state_dtype = kind % 2 * 2},
+                                kind / 6),
                       bags(EMBC_SUM, 5, 4, 8));
         check_trial();
     }
@@ -79,8 +90,8 @@ static void every_optimizer_and_dtype_matches_the_reference(void **state) {
 static void the_widest_rows_match_the_reference(void **state) {
     (void)state;
     new_trial();
-    for (uint32_t i = 0; i < 2 * OPTIMIZER_COUNT; i++)
-        add_table((struct table_spec){EMBC_MAX_DIM - i % 2, i / 2, .dtype = i % 3},
+    for (uint32_t i = 0; i < 2 * RULE_COUNT; i++)
+        add_table(with_rule((struct table_spec){EMBC_MAX_DIM - i % 2, .dtype = i % 3}, i / 2),
                   bags(EMBC_SUM, 3, 4, 3))
             ->max_norm = i % 4 == 0;
     check_trial();
@@ -123,10 +134,11 @@ static void every_pooling_matches_alone_and_on_a_shared_table(void **state) {
 
 static void every_hyperparameter_matches_the_reference(void **state) {
     (void)state;
-    for (int kind = 0; kind < OPTIMIZER_COUNT * 2; kind++) {
+    for (int kind = 0; kind < RULE_COUNT * 2; kind++) {
         new_trial();
-        struct table_spec spec = {kind % 2 ? 64 : 21, .optimizer = kind / 2};
-        struct hyperparameters *h[11];
+        struct table_spec spec =
+            with_rule((struct table_spec){.dim = kind % 2 ? 64 : 21}, kind / 2);
+        struct hyperparameters *h[14];
         for (size_t i = 0; i < COUNT_OF(h); i++)
             h[i] = add_table(spec, bags(EMBC_SUM, 6, 4, 8));
         h[0]->lr_decay = 0.5;
@@ -141,6 +153,9 @@ static void every_hyperparameter_matches_the_reference(void **state) {
         h[9]->beta1 = h[9]->beta2 = 0, h[9]->eps = 0.5;
         *h[10] = (struct hyperparameters){
             0.3, 0.1, 0.8, 0.9, 0.01, 0.2, -2, 1.5, 2, EMBC_L2, .bias_correction = true};
+        h[11]->l1 = 0.3, h[11]->l2 = 2;
+        h[12]->ftrl_beta = 1.5;
+        h[13]->lr = 0, h[13]->max_norm = 0.5;
         trial.specs[10].dtype = EMBC_BF16;
         trial.rules[7].step = UINT64_C(1) << 40;
         check_trial();
@@ -226,7 +241,7 @@ static void inspection_finds_a_bad_value_anywhere(void **state) {
 static void fill_trial(float weight, float state_value, float gradient) {
     for (uint32_t i = 0; i < EMBC_MAX_DIM; i++) {
         values.arrays[0][i] = weight;
-        values.arrays[1][i] = values.arrays[2][i] = state_value;
+        values.arrays[1][i] = values.arrays[2][i] = values.arrays[3][i] = state_value;
     }
     for (uint32_t row = 0; row < trial.batch.row_count; row++)
         trial_set_row(&trial, row, &values);
@@ -239,7 +254,8 @@ static void fill_trial(float weight, float state_value, float gradient) {
 static void expect_finite_rows(void) {
     for (uint32_t row = 0; row < trial.batch.row_count; row++) {
         const struct row_layout *layout = &trial.layouts[trial_table_of(&trial, row)];
-        const struct row_array arrays[] = {layout->weight, layout->states[0], layout->states[1]};
+        const struct row_array arrays[] = {layout->weight, layout->states[0], layout->states[1],
+                                           layout->states[2]};
         trial_row(&trial, row, &values);
         for (size_t a = 0; a < COUNT_OF(arrays); a++)
             for (uint32_t i = 0; i < arrays[a].width; i++)
@@ -259,11 +275,12 @@ static void no_step_leaves_a_row_that_is_not_finite(void **state) {
     };
     static const float inputs[][3] = {
         {FP32_MAX, FP32_MAX, GRADIENT_LIMIT}, {-FP32_MAX, 0, 0}, {0, 0, 1e-30F}, {1, 1, NAN}};
-    for (int optimizer = 0; optimizer < OPTIMIZER_COUNT; optimizer++) {
+    for (uint32_t rule = 0; rule < RULE_COUNT; rule++) {
         new_trial();
         for (uint32_t i = 0; i < 6 * COUNT_OF(extremes); i++)
-            *add_table((struct table_spec){i % 2 ? 64 : 5, optimizer, i % 3,
-                                           .state_dtype = i % 3 ? EMBC_BF16 : EMBC_FP32},
+            *add_table(with_rule((struct table_spec){i % 2 ? 64 : 5, .dtype = i % 3,
+                                                     .state_dtype = i % 3 ? EMBC_BF16 : EMBC_FP32},
+                                 rule),
                        bags(EMBC_NONE, 1, 1, 1)) = extremes[i / 6];
         trial_start(&trial, &rig);
         for (size_t i = 0; i < 2 * COUNT_OF(inputs); i++) {
@@ -288,7 +305,8 @@ static void extreme_settings_still_give_the_right_weights(void **state) {
     trial_step(&trial);
     for (uint32_t row = 0; row <= OPTIMIZER_COUNT; row++) {
         trial_row(&trial, row, &values);
-        assert_true(values.arrays[0][63] == (row < OPTIMIZER_COUNT ? 0x1p127F : 0x1p-13F));
+        float expected = row == EMBC_FTRL ? 0 : row < OPTIMIZER_COUNT ? 0x1p127F : 0x1p-13F;
+        assert_true(values.arrays[0][63] == expected);
     }
     trial_end(&trial);
 }

@@ -194,17 +194,18 @@ static void place_rows(struct trial *trial) {
     memset(trial->staging.host, 0xFF, used);
 }
 
-/* State is positive, but for a first moment. */
+/* State is positive, but for a first moment and FTRL's z. */
 static void draw_rows(struct trial *trial) {
     static struct row_values values;
     for (uint32_t row = 0; row < trial->batch.row_count; row++) {
         const struct row_layout *layout = &trial->layouts[trial_table_of(trial, row)];
-        bool moment = layout->states[1].width > 0;
+        bool ftrl = layout->optimizer == EMBC_FTRL, moment = layout->states[1].width && !ftrl;
         for (uint32_t i = 0; i < layout->weight.width; i++) {
             values.arrays[0][i] = 2 * draw(trial) - 1;
             values.arrays[1][i] = draw(trial) + (moment ? -0.5F : 0.1F);
-            values.arrays[2][i] = draw(trial) + 0.1F;
+            values.arrays[2][i] = draw(trial) + (ftrl ? -0.5F : 0.1F);
         }
+        values.arrays[3][0] = (float)(row % 3 ? row * row % 2000 : row % 2);
         trial_set_row(trial, row, &values);
     }
 }

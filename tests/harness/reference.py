@@ -20,6 +20,7 @@ STATES = {
     "adam": {"exp_avg": "element", "exp_avg_sq": "element"},
     "partial_rowwise_adam": {"exp_avg": "element", "exp_avg_sq": "row"},
     "sparse_adam": {"exp_avg": "element", "exp_avg_sq": "element"},
+    "ftrl": {"sum": "element", "linear": "element"},
 }
 OPTIMIZERS = tuple(STATES)
 
@@ -60,6 +61,9 @@ class Hyperparameters:
     grad_scale: float = 1.0
     max_gradient: float | None = None
     max_norm: float | None = None
+    l1: float = 0.0
+    l2: float = 0.0
+    ftrl_beta: float = 0.0
 
 
 @dataclass
@@ -74,6 +78,7 @@ class Table:
     seed: int = 0
     initial_accumulator: float = 0.0
     ttl_steps: int = 0
+    per_row_step: bool = False
 
     def __post_init__(self):
         self.step = 0
@@ -82,15 +87,19 @@ class Table:
         self.stamps = np.zeros(0, np.int64)
         self.arrays = self.initial(self.stored_keys)
 
+    @property
+    def states(self):
+        return STATES[self.optimizer] | ({"step": "row"} if self.per_row_step else {})
+
     def dtype_of(self, array):
         if array == "weight":
             return self.dtype
-        return "fp32" if STATES[self.optimizer][array] == "row" else self.state_dtype
+        return "fp32" if self.states[array] == "row" else self.state_dtype
 
     def initial(self, keys):
         weight = initial_weights(self.name, self.seed, self.init, self.init_scale, self.dim, keys)
         rows = {"weight": round_to(weight, self.dtype)}
-        for name, kind in STATES[self.optimizer].items():
+        for name, kind in self.states.items():
             shape = (len(keys), self.dim) if kind == "element" else (len(keys),)
             value = self.initial_accumulator if name == "sum" else 0.0
             rows[name] = round_to(np.full(shape, value), self.dtype_of(name))
@@ -143,10 +152,21 @@ class Table:
             g = g + h.weight_decay * w
         else:
             w = w * (1 - lr * h.weight_decay)
-        w = w - lr * self._direction(rows, g, h)
-        if h.max_norm:
+        if self.optimizer != "ftrl":
+            w = w - lr * self._direction(rows, g, h)
+        elif lr:
+            w = self._follow_leader(rows, w, g, lr, h)
+        if h.max_norm and (lr or self.optimizer != "ftrl"):
             w = w * h.max_norm / np.maximum(np.linalg.norm(w, axis=1, keepdims=True), h.max_norm)
         self.write(keys, **{**rows, "weight": w})
+
+    def _follow_leader(self, rows, w, g, lr, h):
+        """FTRL. Moves the state in `rows` on, and gives the new weights."""
+        old_root, root = np.sqrt(rows["sum"]), np.sqrt(rows["sum"] + g * g)
+        rows["sum"] += g * g
+        z = rows["linear"] = rows["linear"] + g - (root - old_root) / lr * w
+        divisor = (root + h.ftrl_beta) / lr + 2 * h.l2
+        return (np.clip(z, -h.l1, h.l1) - z) / np.where(divisor > 0, divisor, np.inf)
 
     def _direction(self, rows, g, h):
         """Moves the state in `rows` on, and gives what is to be subtracted for a rate of 1."""
@@ -164,7 +184,11 @@ class Table:
         m = rows["exp_avg"] = beta1 * rows["exp_avg"] + (1 - beta1) * g
         rows["exp_avg_sq"] = beta2 * rows["exp_avg_sq"] + (1 - beta2) * square
         v = rows["exp_avg_sq"][column]
-        c1, c2 = (1 - beta1**self.step, 1 - beta2**self.step) if h.bias_correction else (1, 1)
+        t = self.step
+        if self.per_row_step:
+            rows["step"] += 1
+            t = rows["step"][:, None]
+        c1, c2 = (1 - beta1**t, 1 - beta2**t) if h.bias_correction else (1, 1)
         if self.optimizer == "sparse_adam":
             return np.sqrt(c2) / c1 * m / (np.sqrt(v) + eps)
         return m / c1 / (np.sqrt(v / c2) + eps)

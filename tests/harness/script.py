@@ -88,8 +88,11 @@ class Writer:
     def hyperparameters(self):
         # A large eps keeps a gradient that cancels from magnifying its rounding error.
         always = dict(lr=self.pick([0.0, 0.01, 0.05, 0.1]), eps=self.pick([2e-3, 1e-2]))
+        always["ftrl_beta"] = 0.1
         sometimes = dict(
             lr_decay=0.01,
+            l1=0.02,
+            l2=0.5,
             betas=self.pick([(0.5, 0.9), (0.0, 0.99)]),
             weight_decay=0.1,
             decay_mode="l2",
@@ -117,6 +120,7 @@ class Writer:
             initial_accumulator=self.pick([0.0, 0.1]) if "adagrad" in self.optimizers[0] else 0.0,
             ttl_steps=self.pick([0, 0, 0, 0, 1, 4, 15]),
         )
+        spec["per_row_step"] = "adam" in spec["optimizer"] and self.chance(0.4)
         name = self.pick(free)
         self.tables = self.tables | {name: spec}
         self.emit("declare", name=name, spec=spec)
@@ -169,6 +173,8 @@ class Writer:
             if self.chance(0.6):
                 shape = (len(keys), dim) if kind == "element" else (len(keys),)
                 arrays[state] = np.abs(self.values(*shape, scale=0.01))
+        if self.tables[name]["per_row_step"] and self.chance(0.6):
+            arrays["step"] = self.random.integers(3000, size=len(keys)).astype(np.float32)
         self.emit("write", name=name, keys=keys, arrays=arrays)
 
     def scan(self):

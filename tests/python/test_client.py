@@ -50,6 +50,7 @@ def test_the_bindings_have_the_layouts_of_the_header(tmp_path):
         "sizeof(embc_feature)": _native.FEATURE.size,
         "sizeof(embc_backward)": _native.BACKWARD.size,
         "sizeof(embc_update)": _native.POINTER_BYTES.size + _native.HYPERPARAMETERS.size,
+        "sizeof(embc_update_with) - sizeof(embc_update)": _native.OPTION_LIST.size,
         "EMBC_MAX_STATES": _native.MAX_STATES,
     }
     for name, kind in vars(_native).items():

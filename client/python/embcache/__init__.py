@@ -29,6 +29,7 @@ from embcache._errors import (
     TimeoutError,
     VersionError,
 )
+from embcache._keys import key_of
 from embcache._launch import Daemon, launch
 from embcache._lookup import Batch, Feature
 from embcache._memory import DeviceArray
@@ -83,5 +84,6 @@ __all__ = [
     "VersionError",
     "__version__",
     "connect",
+    "key_of",
     "launch",
 ]

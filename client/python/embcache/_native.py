@@ -248,7 +248,6 @@ _REQUESTS: dict[str, list[Any]] = {
     "drop_table": [_P],
     "lookup": [_P, c_char_p, c_size_t, c_bool, _OUT],
     "prefetch": [_P, c_char_p, c_size_t],
-    "step": [_P, c_char_p, c_size_t, c_char_p, c_size_t],
     "step_with": [_P, c_char_p, c_size_t, c_char_p, c_size_t],
     "measure": [_P, c_char_p, c_size_t, c_char_p, c_size_t, _P],
     "step_count": [_P, _COUNT],
@@ -297,6 +296,7 @@ _IMMEDIATE: dict[str, tuple[Any, list[Any]]] = {
     "scan_details": (POINTER(CTableDetails), [_P, _SIZE]),
     "scan_array": (_P, [_P, c_char_p]),
     "scan_close": (None, [_P]),
+    "keys_of": (None, [c_char_p, _P, c_size_t, _P]),
     "shard_of": (None, [_P, c_size_t, c_uint32, _P]),
     "split_bags": (None, [_P, _P, _P, c_size_t, c_uint32, _P, _P]),
 }

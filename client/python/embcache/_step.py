@@ -14,7 +14,7 @@ from embcache._connection import Connection
 from embcache._errors import InvalidError
 from embcache._lookup import Batch
 from embcache._memory import DeviceArray, device_address
-from embcache._native import BACKWARD, HYPERPARAMETERS, POINTER_BYTES
+from embcache._native import BACKWARD, HYPERPARAMETERS, OPTION_LIST, POINTER_BYTES, named_options
 from embcache._optimizers import optimizer_traits
 from embcache._table import Table
 
@@ -32,12 +32,17 @@ class Hyperparameters(TypedDict, total=False):
     grad_scale: float
     max_gradient: float | None
     max_norm: float | None
+    l1: float | None
+    l2: float | None
+    ftrl_beta: float | None
 
 
 Backwards = Iterable[tuple[Batch, Iterable[ArrayLike | DeviceArray | None]]]
 PerTable = Mapping[Table, Mapping[str, Any]] | Mapping[str, Mapping[str, Any]]
 
 _DECAY_MODES = ("decoupled", "l2")
+_OPTIONS = ("l1", "l2", "ftrl_beta")
+_NO_OPTIONS = OPTION_LIST.pack(0, 0)
 _NAMES = frozenset(Hyperparameters.__annotations__)
 
 
@@ -87,8 +92,10 @@ class _Arguments:
         backwards: Backwards,
         per_table: PerTable | None,
         shared: Mapping[str, Any],
+        with_options: bool,
     ) -> None:
         self._connection = connection
+        self._with_options = with_options
         self._kept: list[object] = []
         self.batches: list[Batch] = []
         self.tables: dict[int, Table] = {}  # those with a gradient, by handle
@@ -158,12 +165,23 @@ class _Arguments:
             own, defaults = overrides.get(table.name), table._traits.defaults
             try:
                 if not _same(last, (own, defaults)):  # most tables take what the one before did
-                    packed = _pack_hyperparameters({**shared, **own} if own else shared, defaults)
+                    given = {**shared, **own} if own else shared
+                    packed = _pack_hyperparameters(given, defaults) + self._options(given)
             except InvalidError as error:
                 raise InvalidError(f'table "{table.name}": {error}') from None
             last = own, defaults
             updates.append(POINTER_BYTES.pack(handle) + packed)
         return updates
+
+    def _options(self, given: Mapping[str, Any]) -> bytes:
+        if not self._with_options:
+            return b""
+        values = {name: real(given[name], name) for name in _OPTIONS if given.get(name) is not None}
+        if not values:
+            return _NO_OPTIONS
+        options, count = named_options(**values)
+        self._kept.append(options)
+        return OPTION_LIST.pack(ctypes.addressof(options), count)
 
 
 def _same(left: object, right: object) -> bool:
@@ -179,10 +197,10 @@ def step(
     per_table: PerTable | None,
     shared: Mapping[str, Any],
 ) -> int:
-    arguments = _Arguments(connection, backwards, per_table, shared)
+    arguments = _Arguments(connection, backwards, per_table, shared, with_options=True)
     if not arguments.batches:
         raise InvalidError("a step needs at least one batch")
-    connection.call(connection.lib.step, *arguments.packed)
+    connection.call(connection.lib.step_with, *arguments.packed)
     step_count: int = connection.lib.batch_step_count(arguments.batches[0]._owner)
     return step_count
 
@@ -193,7 +211,9 @@ def measure(
     per_table: PerTable | None,
     shared: Mapping[str, Any],
 ) -> dict[str, float]:
-    arguments = _Arguments(connection, backwards, per_table, {"lr": 0.0, **shared})
+    arguments = _Arguments(
+        connection, backwards, per_table, {"lr": 0.0, **shared}, with_options=False
+    )
     norms = (ctypes.c_double * len(arguments.tables))()
     connection.call(connection.lib.measure, *arguments.packed, norms)
     return {table.name: norm for table, norm in zip(arguments.tables.values(), norms)}

@@ -22,6 +22,7 @@ from ._tracing import eager
 Trainable = nn.Module | torch.Tensor | Iterable[nn.Module | torch.Tensor]
 
 _NUMBERS = ("lr", "eps", "weight_decay", "lr_decay", "grad_scale", "max_gradient", "max_norm")
+_FTRL_NUMBERS = ("l1", "l2", "ftrl_beta")
 
 # Options of torch's optimizers that would change the result, and that tables do not have.
 _TORCH_ONLY = (
@@ -98,6 +99,9 @@ class Optimizer(torch.optim.Optimizer):
         max_gradient: float | None = None,
         max_norm: float | None = None,
         bias_correction: bool = True,
+        l1: float | None = None,
+        l2: float | None = None,
+        ftrl_beta: float | None = None,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -111,6 +115,9 @@ class Optimizer(torch.optim.Optimizer):
             "max_norm": max_norm,
             "bias_correction": bias_correction,
         }
+        # Only where given: torch.distributed.checkpoint refuses a state that lacks a key of ours.
+        ftrl = zip(_FTRL_NUMBERS, (l1, l2, ftrl_beta))
+        defaults |= {name: value for name, value in ftrl if value is not None}
         self._betas = betas
         self._loaded_steps: list[tuple[Proxy, int]] = []  # yet to be compared with the tables'
         items = _listed(params)
@@ -230,7 +237,8 @@ def _hyperparameters(group: Mapping[str, Any]) -> dict[str, Any]:
             raise embcache.InvalidError(
                 f"cached tables have no {name}; docs/optimizers.md lists what they have"
             )
-    options: dict[str, Any] = {n: float(group[n]) for n in _NUMBERS if group[n] is not None}
+    given = (name for name in (*_NUMBERS, *_FTRL_NUMBERS) if group.get(name) is not None)
+    options: dict[str, Any] = {name: float(group[name]) for name in given}
     if not options["lr"] >= 0:
         raise embcache.InvalidError(f"lr must be 0 or more, not {options['lr']}")
     if "betas" in group:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 import embcache
@@ -76,6 +77,8 @@ def _fill(proxy: Proxy, source: _Source) -> None:
     if proxy.owner in (None, proxy.ranks.rank):
         for start, stop in spans(source.arrays["weight"].shape[0], proxy.table.dim):
             rows = {name: saved.rows(start, stop) for name, saved in source.arrays.items()}
+            if proxy.table.spec.per_row_step and len(rows) > 1:
+                rows["step"] = torch.full((stop - start,), float(source.step))
             write_owned(proxy, start, **rows)
 
 
@@ -174,7 +177,7 @@ class _Entries:
             else:
                 ours = [own for own in _TORCHREC_STATES.get(last, ()) if own in table._states]
                 arrays[ours[0] if ours else last] = name
-        if with_state and arrays.keys() != {"weight", *table._states}:
+        if with_state and arrays.keys() != {"weight", *table._states} - {"step"}:
             raise embcache.ConflictError(
                 f'table "{table.name}" keeps {list(table._states)} for {table.optimizer}, but the '
                 f"checkpoint has {list(entries.values())}; declare it alike, or pass state=False"
