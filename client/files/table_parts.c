@@ -123,8 +123,9 @@ static struct named_tensor *find_quantized(const struct tensor_set *set,
 static embc_status add_only_matrix(struct tensor_set *set, struct table_parts *parts,
                                    embc_error *error) {
     struct named_tensor *only = NULL;
-    for (size_t i = 0; i < set->count; i++) {
+    for (size_t i = 0; i < set->count; i++)
         TRY(tensor_set_load(set, &set->tensors[i], error));
+    for (size_t i = 0; i < set->count; i++) {
         if (!is_matrix(set, &set->tensors[i]))
             continue;
         if (only)

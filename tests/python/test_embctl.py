@@ -328,6 +328,25 @@ def test_progress_shows_on_a_terminal_or_on_request(client, tmp_path):
     assert "checking 100%" in log and "importing 100%" in log and "\x1b" not in log
 
 
+def test_an_import_names_the_tensors_that_it_used_and_left_out(client, tmp_path):
+    parts = {f"t.{n}.weight": np.full((1, 2), n, np.float32) for n in range(18)}
+    save_file({**parts, HOSTILE: np.ones((2, 2), np.float32)}, tmp_path / "model.safetensors")
+    command = ["import", tmp_path, "--tensor", "t.*.weight", "-t", "t", "--optimizer", "sgd"]
+    report = answer(*command)
+    assert (report["used"], report["left_out"]) == (list(parts), [HOSTILE])
+    assert [line.split() for line in embctl(*command).stdout.splitlines()[1:]] == [
+        ["Used:", "t.0.weight"],
+        *([name] for name in list(parts)[1:16]),
+        "and 2 more, which --json lists".split(),
+        ["Left", "out:", SHOWN],
+    ]
+    assert answer("verify", tmp_path, "--tensor", "t.1*")["rows"] == 9
+    assert "--weights-only" in embctl("export", tmp_path / "out", "--dtype=int8", status=1).stderr
+    embctl("export", tmp_path / "out", "--dtype", "int8", "--weights-only")
+    assert load_file(tmp_path / "out/t-00000.safetensors")["weight"].shape == (18, 10)
+    assert answer("verify", tmp_path / "out")["rows"] == 18
+
+
 def test_an_export_that_cannot_be_written_says_so_and_leaves_nothing(client, tmp_path):
     push_out(client)
     done = embctl("export", tmp_path / "out", prefix=["prlimit", "--fsize=1000000"], status=1)
