@@ -136,7 +136,8 @@ embc_status embc_connect(const char *socket_path, const char *model, const embc_
     embc_options chosen = options ? *options : embc_default_options();
     if (!(chosen.timeout > 0))
         return FAIL(error, EMBC_INVALID, "timeout must be above 0 seconds, not %g", chosen.timeout);
-    struct request hello = {.type = MESSAGE_HELLO, .hello = {PROTOCOL_VERSION, chosen.create, ""}};
+    struct request hello = {.type = MESSAGE_HELLO,
+                            .hello = {.version = PROTOCOL_VERSION, .create = chosen.create}};
     if (!model || *model)
         TRY(name_copy("model", model ? model : "default", hello.hello.model, error));
 
