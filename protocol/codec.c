@@ -133,6 +133,21 @@ static void rows_fields(struct cursor *c, struct rows_request *rows) {
         extent_fields(c, &rows->states[STEP_STATE]);
 }
 
+static void staged_table_fields(struct cursor *c, struct staged_table_request *staged) {
+    cursor_u64(c, &staged->stage);
+    cursor_u32(c, &staged->action);
+    cursor_text(c, "the table's name", staged->table.name, sizeof staged->table.name);
+    spec_fields(c, &staged->table.spec);
+    options_fields(c, &table_options, &staged->table.spec);
+    cursor_u64(c, &staged->table.step);
+}
+
+static void switch_fields(struct cursor *c, struct switch_request *request) {
+    cursor_u64(c, &request->stage);
+    cursor_u64(c, &request->step_count);
+    cursor_bool(c, &request->whole);
+}
+
 static void request_fields(struct cursor *c, struct request *r) {
     switch (r->type) {
     case MESSAGE_HELLO:
@@ -152,6 +167,8 @@ static void request_fields(struct cursor *c, struct request *r) {
     case MESSAGE_RELEASE:
     case MESSAGE_CLOSE_SCAN:
     case MESSAGE_END_CLIENT:
+    case MESSAGE_CLOSE_STAGE:
+    case MESSAGE_HOLD:
         cursor_u64(c, &r->handle);
         return;
     case MESSAGE_DECLARE_TABLE:
@@ -180,7 +197,14 @@ static void request_fields(struct cursor *c, struct request *r) {
     case MESSAGE_READ:
     case MESSAGE_WRITE:
     case MESSAGE_SCAN:
+    case MESSAGE_STAGE_ROWS:
         rows_fields(c, &r->rows);
+        return;
+    case MESSAGE_STAGE_TABLE:
+        staged_table_fields(c, &r->staged_table);
+        return;
+    case MESSAGE_SWITCH:
+        switch_fields(c, &r->switch_in);
         return;
     case MESSAGE_OPEN_SCAN:
     case MESSAGE_SNAPSHOT:
@@ -199,6 +223,7 @@ static void request_fields(struct cursor *c, struct request *r) {
     case MESSAGE_ADVISE:
     case MESSAGE_LIST_CLIENTS:
     case MESSAGE_USAGE:
+    case MESSAGE_OPEN_STAGE:
         return;
     }
     CURSOR_FAIL(c, EMBC_PROTOCOL, "unknown message type %u", r->type);
@@ -314,6 +339,9 @@ static void answer_fields(struct cursor *c, struct reply *r) {
     case MESSAGE_SNAPSHOT:
     case MESSAGE_RESTORE:
     case MESSAGE_VERIFY:
+    case MESSAGE_OPEN_STAGE:
+    case MESSAGE_STAGE_TABLE:
+    case MESSAGE_HOLD:
         cursor_u64(c, &r->handle);
         return;
     case MESSAGE_MEASURE:
@@ -357,6 +385,9 @@ static void answer_fields(struct cursor *c, struct reply *r) {
     case MESSAGE_ADVANCE:
     case MESSAGE_END_CLIENT:
     case MESSAGE_CREATE_MODEL:
+    case MESSAGE_STAGE_ROWS:
+    case MESSAGE_SWITCH:
+    case MESSAGE_CLOSE_STAGE:
         return;
     }
     CURSOR_FAIL(c, EMBC_PROTOCOL, "unknown message type %u", r->type);

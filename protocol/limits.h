@@ -13,8 +13,12 @@ enum {
     MAX_TICKETS = 1 << 14,        /* held by one connection */
     MAX_BUFFERS = 1024,           /* held by one connection */
     MAX_SCANS = 8,                /* held by one connection */
+    MAX_STAGES = 8,               /* held by one connection */
     MAX_PREFETCHES = 2048,        /* kept for one connection; any more are ignored */
     MAX_REQUESTS_IN_FLIGHT = 128, /* the daemon reads no more from a connection until one ends */
 };
+
+/* Leaves room for every step that could ever follow. */
+#define MAX_STEP (UINT64_C(1) << 62)
 
 #endif

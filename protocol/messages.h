@@ -43,6 +43,12 @@ enum message_type {
     MESSAGE_END_CLIENT = 29,   /* handle */
     MESSAGE_CREATE_MODEL = 30, /* hello.model and hello.owner_uid */
     MESSAGE_USAGE = 31,        /* -> usage of each table; without a model, of each open model */
+    MESSAGE_OPEN_STAGE = 42,   /* -> handle */
+    MESSAGE_STAGE_TABLE = 43,  /* staged_table -> handle (its index in the stage) */
+    MESSAGE_STAGE_ROWS = 44,   /* rows, with the stage in .scan and that index in .table */
+    MESSAGE_SWITCH = 45,       /* switch_in; it ends the stage, even if it fails */
+    MESSAGE_CLOSE_STAGE = 46,  /* handle */
+    MESSAGE_HOLD = 47,         /* handle (a step count) -> handle (the model's) */
 };
 
 #define NO_TABLES UINT32_MAX
@@ -109,6 +115,18 @@ struct rows_request {
 
 #define ABSENT_STAMP UINT64_MAX
 
+struct staged_table_request {
+    uint64_t stage;
+    enum table_action action;
+    struct table_info table; /* its name, spec and step count; the name alone to drop it */
+};
+
+struct switch_request {
+    uint64_t stage;
+    uint64_t step_count; /* the model's is raised to this */
+    bool whole;          /* it is set to this, and the tables that were not staged are dropped */
+};
+
 struct request {
     uint64_t id;
     enum message_type type;
@@ -139,6 +157,8 @@ struct request {
         struct lookup_request lookup;
         struct step_request step;
         struct rows_request rows;
+        struct staged_table_request staged_table;
+        struct switch_request switch_in;
     };
 };
 

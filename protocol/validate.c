@@ -361,10 +361,29 @@ static embc_status check_rows(const struct rows_request *rows, enum message_type
         return FAIL(error, EMBC_INVALID, "a scan needs room for one row or more");
     TRY(check_extent("keys", rows->keys, 8, rows->count && type != MESSAGE_SCAN, error));
     TRY(check_extent("stamps", rows->stamps, 8, false, error));
-    TRY(check_extent("weight", rows->weight, 4, rows->count && type == MESSAGE_WRITE, error));
+    TRY(check_extent("weight", rows->weight, 4,
+                     rows->count && (type == MESSAGE_WRITE || type == MESSAGE_STAGE_ROWS), error));
     for (int state = 0; state < MAX_STATES; state++)
         TRY(check_extent("state", rows->states[state], 4, false, error));
     return EMBC_OK;
+}
+
+static embc_status check_step_count(uint64_t step, embc_error *error) {
+    if (step > MAX_STEP)
+        return FAIL(error, EMBC_INVALID, "a step count may be 2^62 at most, not %" PRIu64, step);
+    return EMBC_OK;
+}
+
+static embc_status check_staged_table(const struct staged_table_request *staged,
+                                      embc_error *error) {
+    if (staged->action > TABLE_DROP)
+        return FAIL(error, EMBC_INVALID,
+                    "a table is merged, replaced or dropped, and %u is none of those",
+                    staged->action);
+    TRY(check_step_count(staged->table.step, error));
+    return staged->action == TABLE_DROP
+               ? EMBC_OK
+               : validate_table(staged->table.name, &staged->table.spec, error);
 }
 
 embc_status validate_request(const struct request *request, embc_error *error) {
@@ -392,7 +411,14 @@ embc_status validate_request(const struct request *request, embc_error *error) {
     case MESSAGE_READ:
     case MESSAGE_WRITE:
     case MESSAGE_SCAN:
+    case MESSAGE_STAGE_ROWS:
         return check_rows(&request->rows, request->type, error);
+    case MESSAGE_STAGE_TABLE:
+        return check_staged_table(&request->staged_table, error);
+    case MESSAGE_SWITCH:
+        return check_step_count(request->switch_in.step_count, error);
+    case MESSAGE_ADVANCE:
+        return check_step_count(request->table.step, error);
     case MESSAGE_OPEN_SCAN:
     case MESSAGE_SNAPSHOT:
     case MESSAGE_RESTORE:

@@ -189,9 +189,9 @@ void store_read(struct store *, struct store_read *);
  * returns false when out of memory. */
 bool store_expire(struct store *, uint32_t table, struct expiry);
 
-/* Slow. Frees a table's rows in the working copy. Its id is never used again, until a restore. No
- * checkpoint is open. */
-embc_status store_drop_table(struct store *, uint32_t table, embc_error *);
+/* Slow. Frees some tables' rows in the working copy. Their ids are never used again, until a
+ * restore. No checkpoint is open. */
+embc_status store_drop_tables(struct store *, const uint32_t *tables, uint32_t count, embc_error *);
 
 /* ---- Erasing: compact, commit, delete the unused files, and end ---- */
 

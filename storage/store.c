@@ -127,21 +127,26 @@ bool store_expire(struct store *store, uint32_t table, struct expiry expiry) {
 
 /* Every later compaction drops the table's rows. Rewriting all the others for it now pays only
  * where the table is a good part of the model, or the model is small. */
-embc_status store_drop_table(struct store *store, uint32_t table, embc_error *error) {
+embc_status store_drop_tables(struct store *store, const uint32_t *tables, uint32_t count,
+                              embc_error *error) {
     enum { SMALL_MODEL_BYTES = 256 << 20 };
     struct storage *storage = store->storage;
     if (disk_space(storage->directory.path).free_bytes < 4 * MIB)
         janitor_drop_ballast(storage);
     space_update(store);
     pthread_mutex_lock(&storage->lock);
-    bool noted = watermarks_raise(&store->watermarks, table,
+    bool noted = true;
+    for (uint32_t i = 0; i < count; i++)
+        noted &= watermarks_raise(&store->watermarks, tables[i],
                                   (struct expiry){.rows.stamp = WATERMARK_DROPPED});
     writeback_seal(storage->buffer, &store->backlog);
     (void)batch_writer_drain(store, NULL); /* rows that stay in the buffer are left out later */
     uint64_t all_bytes = level_bytes(&store->levels, 0, LEVEL_COUNT);
     pthread_mutex_unlock(&storage->lock);
-    if (noted && (all_bytes <= SMALL_MODEL_BYTES ||
-                  database_table_bytes(store->database, table) >= all_bytes / 8)) {
+    uint64_t dropped_bytes = 0;
+    for (uint32_t i = 0; i < count && all_bytes > SMALL_MODEL_BYTES; i++)
+        dropped_bytes += database_table_bytes(store->database, tables[i]);
+    if (noted && (all_bytes <= SMALL_MODEL_BYTES || dropped_bytes >= all_bytes / 8)) {
         pthread_mutex_lock(&storage->lock);
         (void)reclaimer_compact_all(store, NULL);
         pthread_mutex_unlock(&storage->lock);

@@ -1,5 +1,6 @@
 #include "daemon/engine/checkpoint.h"
 
+#include "daemon/engine/holds.h"
 #include "daemon/engine/state.h"
 #include "protocol/base/fault.h"
 
@@ -42,6 +43,8 @@ static embc_status begin(struct job *job) {
     TRY(model_encode(model, &checkpoint->catalog, &job->error));
     tiering_begin_checkpoint(model);
     job_leave_gate(job);
+    if (job->connection)
+        hold_at_step(job->connection, 0);
     fault_point("checkpoint_begun");
     job_took_effect(job);
     return job_next(job, save_rows);

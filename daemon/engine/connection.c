@@ -1,8 +1,10 @@
 #include "daemon/engine/connection.h"
 
 #include "daemon/engine/buffers.h"
+#include "daemon/engine/holds.h"
 #include "daemon/engine/scans.h"
 #include "daemon/engine/slow_log.h"
+#include "daemon/engine/stages.h"
 #include "daemon/engine/state.h"
 #include "daemon/engine/tickets.h"
 #include "protocol/base/memory.h"
@@ -43,6 +45,9 @@ void connection_forget(struct connection *connection) {
         prefetch_drop(TAILQ_FIRST(&connection->prefetches.list));
     while (connection->scans.count)
         scan_release(handles_pop(&connection->scans));
+    while (connection->stages.count)
+        import_stage_release(handles_pop(&connection->stages));
+    hold_at_step(connection, 0);
 }
 
 static void leave_model(struct connection *connection) {
@@ -80,6 +85,7 @@ static void free_connection(struct connection *connection) {
     free(connection->buffers.items);
     free(connection->tickets.items);
     free(connection->scans.items);
+    free(connection->stages.items);
     free(connection);
 }
 
@@ -112,7 +118,10 @@ static embc_status admit(struct job *job) {
                     "this request needs a model, and the connection was opened without one");
     if (connection->served && !(job->kind->flags & JOB_SALVAGES))
         TRY(served_check_whole(connection->served, &job->error));
+    if (is_held_back(job))
+        return job_wait(job, "an import to be switched in, or a publisher to take its view");
     TRY(validate_request(&job->request, &job->error));
+    job->admitted = true;
     return job_next(job, job->kind->start);
 }
 

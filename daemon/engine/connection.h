@@ -39,6 +39,8 @@ struct connection {
     uint32_t last_buffer;
     struct handles tickets; /* each a plan */
     struct handles scans;
+    struct handles stages;
+    uint64_t hold_step, hold_until_ns; /* see holds.h */
     struct prefetch_queue prefetches;
 };
 
@@ -49,7 +51,7 @@ void connection_submit(struct connection *, const struct job_kind *, struct requ
 bool connection_is_pressed(const struct connection *);
 
 void connection_join(struct connection *, struct served_model *);
-/* Ends its tickets, prefetches and scans. */
+/* Ends its tickets, prefetches, scans, stages and hold. */
 void connection_forget(struct connection *);
 /* Likewise, and refuses what it asks from now on. `event`: "restored", say. */
 void connection_make_stale(struct connection *, const char *event);

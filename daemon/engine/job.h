@@ -26,8 +26,10 @@ enum job_flag {
     JOB_LONG = 16,         /* its client is told of progress */
     JOB_SALVAGES = 32,     /* it is served on a damaged model, too */
     JOB_GIVES_BACK = 64,   /* it only frees something, so it is served on a stale connection too */
-    JOB_HINT = 128,        /* it changes no result, so it may run beside a request ... */
-    JOB_BESIDE_HINTS = 256 /* ... that has this flag, whichever came first */
+    JOB_CHANGES = 1 << 12, /* it changes the model without its turn: see holds.h */
+    JOB_READS_ROWS = 1 << 13, /* it looks at the tables, or at rows in the cache */
+    JOB_HINT = 128,           /* it changes no result, so it may run beside a request ... */
+    JOB_BESIDE_HINTS = 256    /* ... that has this flag, whichever came first */
 };
 
 struct job_kind {
@@ -58,7 +60,9 @@ struct job {
     const char *waits_for;       /* NULL unless it is waiting */
     bool asleep;                 /* it is on another thread, or has yielded */
     bool yielded;
-    bool pressed; /* it waits only for a moment, so no hint of its connection may delay it */
+    bool admitted;   /* it is a request that has begun, and is not held back */
+    bool wants_turn; /* it has asked for its model's turn */
+    bool pressed;    /* it waits only for a moment, so no hint of its connection may delay it */
     struct gate_pass pass;
     uint64_t began_ns;
     uint64_t stage_ns[STAGE_COUNT]; /* for the log of slow requests */

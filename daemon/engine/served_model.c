@@ -46,6 +46,7 @@ void served_free(struct served_model *served) {
 }
 
 bool served_take_turn(struct job *job) {
+    job->wants_turn = true;
     if (!job->served->turn)
         job->served->turn = job;
     return job->served->turn == job;

@@ -29,6 +29,9 @@ struct served_model {
     struct opening opening;
     struct checkpoint checkpoint;
     struct sweep purge;
+    unsigned held_flags; /* see holds.h */
+
+    uint32_t step_holds; /* how many of its connections have one */
 
     uint64_t committed_changes; /* model.changes, as of the newest commit */
     uint64_t committed_step_count;

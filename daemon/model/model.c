@@ -3,10 +3,13 @@
 #include "daemon/model/live_bytes.h"
 #include "daemon/model/row_count.h"
 #include "protocol/base/memory.h"
+#include "protocol/base/util.h"
+#include "protocol/limits.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <xxhash.h>
 
 void model_init(struct model *model, const char *name, struct table_registry *registry,
                 struct daemon_statistics *totals) {
@@ -47,6 +50,49 @@ embc_status model_need_table(const struct model *model, uint32_t id, struct tabl
     return FAIL(error, EMBC_NOT_FOUND,
                 "model \"%s\" has no table %u; it may have been dropped, or removed by a restore",
                 model->name, id);
+}
+
+struct table *model_table_named(const struct model *model, const char *name) {
+    for (uint32_t i = 0; i < model->table_count; i++)
+        if (strcmp(model->tables[i]->record.info.name, name) == 0)
+            return model->tables[i];
+    return NULL;
+}
+
+/* An id follows from the declaration, not from the order of declarations. So one that a client kept
+ * across a restore names the same table or none, never another. */
+uint32_t model_free_id(const struct model *model, const char *name, const struct table_spec *spec) {
+    struct row_layout layout = row_layout_of(name, spec);
+    uint64_t words[] = {layout.random_key,
+                        spec->dim,
+                        spec->optimizer | (uint64_t)spec->per_row_step << 32,
+                        spec->dtype,
+                        spec->state_dtype,
+                        spec->init,
+                        spec->ttl_steps,
+                        0,
+                        0};
+    memcpy(&words[COUNT_OF(words) - 2], &spec->init_scale, sizeof words[0]);
+    memcpy(&words[COUNT_OF(words) - 1], &spec->initial_accumulator, sizeof words[0]);
+    for (uint64_t attempt = 0;; attempt++) {
+        uint32_t id = (uint32_t)(XXH64(words, sizeof words, attempt) >> 33);
+        if (id && !model_table(model, id))
+            return id;
+    }
+}
+
+embc_status model_check_table_count(const struct model *model, uint32_t count, embc_error *error) {
+    if (count > MAX_TABLES)
+        return FAIL(error, EMBC_LIMIT, "model \"%s\" has reached the limit of %d tables",
+                    model->name, MAX_TABLES);
+    return EMBC_OK;
+}
+
+embc_status model_take_store_id(struct model *model, uint32_t *store_id, embc_error *error) {
+    if (model->last_store_id >= INT32_MAX)
+        return FAIL(error, EMBC_LIMIT, "model \"%s\" has used up its table ids", model->name);
+    *store_id = ++model->last_store_id;
+    return EMBC_OK;
 }
 
 embc_status model_add_table(struct model *model, struct table_record *record, struct table **table,

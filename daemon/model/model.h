@@ -55,6 +55,14 @@ struct table *model_table(const struct model *, uint32_t id);
 /* Fails, with a message for the client, if there is none or it is being dropped. */
 embc_status model_need_table(const struct model *, uint32_t id, struct table **, embc_error *);
 
+/* NULL if there is none. It may be one that is being dropped. */
+struct table *model_table_named(const struct model *, const char *name);
+
+/* These three are for a new table. */
+uint32_t model_free_id(const struct model *, const char *name, const struct table_spec *);
+embc_status model_check_table_count(const struct model *, uint32_t count, embc_error *);
+embc_status model_take_store_id(struct model *, uint32_t *store_id, embc_error *);
+
 /* Takes over the record's rows_by_stamp. Its id must be free. */
 embc_status model_add_table(struct model *, struct table_record *, struct table **, embc_error *);
 /* No slot may hold a row of a dead table any more. */

@@ -38,6 +38,12 @@ static const struct job_kind *const request_kinds[] = {
     [MESSAGE_END_CLIENT] = &end_client_request,
     [MESSAGE_CREATE_MODEL] = &create_model_request,
     [MESSAGE_USAGE] = &usage_request,
+    [MESSAGE_OPEN_STAGE] = &open_stage_request,
+    [MESSAGE_STAGE_TABLE] = &stage_table_request,
+    [MESSAGE_STAGE_ROWS] = &stage_rows_request,
+    [MESSAGE_SWITCH] = &switch_request,
+    [MESSAGE_CLOSE_STAGE] = &close_stage_request,
+    [MESSAGE_HOLD] = &hold_request,
 };
 
 void request_dispatch(struct connection *connection, struct request *request) {

@@ -225,7 +225,8 @@ static embc_status start_lookup(struct job *job) {
     return job_next(job, seek_prefetch);
 }
 
-const struct job_kind lookup_request = {"lookup", start_lookup, JOB_USES_BUFFERS | JOB_BESIDE_HINTS,
+const struct job_kind lookup_request = {"lookup", start_lookup,
+                                        JOB_READS_ROWS | JOB_USES_BUFFERS | JOB_BESIDE_HINTS,
                                         sizeof(struct lookup), end_lookup};
 
 /* ---- PREFETCH ---- */

@@ -33,6 +33,13 @@ extern const struct job_kind read_request, write_request;
 /* scan.c */
 extern const struct job_kind open_scan_request, scan_request, close_scan_request;
 
+/* staging.c */
+extern const struct job_kind open_stage_request, stage_table_request, stage_rows_request,
+    close_stage_request;
+
+/* switch.c */
+extern const struct job_kind switch_request, hold_request;
+
 /* snapshots.c */
 extern const struct job_kind list_snapshots_request, delete_snapshot_request, verify_request;
 

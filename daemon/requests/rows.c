@@ -5,12 +5,8 @@
 #include "daemon/requests/requests.h"
 #include "daemon/requests/row_arrays.h"
 #include "protocol/base/memory.h"
-#include "protocol/base/optimizer.h"
-#include "protocol/validate.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
 
 struct rows {
     struct job job;
@@ -32,54 +28,15 @@ static char *staged_row(const struct rows *rows, uint32_t key) {
            rows->staging->moves[rows->plan->batch.key_rows[key]].offset;
 }
 
-/* ---- Written values ---- */
-
-static embc_status check_values(const struct table *table, const struct row_arrays *values,
-                                uint64_t first, uint64_t count, embc_error *error) {
-    const struct table_spec *spec = &table->record.info.spec;
-    TRY(validate_values("weight", values->weight, first, count, table->layout.weight.width, false,
-                        error));
-    for (uint32_t s = 0; s < state_count(spec); s++)
-        if (values->states[s])
-            TRY(validate_values(state_of(spec, s).name, values->states[s], first, count,
-                                table->layout.states[s].width, state_of(spec, s).never_negative,
-                                error));
-    for (uint64_t i = 0; values->stamps && i < count; i++)
-        if (values->stamps[i] > table->record.info.step)
-            return FAIL(error, EMBC_INVALID,
-                        "stamps[%" PRIu64 "] is %" PRIu64 ", but table \"%s\" is at step %" PRIu64,
-                        first + i, values->stamps[i], table->record.info.name,
-                        table->record.info.step);
-    return EMBC_OK;
-}
-
-static float *copy_values(float *to, const float *array, uint64_t at, uint32_t width) {
-    return array ? memcpy(to, array + at * width, width * sizeof *to) : NULL;
-}
-
-/* The client may have changed the values since they were checked, so this checks its own copy. */
-static embc_status pack_row(struct rows *rows, uint32_t key, uint64_t *stamp) {
-    const struct row_layout *layout = &rows->table->layout;
-    const struct row_arrays *given = &rows->arrays;
-    uint64_t at = rows->done + key;
-    float values[1 + MAX_STATES][EMBC_MAX_DIM];
-    *stamp = given->stamps ? given->stamps[at] : rows->table->record.info.step;
-    struct row_arrays copy = {
-        .stamps = stamp, .weight = copy_values(values[0], given->weight, at, layout->weight.width)};
-    for (uint32_t s = 0; s < MAX_STATES; s++)
-        copy.states[s] = copy_values(values[1 + s], given->states[s], at, layout->states[s].width);
-    TRY(check_values(rows->table, &copy, at, 1, &rows->job.error));
-    row_pack(layout, copy.weight, (const float *const *)copy.states, staged_row(rows, key));
-    return EMBC_OK;
-}
-
 /* Of a repeated key, the last wins. */
 static embc_status write_piece(struct rows *rows) {
     struct backend *backend = rows->job.engine->backend;
     const struct plan *plan = rows->plan;
     uint64_t stamps[TRANSFER_ROWS] = {0};
     for (uint32_t i = 0; i < plan->batch.key_count; i++)
-        TRY(pack_row(rows, i, &stamps[plan->batch.key_rows[i]]));
+        TRY(row_arrays_pack(&rows->arrays, rows->done + i, &rows->table->record.info,
+                            &rows->table->layout, staged_row(rows, i),
+                            &stamps[plan->batch.key_rows[i]], &rows->job.error));
     backend->ops->upload(backend, &rows->staging->buffer, rows->staging->moves,
                          plan->batch.row_count);
     claim_note_writes(rows->job.engine->tiering, &rows->claim, stamps);
@@ -186,7 +143,8 @@ static embc_status start_rows(struct job *job) {
     if (!job->request.rows.count)
         return job_finish(job);
     if (is_write(rows))
-        TRY(check_values(table, &rows->arrays, 0, job->request.rows.count, &job->error));
+        TRY(row_arrays_check(&table->record.info, &rows->arrays, 0, job->request.rows.count,
+                             &job->error));
     rows->table = table;
     table->references++;
     return job_next(job, plan_piece);
@@ -199,7 +157,8 @@ static void end_rows(struct job *job) {
         table_release(rows->table);
 }
 
-const struct job_kind read_request = {"read", start_rows, JOB_USES_BUFFERS | JOB_LONG,
+const struct job_kind read_request = {"read", start_rows,
+                                      JOB_READS_ROWS | JOB_USES_BUFFERS | JOB_LONG,
                                       sizeof(struct rows), end_rows};
-const struct job_kind write_request = {"write", start_rows, JOB_USES_BUFFERS | JOB_LONG,
-                                       sizeof(struct rows), end_rows};
+const struct job_kind write_request = {
+    "write", start_rows, JOB_CHANGES | JOB_USES_BUFFERS | JOB_LONG, sizeof(struct rows), end_rows};

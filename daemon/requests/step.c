@@ -347,7 +347,8 @@ static embc_status claim_rows(struct job *job) {
     return job_next(job, inspect);
 }
 
-const struct job_kind step_request = {"step", start_step, JOB_USES_BUFFERS | JOB_BESIDE_HINTS,
+const struct job_kind step_request = {"step", start_step,
+                                      JOB_CHANGES | JOB_USES_BUFFERS | JOB_BESIDE_HINTS,
                                       sizeof(struct step), end_step};
 
 /* ---- MEASURE ---- */

@@ -12,10 +12,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <xxhash.h>
-
-/* Leaves room for every step that could ever follow. */
-#define MAX_STEP (UINT64_C(1) << 62)
 
 /* Replies with a description of `count` tables. */
 static embc_status describe(struct job *job, struct table *const *tables, uint32_t count) {
@@ -35,44 +31,19 @@ static void end_describing(struct job *job) {
 
 /* ---- DECLARE_TABLE ---- */
 
-/* An id follows from the declaration, not from the order of declarations. So one that a client kept
- * across a restore names the same table or none, never another. */
-static uint32_t free_id(const struct served_model *served, const char *name,
-                        const struct table_spec *spec) {
-    struct row_layout layout = row_layout_of(name, spec);
-    uint64_t words[] = {layout.random_key,
-                        spec->dim,
-                        spec->optimizer | (uint64_t)spec->per_row_step << 32,
-                        spec->dtype,
-                        spec->state_dtype,
-                        spec->init,
-                        spec->ttl_steps,
-                        0,
-                        0};
-    memcpy(&words[COUNT_OF(words) - 2], &spec->init_scale, sizeof words[0]);
-    memcpy(&words[COUNT_OF(words) - 1], &spec->initial_accumulator, sizeof words[0]);
-    for (uint64_t attempt = 0;; attempt++) {
-        uint32_t id = (uint32_t)(XXH64(words, sizeof words, attempt) >> 33);
-        if (id && !model_table(&served->model, id))
-            return id;
-    }
-}
-
 static embc_status add_table(struct served_model *served, const char *name,
                              const struct table_spec *spec, struct table **table,
                              embc_error *error) {
-    if (served->model.table_count >= MAX_TABLES || served->model.last_store_id >= INT32_MAX)
-        return FAIL(error, EMBC_LIMIT, "model \"%s\" has reached the limit of %d tables",
-                    served->model.name, MAX_TABLES);
-    struct table_record record = {.info = {.id = free_id(served, name, spec), .spec = *spec},
-                                  .store_id = served->model.last_store_id + 1};
+    TRY(model_check_table_count(&served->model, served->model.table_count + 1, error));
+    struct table_record record = {
+        .info = {.id = model_free_id(&served->model, name, spec), .spec = *spec}};
+    TRY(model_take_store_id(&served->model, &record.store_id, error));
     snprintf(record.info.name, sizeof record.info.name, "%s", name);
     if (spec->ttl_steps &&
         !(record.rows_by_stamp = memory_new(STAMP_RING, sizeof *record.rows_by_stamp)))
         return FAIL_NO_MEMORY(error, "a table");
     embc_status status = model_add_table(&served->model, &record, table, error);
     free(record.rows_by_stamp);
-    served->model.last_store_id += status == EMBC_OK;
     served->model.changes += status == EMBC_OK;
     return status;
 }
@@ -82,10 +53,7 @@ static embc_status declare(struct job *job) {
     const char *name = job->request.declare.name;
     const struct table_spec *spec = &job->request.declare.spec;
     TRY(job_wanted(job));
-    struct table *table = NULL;
-    for (uint32_t i = 0; !table && i < served->model.table_count; i++)
-        if (strcmp(served->model.tables[i]->record.info.name, name) == 0)
-            table = served->model.tables[i];
+    struct table *table = model_table_named(&served->model, name);
     if (table && table->dead)
         return job_wait(job, "the drop of a table with that name");
     if (table)
@@ -96,7 +64,7 @@ static embc_status declare(struct job *job) {
 }
 
 const struct job_kind declare_table_request = {
-    .name = "declare table", .start = declare, .end = end_describing};
+    .name = "declare table", .start = declare, .flags = JOB_CHANGES, .end = end_describing};
 
 /* ---- DESCRIBE ---- */
 
@@ -133,7 +101,7 @@ static embc_status start_describing(struct job *job) {
 }
 
 const struct job_kind describe_request = {
-    .name = "describe", .start = start_describing, .end = end_describing};
+    .name = "describe", .start = start_describing, .flags = JOB_READS_ROWS, .end = end_describing};
 
 /* ---- ADVANCE ---- */
 
@@ -145,9 +113,6 @@ static embc_status advance(struct job *job) {
         return EMBC_OK;
     if (job->request.table.id)
         TRY(model_need_table(&served->model, job->request.table.id, &table, &job->error));
-    if (step > MAX_STEP)
-        return FAIL(&job->error, EMBC_INVALID, "a step count may be 2^62 at most, not %" PRIu64,
-                    step);
     if (step <= (table ? table->record.info.step : served->model.step_count))
         return job_finish(job);
     if (table)
@@ -158,7 +123,7 @@ static embc_status advance(struct job *job) {
     return job_finish(job);
 }
 
-const struct job_kind advance_request = {.name = "advance", .start = advance};
+const struct job_kind advance_request = {.name = "advance", .start = advance, .flags = JOB_CHANGES};
 
 /* ---- DROP_TABLE ---- */
 
@@ -169,8 +134,8 @@ struct drop {
 
 /* The table is gone whatever the disk does: its id is never used again. */
 static embc_status free_rows(struct job *job) {
-    if (store_drop_table(job->served->model.store, ((struct drop *)job)->store_id, &job->error) !=
-        EMBC_OK)
+    if (store_drop_tables(job->served->model.store, &((struct drop *)job)->store_id, 1,
+                          &job->error) != EMBC_OK)
         log_line(LEVEL_WARNING, "model \"%s\": a dropped table keeps its disk space: %s",
                  job->served->model.name, job->error.message);
     return EMBC_OK;

@@ -35,6 +35,13 @@ struct table_info {
     uint64_t rows;
 };
 
+/* What an import does to a table. The first two declare one that is missing. */
+enum table_action {
+    TABLE_MERGE = 0,   /* its rows go over those that the table has */
+    TABLE_REPLACE = 1, /* the table gets its rows, declaration and step count, and keeps none */
+    TABLE_DROP = 2,
+};
+
 struct hyperparameters {
     double lr;
     double lr_decay;

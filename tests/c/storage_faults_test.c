@@ -37,7 +37,8 @@ static void small_run(struct store_trial *trial) {
     RETRIED(store_trial_open(trial));
     RETRIED(store_trial_put_some(trial, 12));
     RETRIED(save(trial, NULL));
-    RETRIED(store_drop_table(trial->store, 100, &trial->error)); /* for its compactions */
+    RETRIED(store_drop_tables(trial->store, &(uint32_t){100}, 1,
+                              &trial->error)); /* for its compactions */
     RETRIED(save(trial, "s"));
     saved = trial->checkpoint;
     RETRIED(store_trial_check_reads(trial));
@@ -136,7 +137,7 @@ static void a_flipped_bit_never_gives_a_wrong_row(void **state) {
     trial->keys = 3;
     assert_ok(trial, store_trial_open(trial));
     assert_ok(trial, store_trial_put_some(trial, 30));
-    assert_ok(trial, store_drop_table(trial->store, 100, &trial->error));
+    assert_ok(trial, store_drop_tables(trial->store, &(uint32_t){100}, 1, &trial->error));
     assert_ok(trial, store_trial_cut(trial, 0));
     for (uint32_t index = 0; index < trial->keys; index++)
         assert_ok(trial, store_trial_put(trial, 1, index, true));

@@ -81,7 +81,7 @@ static void put_all(struct store_trial *trial, uint32_t table) {
 
 /* Dropping a table of a small model compacts all of its files. */
 static void merge_all(struct store_trial *trial) {
-    assert_ok(trial, store_drop_table(trial->store, 100, &trial->error));
+    assert_ok(trial, store_drop_tables(trial->store, &(uint32_t){100}, 1, &trial->error));
 }
 
 static void expiry_frees_rows_but_not_those_of_an_earlier_cut(void **state) {
@@ -150,7 +150,7 @@ static void dropping_gives_the_space_back(void **state) {
     put_all(trial, 0);
     put_all(trial, 2);
     commit_now(trial, "s");
-    assert_ok(trial, store_drop_table(trial->store, 3, &trial->error));
+    assert_ok(trial, store_drop_tables(trial->store, &(uint32_t){3}, 1, &trial->error));
     memset(trial->now.of[2], 0, sizeof trial->now.of[2]);
     commit_now(trial, NULL);
     assert_true(disk_usage(trial->folder) > 4000000);

@@ -1,0 +1,208 @@
+#include "daemon/model/staged_tables.h"
+
+#include "daemon/model/row_count.h"
+#include "protocol/base/memory.h"
+#include "protocol/base/util.h"
+#include "protocol/limits.h"
+#include "protocol/validate.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+embc_status staged_tables_init(struct staged_tables *tables, struct model *model,
+                               uint32_t filter_bytes, embc_error *error) {
+    *tables = (struct staged_tables){model, model->changes,
+                                     .keys = {memory_new(filter_bytes, 1), filter_bytes}};
+    return tables->keys.bits ? EMBC_OK : FAIL_NO_MEMORY(error, "an import");
+}
+
+void staged_tables_free(struct staged_tables *tables) {
+    for (uint32_t i = 0; i < tables->count; i++)
+        free(tables->items[i].record.rows_by_stamp);
+    free(tables->items);
+    free(tables->keys.bits);
+    free(tables->dropped);
+}
+
+/* ---- Records ---- */
+
+/* Makes the record count what `present` has, or with NULL nothing. */
+static embc_status begin_count(struct table_record *record, const struct table *present,
+                               embc_error *error) {
+    uint64_t step = record->info.step;
+    if (record->info.spec.ttl_steps && !record->rows_by_stamp &&
+        !(record->rows_by_stamp = memory_new(STAMP_RING, sizeof(uint64_t))))
+        return FAIL_NO_MEMORY(error, "a table");
+    record->info.rows = 0;
+    if (record->rows_by_stamp)
+        memset(record->rows_by_stamp, 0, STAMP_RING * sizeof(uint64_t));
+    if (!present)
+        return EMBC_OK;
+    record->info = present->record.info;
+    if (record->rows_by_stamp)
+        memcpy(record->rows_by_stamp, present->record.rows_by_stamp, STAMP_RING * sizeof(uint64_t));
+    row_count_advance(&record->info, record->rows_by_stamp, max_u64(step, record->info.step));
+    return EMBC_OK;
+}
+
+static void count_entry(void *context, const struct stored_row *staged,
+                        const struct row_read *present) {
+    struct table_record *record = context;
+    if (present && present->found && !has_expired(&record->info, present->stamp))
+        row_count_remove(&record->info, record->rows_by_stamp, &present->stamp, 1);
+    row_count_add(&record->info, record->rows_by_stamp, staged->stamp, 1);
+}
+
+/* ---- Staging ---- */
+
+static bool is_staged(const struct staged_tables *tables, const char *name) {
+    for (uint32_t i = 0; i < tables->count; i++)
+        if (strcmp(tables->items[i].record.info.name, name) == 0)
+            return true;
+    return false;
+}
+
+static embc_status make_room(struct staged_tables *tables, embc_error *error) {
+    if (tables->count < tables->capacity)
+        return EMBC_OK;
+    uint32_t capacity = 2 * tables->capacity + 8;
+    struct staged_table *items = memory_resize(tables->items, capacity, sizeof *items);
+    if (!items)
+        return FAIL_NO_MEMORY(error, "a table");
+    tables->items = items;
+    tables->capacity = capacity;
+    return EMBC_OK;
+}
+
+embc_status staged_tables_append(struct staged_tables *tables, const struct table_info *info,
+                                 enum table_action action, embc_error *error) {
+    if (is_staged(tables, info->name))
+        return FAIL(error, EMBC_INVALID, "table \"%s\" is staged already", info->name);
+    TRY(make_room(tables, error));
+    struct staged_table table = {.record.info = *info, .action = action};
+    if (action != TABLE_DROP) {
+        struct table *present =
+            action == TABLE_MERGE ? model_table_named(tables->model, info->name) : NULL;
+        present = present && !present->dead ? present : NULL;
+        if (present) {
+            TRY(validate_same_table(info->name, &present->record.info.spec, &info->spec, error));
+            table.record.store_id = present->record.store_id;
+        } else {
+            TRY(model_take_store_id(tables->model, &table.record.store_id, error));
+        }
+        table.layout = row_layout_of(info->name, &info->spec);
+        table.fresh = !present;
+        table.counted = !present || !present->record.info.rows;
+        TRY(begin_count(&table.record, present, error));
+    }
+    tables->items[tables->count++] = table;
+    return EMBC_OK;
+}
+
+/* While keys rise into an empty table, each entry is the only one of its key. */
+void staged_tables_note(struct staged_tables *tables, struct staged_table *table,
+                        const struct stored_row *entry) {
+    table->counted &= !table->has_entries || entry->key > table->last_key;
+    table->has_entries = true;
+    table->last_key = entry->key;
+    if (table->counted)
+        count_entry(&table->record, entry, NULL);
+    if (!table->fresh)
+        key_filter_add(&tables->keys, entry->table, entry->key);
+}
+
+/* ---- The switch ---- */
+
+static embc_status match(const struct staged_tables *tables, struct staged_table *table,
+                         embc_error *error) {
+    struct table_record *record = &table->record;
+    const struct table *present = table->present =
+        model_table_named(tables->model, record->info.name);
+    if (table->action == TABLE_DROP)
+        return EMBC_OK;
+    bool merges = present && present->record.store_id == record->store_id &&
+                  !validate_same_table("", &present->record.info.spec, &record->info.spec, NULL);
+    if (table->action == TABLE_MERGE && (table->fresh ? present != NULL : !merges))
+        return FAIL(error, EMBC_CONFLICT, "table \"%s\" was %s during the import",
+                    record->info.name, table->fresh ? "declared" : "dropped, replaced or altered");
+    table->counted &= table->fresh || tables->changes == tables->model->changes;
+    return table->counted ? EMBC_OK : begin_count(record, merges ? present : NULL, error);
+}
+
+embc_status staged_tables_match(struct staged_tables *tables, bool drop_others, embc_error *error) {
+    struct model *model = tables->model;
+    for (uint32_t i = 0; drop_others && i < model->table_count; i++) {
+        const struct table_info *info = &model->tables[i]->record.info;
+        if (!is_staged(tables, info->name))
+            TRY(staged_tables_append(tables, info, TABLE_DROP, error));
+    }
+    uint32_t table_count = model->table_count;
+    for (struct staged_table *table = tables->items; table < tables->items + tables->count;
+         table++) {
+        TRY(match(tables, table, error));
+        table_count += (table->action != TABLE_DROP) - (table->present != NULL);
+    }
+    TRY(model_check_table_count(model, table_count, error));
+    tables->dropped = memory_new(tables->count, sizeof *tables->dropped);
+    return tables->dropped ? EMBC_OK : FAIL_NO_MEMORY(error, "the list of tables");
+}
+
+embc_status staged_tables_count(struct staged_tables *tables, struct store_stage *stage,
+                                embc_error *error) {
+    for (struct staged_table *table = tables->items; table < tables->items + tables->count; table++)
+        if (table->has_entries && !table->counted)
+            TRY(stage_compare(stage, table->record.store_id, table->layout.row_bytes, count_entry,
+                              &table->record, error));
+    return EMBC_OK;
+}
+
+/* If so it keeps its id, and with that the handles, tickets and prefetches of its clients. */
+static bool can_stay(const struct table *present, const struct table_spec *spec) {
+    struct table_spec altered = present->record.info.spec;
+    altered.ttl_steps = spec->ttl_steps;
+    altered.max_rows = spec->max_rows;
+    altered.admit_after = spec->admit_after;
+    return !validate_same_table("", &altered, spec, NULL);
+}
+
+embc_status staged_tables_add(struct staged_tables *tables, embc_error *error) {
+    for (struct staged_table *table = tables->items; table < tables->items + tables->count;
+         table++) {
+        struct table_info *info = &table->record.info;
+        if (table->action == TABLE_DROP)
+            continue;
+        if (table->present && can_stay(table->present, &info->spec)) {
+            table->present->replaced = table->fresh;
+            continue;
+        }
+        info->id = model_free_id(tables->model, info->name, &info->spec);
+        TRY(model_add_table(tables->model, &table->record, &table->added, error));
+    }
+    return EMBC_OK;
+}
+
+void staged_tables_apply(struct staged_tables *tables) {
+    struct model *model = tables->model;
+    for (struct staged_table *table = tables->items; table < tables->items + tables->count;
+         table++) {
+        struct table *present = table->present, *now = table->added;
+        if (present && (table->fresh || table->action == TABLE_DROP))
+            tables->dropped[tables->dropped_count++] = present->record.store_id;
+        if (present_table_stays(table)) {
+            struct table_record old = present->record;
+            present->record = table->record;
+            present->record.info.id = old.info.id;
+            table->record = old;
+            now = present;
+        }
+        if (!now)
+            continue;
+        now->spilled |= table->has_entries;
+        if (!fits_format_1(&now->record.info.spec))
+            model_need_format_2(model);
+        if (now->record.rows_by_stamp)
+            store_expire(model->store, now->record.store_id,
+                         (struct expiry){.rows.stamp = oldest_live_stamp(&now->record.info)});
+    }
+    model->changes++;
+}
