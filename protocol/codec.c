@@ -146,6 +146,7 @@ static void switch_fields(struct cursor *c, struct switch_request *request) {
     cursor_u64(c, &request->stage);
     cursor_u64(c, &request->step_count);
     cursor_bool(c, &request->whole);
+    cursor_bool(c, &request->restores);
 }
 
 static void request_fields(struct cursor *c, struct request *r) {

@@ -125,6 +125,7 @@ struct switch_request {
     uint64_t stage;
     uint64_t step_count; /* the model's is raised to this */
     bool whole;          /* it is set to this, and the tables that were not staged are dropped */
+    bool restores;       /* the model's other connections fail, as after a restore */
 };
 
 struct request {

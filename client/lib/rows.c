@@ -64,12 +64,13 @@ embc_status rows_check(const struct table_spec *spec, const struct row_set *rows
     return EMBC_OK;
 }
 
-static embc_status move_chunk(const embc_table *table, struct request *request,
-                              const struct columns *columns, size_t first, embc_error *error) {
+embc_status rows_request(embc_client *client, const struct table_spec *spec,
+                         struct request *request, const struct columns *columns, size_t first,
+                         embc_error *error) {
     struct parcel parcels[COLUMN_COUNT];
     size_t count = 0;
     for (enum column column = 0; column < COLUMN_COUNT; column++) {
-        size_t row_bytes = column_bytes(&table->spec, column);
+        size_t row_bytes = column_bytes(spec, column);
         if (columns->arrays[column])
             parcels[count++] = (struct parcel){
                 .array = (const char *)columns->arrays[column] + first * row_bytes,
@@ -78,13 +79,13 @@ static embc_status move_chunk(const embc_table *table, struct request *request,
                 .is_output = request->type == MESSAGE_READ && column != COLUMN_KEYS};
     }
     struct call call = {0};
-    embc_status status = buffers_place(table->client, &call, parcels, count, &call.staging, error);
+    embc_status status = buffers_place(client, &call, parcels, count, &call.staging, error);
     if (!status)
-        status = call_run(table->client, &call, request, error);
+        status = call_run(client, &call, request, error);
     for (size_t i = 0; !status && i < count; i++)
         if (parcels[i].is_output && parcels[i].staged)
             memcpy((void *)parcels[i].array, parcels[i].staged, parcels[i].bytes);
-    call_end(table->client, &call);
+    call_end(client, &call);
     return status;
 }
 
@@ -111,7 +112,7 @@ embc_status rows_move(const embc_table *table, enum message_type type, const str
         request.rows.count = (uint32_t)min_u64(chunk, rows->count - first);
         if (first)
             TRY(channel_check_interrupt(table->client, error));
-        TRY(move_chunk(table, &request, &columns, first, error));
+        TRY(rows_request(table->client, &table->spec, &request, &columns, first, error));
     }
     return EMBC_OK;
 }

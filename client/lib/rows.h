@@ -40,6 +40,11 @@ struct extent *column_extent(struct rows_request *request, enum column column);
 embc_status rows_check(const struct table_spec *spec, const struct row_set *rows,
                        uint64_t first_row, embc_error *error);
 
+/* Runs one request for `request->rows.count` rows of the columns, from `first` on. */
+embc_status rows_request(embc_client *client, const struct table_spec *spec,
+                         struct request *request, const struct columns *columns, size_t first,
+                         embc_error *error);
+
 /* Reads into the arrays, or writes them: `type` is MESSAGE_READ or MESSAGE_WRITE. */
 embc_status rows_move(const embc_table *table, enum message_type type, const struct row_set *rows,
                       embc_error *error);

@@ -63,6 +63,16 @@ void connection_make_stale(struct connection *connection, const char *event) {
     connection->engine->moved = true;
 }
 
+void connections_make_stale(struct served_model *served, const struct connection *except,
+                            const char *event) {
+    for (struct connection *connection = TAILQ_FIRST(&served->connections), *next; connection;
+         connection = next) {
+        next = TAILQ_NEXT(connection, link);
+        if (connection != except)
+            connection_make_stale(connection, event);
+    }
+}
+
 static embc_status check_wanted(struct job *job) {
     const struct connection *connection = job->connection;
     embc_error *error = &job->error;

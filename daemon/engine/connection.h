@@ -55,5 +55,8 @@ void connection_join(struct connection *, struct served_model *);
 void connection_forget(struct connection *);
 /* Likewise, and refuses what it asks from now on. `event`: "restored", say. */
 void connection_make_stale(struct connection *, const char *event);
+/* The same for all of a model's connections but one, which may be NULL. */
+void connections_make_stale(struct served_model *, const struct connection *except,
+                            const char *event);
 
 #endif

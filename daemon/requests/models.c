@@ -191,16 +191,6 @@ const struct job_kind list_models_request = {.name = "list models",
 
 /* ---- RESTORE ---- */
 
-static void make_stale(struct served_model *served, const struct connection *except,
-                       const char *event) {
-    for (struct connection *connection = TAILQ_FIRST(&served->connections), *next; connection;
-         connection = next) {
-        next = TAILQ_NEXT(connection, link);
-        if (connection != except)
-            connection_make_stale(connection, event);
-    }
-}
-
 static embc_status restored(struct job *job) {
     TRY(served_check_whole(job->served, &job->error));
     log_line(LEVEL_INFO, "restored model \"%s\" to snapshot \"%s\"", job->served->model.name,
@@ -225,7 +215,7 @@ static embc_status promoted(struct job *job) {
     job->served->model.changes += job->status != EMBC_NOT_FOUND;
     TRY(job->status);
     fault_point("restore_promoted");
-    make_stale(job->served, job->connection, "restored by another connection");
+    connections_make_stale(job->served, job->connection, "restored by another connection");
     connection_forget(job->connection);
     return served_close(job, reopen);
 }
@@ -262,7 +252,7 @@ static embc_status start_drop(struct job *job) {
     TRY(job_wanted(job));
     if (!served_take_turn(job))
         return served_await_turn(job);
-    make_stale(job->served, NULL, "dropped");
+    connections_make_stale(job->served, NULL, "dropped");
     return served_close(job, drop_files);
 }
 

@@ -53,6 +53,8 @@ static void apply(struct job *job) {
     staged_tables_apply(&stage_of(job)->tables);
     model->step_count =
         request->whole ? request->step_count : max_u64(model->step_count, request->step_count);
+    if (request->restores)
+        connections_make_stale(job->served, job->connection, "restored by another connection");
     fault_point("import_switched");
 }
 
