@@ -417,8 +417,8 @@ typedef struct embc_import_options {
  * the tables' step counts and, unless `table` is given, the model's. Another file gives its
  * [rows, dim] weights to the keys in the tensor "keys" beside them, or else to keys 0 to rows - 1.
  *
- * All files are read and checked before anything is written, so a bad one changes nothing. Like a
- * large write, an import is not atomic and does not commit. */
+ * An import is atomic: lookups and commits see all of it or none, and one that fails changes
+ * nothing. It may be larger than the cache, and it does not commit. */
 embc_status embc_import(embc_client *client, const char *path, const embc_import_options *options,
                         embc_transfer *transfer, embc_error *error);
 
@@ -430,8 +430,15 @@ typedef struct embc_tensor_report {
     size_t left_out_count;
 } embc_tensor_report;
 
-/* Its option is the pointer "tensors", to an `embc_tensor_report *`. A success sets that to a
- * report, which one free() releases, or to NULL for an export. */
+/* Its options:
+ * - "replace", a switch. The tables that it brings lose their other rows, and take the export's
+ *   declarations and step counts. An export of all tables also drops those that it lacks.
+ * - "restore", a switch. The model's other connections fail, as after embc_restore().
+ * - "also", a pointer to an array of further paths that ends with NULL. All come in at once, and of
+ *   two rows with one key the later wins.
+ * - "without", a text. The tables of an export whose names begin with it are left out.
+ * - "tensors", a pointer to an `embc_tensor_report *`. A success sets that to a report, which one
+ *   free() releases, or to NULL for an export. */
 embc_status embc_import_with(embc_client *client, const char *path,
                              const embc_import_options *options, const embc_option *named,
                              size_t named_count, embc_transfer *transfer, embc_error *error);

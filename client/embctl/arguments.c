@@ -21,7 +21,7 @@ static const struct {
     [OPTION_COUNT] = {"count", 0, "N", "stop watching after N looks"},
     [OPTION_STATE] = {"state", 0, NULL, "show the optimizer's state too"},
     [OPTION_FROM] = {"from", 0, "FOLDER", "restore this backup"},
-    [OPTION_REPLACE] = {"replace", 0, NULL, "replace the one that exists"},
+    [OPTION_REPLACE] = {"replace", 0, NULL, "replace what exists"},
     [OPTION_YES] = {"yes", 'y', NULL, "do not ask; needed where there is no terminal"},
     [OPTION_SNAPSHOT] = {"snapshot", 0, "NAME", "this snapshot, and not the model as it is now"},
     [OPTION_TABLE] = {"table", 't', "NAME", "this table alone"},

@@ -1,5 +1,6 @@
 /* export, import, and backups, which are whole exports of a snapshot. */
 #include "client/embctl/commands.h"
+#include "client/files/manifest.h"
 #include "protocol/base/util.h"
 
 #include <inttypes.h>
@@ -115,14 +116,14 @@ static embc_status is_unused(embc_client *client, bool *unused, embc_error *erro
     return EMBC_OK;
 }
 
-/* After a failure, of a model that this run made. Gives whether it is gone. */
-static bool take_back(struct run *run, bool even_if_used) {
+/* After a failure, drops a model that this run made, unless somebody has used it. */
+static void take_back(struct run *run) {
     embc_error ignored;
-    bool drop = even_if_used;
+    bool unused;
     meter_stop(&run->meter);
-    return !run_connect(run, REACH_TO_CLEAN, &ignored) &&
-           (drop || (!is_unused(run->client, &drop, NULL) && drop)) &&
-           !embc_drop_model(run->client, NULL);
+    if (!run_connect(run, REACH_TO_CLEAN, &ignored) && !is_unused(run->client, &unused, NULL) &&
+        unused)
+        embc_drop_model(run->client, NULL);
 }
 
 static embc_status choose_optimizer(struct run *run, const char *name, embc_table_spec *spec,
@@ -154,14 +155,17 @@ embc_status command_import(struct run *run, embc_error *error) {
                                    .progress = run_progress,
                                    .context = run};
     embc_tensor_report *tensors = NULL;
-    const embc_option named[] = {{"tensors", EMBC_OPTION_POINTER, .pointer = &tensors}};
+    const embc_option named[] = {
+        {"tensors", EMBC_OPTION_POINTER, .pointer = &tensors},
+        {"replace", EMBC_OPTION_COUNT, .count = given[OPTION_REPLACE] != NULL},
+        {"also", EMBC_OPTION_POINTER, .pointer = run->arguments.operands + 1}};
     bool created;
     embc_transfer moved;
     TRY(connect_or_create(run, &created, error));
     embc_status status =
         embc_import_with(run->client, path, &options, named, COUNT_OF(named), &moved, error);
     if (status && created)
-        take_back(run, false);
+        take_back(run);
     TRY(status);
     meter_start(&run->meter, "committing");
     if (!(status = embc_commit(run->client, NULL, error)))
@@ -170,17 +174,17 @@ embc_status command_import(struct run *run, embc_error *error) {
     return status;
 }
 
-static embc_status check_backup(const char *folder, const embc_import_options *options,
-                                embc_error *error) {
-    embc_transfer checked;
-    TRY(embc_check_files(folder, options, &checked, error));
-    if (!checked.whole)
-        return FAIL(
-            error, EMBC_INVALID,
-            "%s lacks some of its model's tables, rows, state or precision, so it is no backup; "
-            "use embctl import",
-            folder);
-    return EMBC_OK;
+static embc_status check_whole(const char *folder, embc_error *error) {
+    struct manifest manifest = {0};
+    embc_status status = manifest_read(folder, &manifest, error);
+    bool whole = manifest.whole;
+    manifest_free(&manifest);
+    if (!status && !whole)
+        return FAIL(error, EMBC_INVALID,
+                    "%s lacks some of its model's tables, rows, state or precision, so it is no "
+                    "backup; use embctl import",
+                    folder);
+    return status;
 }
 
 static embc_status find_owner(struct run *run, uint32_t *owner_uid, embc_error *error) {
@@ -213,49 +217,60 @@ static embc_status empty_model(struct run *run, embc_error *error) {
     return create_for(run, owner_uid, error);
 }
 
-/* The model is dropped only once the whole backup is known to be sound. */
+/* A damaged model cannot take an import. It is dropped, once the backup is known to be sound. */
 static embc_status make_way(struct run *run, const char *folder, const embc_import_options *options,
-                            embc_error *error) {
-    bool unused = true;
-    embc_status status = run_connect(run, REACH_MODEL, error);
+                            bool *created, embc_error *error) {
+    bool unused = false;
+    TRY(check_whole(folder, error));
+    embc_status status = connect_or_create(run, created, error);
     if (!status)
         status = is_unused(run->client, &unused, error);
-    if (status == EMBC_CORRUPT && run->client) /* a damaged model can still be dropped */
-        unused = false;
-    else if (status && status != EMBC_NOT_FOUND)
+    if (unused || (status && (status != EMBC_CORRUPT || !run->client)))
         return status;
-    if (!unused && !run->arguments.given[OPTION_REPLACE])
+    if (!run->arguments.given[OPTION_REPLACE])
         return FAIL(error, EMBC_CONFLICT,
                     "model \"%s\" exists; name a new one with --model, or add --replace",
                     run->model);
-    if (!unused)
-        TRY(run_confirm(run, error, "replace model \"%s\", and remove its snapshots", run->model));
-    TRY(check_backup(folder, options, error));
-    if (run->client)
-        TRY(empty_model(run, error));
+    TRY(run_confirm(run, error, "replace model \"%s\", and remove its snapshots", run->model));
+    meter_start(&run->meter, "checking the model");
+    if (!status)
+        status = embc_verify(run->client, NULL, error);
+    if (status != EMBC_CORRUPT)
+        return status;
+    TRY(embc_check_files(folder, options, NULL, error));
+    TRY(empty_model(run, error));
     return run_connect(run, REACH_NEW_MODEL, error);
 }
 
-static embc_status fill(struct run *run, const char *folder, const embc_import_options *options,
-                        embc_transfer *moved, embc_error *error) {
-    TRY(embc_import(run->client, folder, options, moved, error));
+/* A trainer's checkpoint finds its rows by the name of the snapshot. */
+static embc_status commit_restored(struct run *run, const char *snapshot, embc_error *error) {
+    embc_snapshot_info *all;
+    size_t count;
     meter_start(&run->meter, "committing");
-    if (moved->snapshot[0]) /* a trainer's checkpoint finds its rows by this name */
-        return embc_snapshot(run->client, moved->snapshot, false, NULL, error);
-    return embc_commit(run->client, NULL, error);
+    TRY(snapshot[0] ? embc_snapshot(run->client, snapshot, true, NULL, error)
+                    : embc_commit(run->client, NULL, error));
+    TRY(embc_snapshots(run->client, &all, &count, error));
+    embc_status status = EMBC_OK;
+    for (size_t i = 0; !status && i < count; i++)
+        if (strcmp(all[i].name, snapshot) != 0)
+            status = embc_delete_snapshot(run->client, all[i].name, error);
+    free(all);
+    return status;
 }
 
 embc_status restore_backup(struct run *run, const char *folder, embc_error *error) {
     embc_import_options options = {.progress = run_progress, .context = run};
+    static const embc_option named[] = {{"replace", EMBC_OPTION_COUNT, .count = 1},
+                                        {"restore", EMBC_OPTION_COUNT, .count = 1}};
     embc_transfer moved;
-    TRY(make_way(run, folder, &options, error));
-    embc_status status = fill(run, folder, &options, &moved, error);
-    if (!status)
-        report(run, &moved, NULL, "Restored", "from", folder);
-    else if (take_back(run, true))
-        error_set(error, status, "%s; the unfinished model was dropped", error->message);
-    else
-        error_set(error, status, "%s; the model may be unfinished, so restore it with --replace",
-                  error->message);
-    return status;
+    bool created;
+    TRY(make_way(run, folder, &options, &created, error));
+    embc_status status =
+        embc_import_with(run->client, folder, &options, named, COUNT_OF(named), &moved, error);
+    if (status && created)
+        take_back(run);
+    TRY(status);
+    TRY(commit_restored(run, moved.snapshot, error));
+    report(run, &moved, NULL, "Restored", "from", folder);
+    return EMBC_OK;
 }

@@ -41,7 +41,7 @@ static const struct command commands[] = {
      "go back to a snapshot or a backup",
      "Takes the model back to one of its snapshots, and fails its other connections.\n"
      "With --from, it makes the model from a backup. If the model is in use, that needs\n"
-     "--replace, which checks the backup and then drops the model with its snapshots."},
+     "--replace, which also removes its snapshots."},
     {"drop", "model|table|snapshot NAME", 2, 2, TAKES(OPTION_YES), command_drop,
      "remove one for good",
      "Removes a model with its snapshots, a table with its rows, or a snapshot."},
@@ -57,13 +57,14 @@ static const struct command commands[] = {
      command_export, "write rows as safetensors files",
      "Writes one consistent view of the model as safetensors files, into a new or empty folder.\n"
      "Training goes on. --table may be given several times."},
-    {"import", "PATH", 1, 1,
-     TAKES(OPTION_TABLE) | TAKES(OPTION_WEIGHTS_ONLY) | TAKES(OPTION_TENSOR) |
-         TAKES(OPTION_OPTIMIZER),
+    {"import", "PATH...", 1, SIZE_MAX,
+     TAKES(OPTION_REPLACE) | TAKES(OPTION_TABLE) | TAKES(OPTION_WEIGHTS_ONLY) |
+         TAKES(OPTION_TENSOR) | TAKES(OPTION_OPTIMIZER),
      command_import, "read rows from an export or a checkpoint",
      "Writes the rows of an export's folder, a safetensors file or a Hugging Face folder over\n"
      "the model's, and commits. A plain [N, dim] weight goes into --table as keys 0 to N - 1.\n"
-     "All files are checked first, so a bad one changes nothing."},
+     "All paths come in at once, so a bad file changes nothing. With --replace, the rows that\n"
+     "they lack are removed."},
     {0},
 };
 

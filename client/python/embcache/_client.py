@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -229,12 +229,13 @@ class Client(Local):
 
     def import_(
         self,
-        path: PathLike,
+        path: PathLike | Sequence[PathLike],
         *,
         table: Table | str | None = None,
         tensor: str | None = None,
         optimizer: str | None = None,
         state: bool = True,
+        replace: bool = False,
         keep: _files.Chooser | None = None,
         progress: _files.Watcher | None = None,
     ) -> Transfer:
@@ -246,9 +247,10 @@ class Client(Local):
         ``tensor`` with ``*`` takes all that match, in natural order.
         ``keep`` gets int64 keys, and returns a mask of those to import.
 
-        A bad file changes nothing. An import is not atomic, and does not commit.
+        With ``replace``, the rows that a full export lacks are removed. An import is atomic, also
+        of a list of paths, so a bad file changes nothing. It does not commit.
         """
-        chosen = table, tensor, optimizer, state, keep, progress
+        chosen = table, tensor, optimizer, state, replace, keep, progress
         self._connection.rewrites += 1
         return _files.import_(self._connection, path, *chosen)
 

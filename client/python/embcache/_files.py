@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -99,11 +99,12 @@ def export(
 
 def import_(
     connection: Connection,
-    source: PathLike,
+    source: PathLike | Sequence[PathLike],
     table: Table | str | None,
     tensor: str | None,
     optimizer: str | None,
     state: bool,
+    replace: bool,
     keep: Chooser | None,
     progress: Watcher | None,
 ) -> Transfer:
@@ -116,8 +117,15 @@ def import_(
         progress=_hook(connection, progress, "progress", _report),
     )
     report = ctypes.POINTER(CTensorReport)()
-    named = named_options(tensors=ctypes.c_void_p(ctypes.addressof(report)))
-    moved = _transfer(connection, "import_with", path(source, "path"), options, *named)
+    sources = source if isinstance(source, list | tuple) and source else [source]
+    first, *others = (path(each, "path") for each in sources)
+    also = (ctypes.c_char_p * len(sources))(*others)
+    named = named_options(
+        tensors=ctypes.c_void_p(ctypes.addressof(report)),
+        replace=bool(replace),
+        also=ctypes.c_void_p(ctypes.addressof(also)),
+    )
+    moved = _transfer(connection, "import_with", first, options, *named)
     if not report:
         return moved
     try:

@@ -1,0 +1,65 @@
+/* What an import is going to do. It follows from the manifests and the headers of the files, which
+ * are checked against each other and against the model. No row is read for it. */
+#ifndef EMBC_IMPORT_PLAN_H
+#define EMBC_IMPORT_PLAN_H
+
+#include "client/files/file.h"
+#include "client/files/manifest.h"
+#include "client/files/source.h"
+
+/* The arguments of embc_import_with(). */
+struct import_request {
+    embc_client *client; /* NULL: the files alone are checked */
+    const char *path;
+    embc_import_options options;
+    bool replace, restore;
+    const char *const *also;
+    const char *without;
+    embc_tensor_report **tensors;
+};
+
+struct import_input {
+    const char *path;
+    bool is_export;
+    struct manifest manifest;
+};
+
+struct planned_table {
+    struct table_info info; /* its step count is the highest that the files bring */
+    enum table_action action;
+};
+
+/* One file on its way into one table. */
+struct planned_file {
+    const struct import_input *input;
+    const struct manifest_entry *entry; /* NULL unless that is an export */
+    uint32_t table;                     /* among the plan's */
+    bool exact;                         /* state, stamps and step counts come along */
+    uint64_t rows;
+};
+
+struct import_plan {
+    const struct import_request *request;
+    struct import_input *inputs;
+    size_t input_count;
+    struct table_info *known; /* the model's tables */
+    size_t known_count;
+    struct planned_table *tables;
+    uint32_t table_count;
+    struct planned_file *files; /* in order: of two rows with one key, the later wins */
+    size_t file_count;
+    uint64_t step_count; /* for the model, or 0 */
+    bool whole;          /* as in struct switch_request */
+    embc_transfer transfer;
+};
+
+/* Free the plan even after a failure. */
+embc_status import_plan_make(const struct import_request *, struct import_plan *, embc_error *);
+void import_plan_free(struct import_plan *);
+
+/* Opens a file of the plan, and checks that it still fits. `path` receives the source's. Close the
+ * source even after a failure. */
+embc_status import_plan_open(struct import_plan *, struct planned_file *, char path[PATH_MAX],
+                             struct row_source *, embc_error *);
+
+#endif
