@@ -165,11 +165,19 @@ typedef struct embc_table_details {
     embc_table_info info;
     const embc_option *options;
     size_t option_count;
+    uint64_t waiting; /* keys that admit_after still keeps from having a row */
 } embc_table_details;
 
 /* Lists that table, or with NULL all of them. The options are freed with the list. */
 embc_status embc_describe_details(embc_client *client, const embc_table *table,
                                   embc_table_details **tables, size_t *count, embc_error *error);
+
+/* Changes the counts "ttl_steps", "max_rows" (both 0 for none) and "admit_after", from the table's
+ * next step on. Those not named stay, and no row that has expired comes back. It may have to read
+ * the whole table, and steps on that wait meanwhile. embc_describe_details() gives the new values,
+ * and embc_table_get_spec() those from when the handle was made. */
+embc_status embc_alter(const embc_table *table, const embc_option *options, size_t option_count,
+                       embc_error *error);
 
 /* Removes the table and its rows. Calls with its handle then fail with EMBC_NOT_FOUND. */
 embc_status embc_drop_table(embc_table *table, embc_error *error);
@@ -319,6 +327,11 @@ embc_status embc_read_with(const embc_table *table, const uint64_t *keys, size_t
                            size_t option_count, embc_error *error);
 embc_status embc_write_with(const embc_table *table, const embc_rows *rows,
                             const embc_option *options, size_t option_count, embc_error *error);
+
+/* Removes the rows of these keys, and the counts of those that wait. They are new keys from then
+ * on, also to a ticket from before. A key with no row is no error. A large delete is not atomic. */
+embc_status embc_delete(const embc_table *table, const uint64_t *keys, size_t count,
+                        embc_error *error);
 
 /* Opens a consistent view of the whole model: the named snapshot, or with NULL the model as it is
  * now. Training goes on meanwhile, and the scan sees none of it. */
@@ -471,6 +484,11 @@ void embc_split_bags(const uint64_t *keys, const int64_t *owners, const int64_t 
 
 /* Makes all steps so far durable. Here and below, `step_count` may be NULL. */
 embc_status embc_commit(embc_client *client, uint64_t *step_count, embc_error *error);
+
+/* Commits, and rewrites the model's files. When it returns, none has the bytes of a deleted,
+ * expired or dropped row, unless a snapshot, a fork or an open scan holds it. `step_count` may be
+ * NULL. */
+embc_status embc_compact(embc_client *client, uint64_t *step_count, embc_error *error);
 
 /* A commit with a name, kept until it is deleted. A name in use is refused unless `replace`. */
 embc_status embc_snapshot(embc_client *client, const char *name, bool replace, uint64_t *step_count,

@@ -133,6 +133,16 @@ static void rows_fields(struct cursor *c, struct rows_request *rows) {
         extent_fields(c, &rows->states[STEP_STATE]);
 }
 
+static void alter_fields(struct cursor *c, struct alter_request *alter) {
+    cursor_u32(c, &alter->table);
+    cursor_bool(c, &alter->named.ttl_steps);
+    cursor_u64(c, &alter->values.ttl_steps);
+    cursor_bool(c, &alter->named.admit_after);
+    cursor_u64(c, &alter->values.admit_after);
+    cursor_bool(c, &alter->named.max_rows);
+    cursor_u64(c, &alter->values.max_rows);
+}
+
 static void staged_table_fields(struct cursor *c, struct staged_table_request *staged) {
     cursor_u64(c, &staged->stage);
     cursor_u32(c, &staged->action);
@@ -198,6 +208,7 @@ static void request_fields(struct cursor *c, struct request *r) {
     case MESSAGE_READ:
     case MESSAGE_WRITE:
     case MESSAGE_SCAN:
+    case MESSAGE_DELETE:
     case MESSAGE_STAGE_ROWS:
         rows_fields(c, &r->rows);
         return;
@@ -206,6 +217,9 @@ static void request_fields(struct cursor *c, struct request *r) {
         return;
     case MESSAGE_SWITCH:
         switch_fields(c, &r->switch_in);
+        return;
+    case MESSAGE_ALTER:
+        alter_fields(c, &r->alter);
         return;
     case MESSAGE_OPEN_SCAN:
     case MESSAGE_SNAPSHOT:
@@ -217,6 +231,7 @@ static void request_fields(struct cursor *c, struct request *r) {
         return;
     case MESSAGE_STATS:
     case MESSAGE_COMMIT:
+    case MESSAGE_COMPACT:
     case MESSAGE_LIST_SNAPSHOTS:
     case MESSAGE_LIST_MODELS:
     case MESSAGE_DROP_MODEL:
@@ -239,6 +254,19 @@ static void table_info_fields(struct cursor *c, void *item) {
     spec_fields(c, &table->spec);
     cursor_u64(c, &table->step);
     cursor_u64(c, &table->rows);
+}
+
+static void table_tails(struct cursor *c, struct table_info *tables, uint32_t count) {
+    bool needed = false;
+    for (uint32_t i = 0; c->out && !needed && i < count; i++)
+        needed = !options_are_default(&table_options, &tables[i].spec) ||
+                 !options_are_default(&table_state, &tables[i]);
+    if (!has_tail(c, needed))
+        return;
+    for (uint32_t i = 0; i < count; i++) {
+        options_fields(c, &table_options, &tables[i].spec);
+        options_fields(c, &table_state, &tables[i]);
+    }
 }
 
 static void norm_fields(struct cursor *c, void *item) {
@@ -324,19 +352,19 @@ static void answer_fields(struct cursor *c, struct reply *r) {
         cursor_u64(c, &r->buffer.bytes);
         return;
     case MESSAGE_DECLARE_TABLE:
+    case MESSAGE_ALTER:
     case MESSAGE_DESCRIBE:
     case MESSAGE_OPEN_SCAN:
         cursor_u64(c, &r->tables.scan);
         cursor_u64(c, &r->tables.step_count);
         cursor_array(c, &r->tables.count, &r->tables.items, sizeof *r->tables.items, 74,
                      table_info_fields);
-        if (r->tables.items)
-            options_tail(c, &table_options, &r->tables.items->spec, sizeof *r->tables.items,
-                         r->tables.count);
+        table_tails(c, r->tables.items, r->tables.items ? r->tables.count : 0);
         return;
     case MESSAGE_LOOKUP:
     case MESSAGE_STEP:
     case MESSAGE_COMMIT:
+    case MESSAGE_COMPACT:
     case MESSAGE_SNAPSHOT:
     case MESSAGE_RESTORE:
     case MESSAGE_VERIFY:
@@ -380,6 +408,7 @@ static void answer_fields(struct cursor *c, struct reply *r) {
     case MESSAGE_RELEASE:
     case MESSAGE_READ:
     case MESSAGE_WRITE:
+    case MESSAGE_DELETE:
     case MESSAGE_CLOSE_SCAN:
     case MESSAGE_DELETE_SNAPSHOT:
     case MESSAGE_DROP_MODEL:

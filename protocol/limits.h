@@ -4,10 +4,11 @@
 
 enum {
     MAX_FRAME_BYTES = 8 << 20,
-    MAX_KEYS = 1 << 28,           /* in one request, over all features */
-    MAX_BAGS = 1 << 28,           /* likewise */
-    MAX_FEATURES = 1 << 16,       /* in one lookup, or over all tickets of one step */
-    MAX_TABLES = 1 << 14,         /* in one model */
+    MAX_KEYS = 1 << 28,     /* in one request, over all features */
+    MAX_BAGS = 1 << 28,     /* likewise */
+    MAX_FEATURES = 1 << 16, /* in one lookup, or over all tickets of one step */
+    MAX_TABLES = 1 << 14,   /* in one model */
+    MAX_ADMIT_AFTER = 1000000,
     MAX_OPEN_MODELS = 1024,       /* in one daemon */
     MAX_CONNECTIONS = 2048,       /* to one daemon; one process may have half of them */
     MAX_TICKETS = 1 << 14,        /* held by one connection */

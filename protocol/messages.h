@@ -43,6 +43,9 @@ enum message_type {
     MESSAGE_END_CLIENT = 29,   /* handle */
     MESSAGE_CREATE_MODEL = 30, /* hello.model and hello.owner_uid */
     MESSAGE_USAGE = 31,        /* -> usage of each table; without a model, of each open model */
+    MESSAGE_DELETE = 34,       /* rows, with keys alone */
+    MESSAGE_ALTER = 35,        /* alter -> tables (one) */
+    MESSAGE_COMPACT = 36,      /* -> handle (the step count committed) */
     MESSAGE_OPEN_STAGE = 42,   /* -> handle */
     MESSAGE_STAGE_TABLE = 43,  /* staged_table -> handle (its index in the stage) */
     MESSAGE_STAGE_ROWS = 44,   /* rows, with the stage in .scan and that index in .table */
@@ -115,6 +118,14 @@ struct rows_request {
 
 #define ABSENT_STAMP UINT64_MAX
 
+struct alter_request {
+    uint32_t table;
+    struct {
+        bool ttl_steps, admit_after, max_rows;
+    } named;                 /* the others stay */
+    struct retention values; /* admit_after is from 1 here */
+};
+
 struct staged_table_request {
     uint64_t stage;
     enum table_action action;
@@ -158,6 +169,7 @@ struct request {
         struct lookup_request lookup;
         struct step_request step;
         struct rows_request rows;
+        struct alter_request alter;
         struct staged_table_request staged_table;
         struct switch_request switch_in;
     };

@@ -13,6 +13,20 @@ const struct option_set table_options = {
      OPTION_RULE(struct table_spec, max_rows, FIELD_COUNT),
      OPTION_RULE(struct table_spec, per_row_step, FIELD_FLAG)}};
 
+const struct option_set table_state = {
+    "a table's state",
+    {OPTION_RULE(struct table_info, waiting, FIELD_COUNT),
+     OPTION_RULE(struct table_info, deletions, FIELD_COUNT),
+     OPTION_RULE(struct table_info, expiry.rows.stamp, FIELD_COUNT),
+     OPTION_RULE(struct table_info, expiry.rows.rank, FIELD_COUNT),
+     OPTION_RULE(struct table_info, expiry.waiting.stamp, FIELD_COUNT),
+     OPTION_RULE(struct table_info, expiry.waiting.rank, FIELD_COUNT),
+     OPTION_RULE(struct table_info, expiry.deletions, FIELD_COUNT),
+     OPTION_RULE(struct table_info, altered, FIELD_FLAG),
+     OPTION_RULE(struct table_info, first.ttl_steps, FIELD_COUNT),
+     OPTION_RULE(struct table_info, first.admit_after, FIELD_POSITIVE),
+     OPTION_RULE(struct table_info, first.max_rows, FIELD_COUNT)}};
+
 const struct option_set step_options = {
     "a step",
     {OPTION_RULE(struct hyperparameters, l1, FIELD_REAL),

@@ -40,6 +40,7 @@ struct option_set {
 };
 
 extern const struct option_set table_options; /* of struct table_spec */
+extern const struct option_set table_state;   /* of struct table_info, from `waiting` on */
 extern const struct option_set step_options;  /* of struct hyperparameters */
 
 /* Sets the fields that the options name, and leaves the others. A name may come once. */

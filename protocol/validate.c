@@ -79,6 +79,13 @@ static embc_status check_range(const char *name, double value, double least, dou
                 value);
 }
 
+static embc_status check_admit_after(uint64_t steps, embc_error *error) {
+    if (steps >= 1 && steps <= MAX_ADMIT_AFTER)
+        return EMBC_OK;
+    return FAIL(error, EMBC_INVALID, "admit_after must be from 1 to %d, not %" PRIu64,
+                MAX_ADMIT_AFTER, steps);
+}
+
 static embc_status check_spec(const struct table_spec *spec, embc_error *error) {
     if (spec->dim < 1 || spec->dim > EMBC_MAX_DIM)
         return FAIL(error, EMBC_INVALID, "dim must be from 1 to %d, not %u", EMBC_MAX_DIM,
@@ -94,6 +101,7 @@ static embc_status check_spec(const struct table_spec *spec, embc_error *error) 
     if (spec->per_row_step && !optimizer_traits[spec->optimizer].has_betas)
         return FAIL(error, EMBC_INVALID, "per_row_step is for the Adams, not for %s",
                     optimizer_traits[spec->optimizer].name);
+    TRY(check_admit_after(max_u64(spec->admit_after, 1), error));
     TRY(check_range("init_scale", spec->init_scale, 0, MAX_INITIAL_VALUE, error));
     return check_range("initial_accumulator", spec->initial_accumulator, 0, MAX_INITIAL_VALUE,
                        error);
@@ -411,6 +419,7 @@ embc_status validate_request(const struct request *request, embc_error *error) {
     case MESSAGE_READ:
     case MESSAGE_WRITE:
     case MESSAGE_SCAN:
+    case MESSAGE_DELETE:
     case MESSAGE_STAGE_ROWS:
         return check_rows(&request->rows, request->type, error);
     case MESSAGE_STAGE_TABLE:
@@ -419,6 +428,10 @@ embc_status validate_request(const struct request *request, embc_error *error) {
         return check_step_count(request->switch_in.step_count, error);
     case MESSAGE_ADVANCE:
         return check_step_count(request->table.step, error);
+    case MESSAGE_ALTER:
+        return request->alter.named.admit_after
+                   ? check_admit_after(request->alter.values.admit_after, error)
+                   : EMBC_OK;
     case MESSAGE_OPEN_SCAN:
     case MESSAGE_SNAPSHOT:
     case MESSAGE_RESTORE:

@@ -257,7 +257,7 @@ static void note_pass_end(struct store *store, const embc_error *outcome) {
     if (store->levels.first_avoided < LEVEL_COUNT)
         error_set(error, EMBC_IO, "a file could not be read: %s", store->compaction_error.message);
     else if (store->reclaim.subjects->pass.skipped)
-        error_set(error, EMBC_IO,
+        error_set(error, EMBC_LIMIT,
                   "there is too little room on the disk, or under storage.model_limit");
 }
 

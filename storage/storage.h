@@ -196,7 +196,7 @@ embc_status store_drop_tables(struct store *, const uint32_t *tables, uint32_t c
 /* ---- Erasing: compact, commit, delete the unused files, and end ---- */
 
 /* Slow. Rewrites the files of the working copy without their hidden and dead entries, and fails if
- * it cannot do so for all. No checkpoint is open. */
+ * it cannot do so for all, with EMBC_LIMIT if that is for lack of space. No checkpoint is open. */
 embc_status store_compact(struct store *, embc_error *);
 /* Slow. Deletes every file that neither the working copy nor a commit, snapshot or view holds. */
 void store_delete_unused_files(struct store *);

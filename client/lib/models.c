@@ -83,6 +83,10 @@ embc_status embc_commit(embc_client *client, uint64_t *step_count, embc_error *e
     return request_handle(client, &(struct request){.type = MESSAGE_COMMIT}, step_count, error);
 }
 
+embc_status embc_compact(embc_client *client, uint64_t *step_count, embc_error *error) {
+    return request_handle(client, &(struct request){.type = MESSAGE_COMPACT}, step_count, error);
+}
+
 embc_status embc_snapshot(embc_client *client, const char *name, bool replace, uint64_t *step_count,
                           embc_error *error) {
     return request_snapshot(client, MESSAGE_SNAPSHOT, name, replace, step_count, error);

@@ -51,9 +51,9 @@ embc_table_details *public_details(const struct table_info *tables, size_t count
         calloc(count + 1, sizeof *details + MOST_OPTIONS * sizeof(embc_option));
     for (size_t i = 0; details && i < count; i++) {
         embc_option *options = (embc_option *)(details + count) + i * MOST_OPTIONS;
-        details[i] =
-            (embc_table_details){public_info(&tables[i]), options,
-                                 options_list_all(&table_options, &tables[i].spec, options)};
+        details[i] = (embc_table_details){
+            public_info(&tables[i]), options,
+            options_list_all(&table_options, &tables[i].spec, options), tables[i].waiting};
     }
     return details;
 }

@@ -145,3 +145,8 @@ embc_status embc_read(const embc_table *table, const uint64_t *keys, size_t coun
 embc_status embc_write(const embc_table *table, const embc_rows *rows, embc_error *error) {
     return embc_write_with(table, rows, NULL, 0, error);
 }
+
+embc_status embc_delete(const embc_table *table, const uint64_t *keys, size_t count,
+                        embc_error *error) {
+    return rows_move(table, MESSAGE_DELETE, &(struct row_set){.count = count, .keys = keys}, error);
+}

@@ -138,6 +138,26 @@ embc_status embc_describe(const embc_table *table, embc_table_info *info, embc_e
     return EMBC_OK;
 }
 
+static const struct option_set retention_options = {
+    "an alteration",
+    {OPTION_RULE(struct retention, ttl_steps, FIELD_COUNT),
+     OPTION_RULE(struct retention, admit_after, FIELD_COUNT),
+     OPTION_RULE(struct retention, max_rows, FIELD_COUNT)}};
+
+embc_status embc_alter(const embc_table *table, const embc_option *options, size_t option_count,
+                       embc_error *error) {
+    struct request request = {.type = MESSAGE_ALTER};
+    struct alter_request *alter = &request.alter;
+    TRY(table_id(NULL, table, &alter->table, error));
+    TRY(options_apply(&retention_options, options, option_count, &alter->values, error));
+    for (size_t i = 0; i < option_count; i++) {
+        alter->named.ttl_steps |= strcmp(options[i].name, "ttl_steps") == 0;
+        alter->named.admit_after |= strcmp(options[i].name, "admit_after") == 0;
+        alter->named.max_rows |= strcmp(options[i].name, "max_rows") == 0;
+    }
+    return request_table(table->client, &request, &(struct table_info){0}, error);
+}
+
 embc_status embc_drop_table(embc_table *table, embc_error *error) {
     struct request request = {.type = MESSAGE_DROP_TABLE};
     TRY(table_id(NULL, table, &request.table.id, error));

@@ -33,8 +33,9 @@ uint64_t cache_overhead_bound(uint64_t bytes) {
     uint64_t slots = bytes / MIN_SLOT_BYTES;
     uint64_t per_chunk = 2 * (sizeof(struct chunk) + sizeof(uint64_t) + sizeof(uint32_t));
     uint64_t buckets = UINT64_C(1) << log2_up(divide_up(slots, BUCKET_LOAD));
-    return slots * (sizeof(struct slot) + sizeof(uint32_t)) + slots / CHUNK_SLOTS * per_chunk +
-           buckets * sizeof(struct bucket) + (bytes ? 2 * (uint64_t)HUGE_PAGE_BYTES : 0);
+    return slots * (sizeof(struct slot) + sizeof(struct absence) + sizeof(uint32_t)) +
+           slots / CHUNK_SLOTS * per_chunk + buckets * sizeof(struct bucket) +
+           (bytes ? 3 * (uint64_t)HUGE_PAGE_BYTES : 0);
 }
 
 uint64_t cache_row_count(const struct cache *cache) {

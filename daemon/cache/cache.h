@@ -15,6 +15,7 @@
 #include "kernels/layout.h"
 #include "protocol/base/error.h"
 #include "protocol/base/util.h"
+#include "storage/sst/row.h"
 
 enum { CHUNK_SLOTS = 64, CLASS_COUNT = MAX_SLOT_BYTES / MIN_SLOT_BYTES + 1 };
 
@@ -59,11 +60,14 @@ struct cache {
     const struct table_rule *rules; /* see rank_of(); the owner sets it before it evicts */
     struct index index;
 
-    struct slot *slots;     /* [chunk_count * CHUNK_SLOTS] */
+    struct slot *slots; /* [chunk_count * CHUNK_SLOTS] */
+    /* By slot, and set only with SLOT_ABSENT, so that it takes no RAM until a table needs it. */
+    struct absence *absences;
     uint64_t *chunk_places; /* apart from `chunks`, so that finding places stays in the CPU cache */
     struct chunk *chunks;
     uint32_t chunk_count;
     uint32_t chunk_capacity;
+    uint32_t absence_chunks; /* the capacity of `absences`, which grows first */
     uint32_t first_unused_chunk;
 
     struct page *pages;

@@ -75,9 +75,14 @@ static size_t slot_array_bytes(uint64_t chunks) {
     return chunks * CHUNK_SLOTS * sizeof(struct slot);
 }
 
+static size_t absence_array_bytes(uint64_t chunks) {
+    return chunks * CHUNK_SLOTS * sizeof(struct absence);
+}
+
 void pages_free(struct cache *cache) {
     forget_classes(cache);
     memory_unmap(cache->slots, slot_array_bytes(cache->chunk_capacity));
+    memory_unmap(cache->absences, absence_array_bytes(cache->absence_chunks));
     free(cache->chunks);
     free(cache->chunk_places);
     free(cache->pages);
@@ -98,6 +103,12 @@ bool pages_reserve_chunks(struct cache *cache, uint32_t more) {
     if (!places)
         return false;
     cache->chunk_places = places;
+    struct absence *absences = memory_remap(
+        cache->absences, absence_array_bytes(cache->absence_chunks), absence_array_bytes(capacity));
+    if (!absences)
+        return false;
+    cache->absences = absences;
+    cache->absence_chunks = (uint32_t)capacity;
     struct slot *slots = memory_remap(cache->slots, slot_array_bytes(cache->chunk_capacity),
                                       slot_array_bytes(capacity));
     if (!slots)

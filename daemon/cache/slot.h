@@ -11,6 +11,7 @@ enum slot_flag {
     SLOT_EXISTS = 1,  /* the row exists; without this flag, the slot holds its initial value */
     SLOT_LOADING = 2, /* claimed, and its bytes are on their way */
     SLOT_LOST = 4,    /* its bytes never came; it is not in the index, and is evicted first */
+    SLOT_ABSENT = 8,  /* the key waits or was deleted, as its cache's `absences` say */
 };
 
 struct slot {

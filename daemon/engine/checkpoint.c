@@ -46,7 +46,8 @@ static embc_status begin(struct job *job) {
     if (job->connection)
         hold_at_step(job->connection, 0);
     fault_point("checkpoint_begun");
-    job_took_effect(job);
+    if (!job->served->recount.table) /* else its effect is still to come */
+        job_took_effect(job);
     return job_next(job, save_rows);
 }
 

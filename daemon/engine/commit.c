@@ -9,11 +9,6 @@
 /* How soon a failed commit is tried again, unless storage.commit_interval is shorter. */
 enum { RETRY_MS = 10 * 1000 };
 
-struct commit {
-    struct job job;
-    uint64_t began_ns; /* 0 if it had nothing to commit */
-};
-
 static const char *snapshot_name(const struct job *job) {
     return job->request.type == MESSAGE_SNAPSHOT ? job->request.snapshot.name : NULL;
 }
@@ -45,11 +40,18 @@ static embc_status committed(struct job *job) {
     served->committed_step_count = job->reply.handle = served->checkpoint.catalog.step_count;
     log_line(LEVEL_DEBUG, "committed model \"%s\" at step %" PRIu64, served->model.name,
              job->reply.handle);
-    return job_finish(job);
+    ((struct commit *)job)->began_ns = 0;
+    return job_next(job, ((struct commit *)job)->then);
 }
 
 static embc_status write_commit(struct job *job) {
     return job_offload(job, commit_in_store, committed);
+}
+
+embc_status commit_take(struct job *job, job_phase *then) {
+    ((struct commit *)job)->began_ns = monotonic_ns();
+    ((struct commit *)job)->then = then;
+    return checkpoint_take(job, write_commit);
 }
 
 static embc_status start_commit(struct job *job) {
@@ -61,11 +63,10 @@ static embc_status start_commit(struct job *job) {
         job->reply.handle = served->model.step_count;
         return job_finish(job);
     }
-    ((struct commit *)job)->began_ns = monotonic_ns();
-    return checkpoint_take(job, write_commit);
+    return commit_take(job, NULL);
 }
 
-static void end_commit(struct job *job) {
+void commit_end(struct job *job) {
     struct served_model *served = job->served;
     if (!job->connection)
         served->has_own_job = false;
@@ -77,7 +78,7 @@ static void end_commit(struct job *job) {
 }
 
 const struct job_kind commit_job = {"commit", start_commit, JOB_AFTER_ALL | JOB_LONG,
-                                    sizeof(struct commit), end_commit};
+                                    sizeof(struct commit), commit_end};
 
 void commit_start(struct served_model *served) {
     struct job *job = job_create(served->engine, &commit_job);

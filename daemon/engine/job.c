@@ -110,7 +110,7 @@ void job_took_effect(struct job *job) {
 void jobs_report_progress(struct engine *engine) {
     struct job *job;
     TAILQ_FOREACH(job, &engine->jobs, link) {
-        if (!job->hooks || (job->admitted && !(job->kind->flags & JOB_LONG)))
+        if (!job->hooks || (job->admitted && !job->is_long && !(job->kind->flags & JOB_LONG)))
             continue;
         uint64_t progress = served_progress(engine, job->served);
         if (progress != job->reported_progress)

@@ -60,6 +60,7 @@ struct job {
     const char *waits_for;       /* NULL unless it is waiting */
     bool asleep;                 /* it is on another thread, or has yielded */
     bool yielded;
+    bool is_long;    /* it has turned out to need what JOB_LONG gives */
     bool admitted;   /* it is a request that has begun, and is not held back */
     bool wants_turn; /* it has asked for its model's turn */
     bool pressed;    /* it waits only for a moment, so no hint of its connection may delay it */

@@ -1,7 +1,6 @@
 #include "daemon/engine/opening.h"
 
 #include "daemon/engine/state.h"
-#include "daemon/model/row_count.h"
 #include "protocol/base/fault.h"
 #include "protocol/base/log.h"
 
@@ -49,9 +48,6 @@ static embc_status add_tables(struct served_model *served, embc_error *error) {
     for (uint32_t i = 0; i < record->table_count; i++) {
         struct table *table;
         TRY(model_add_table(&served->model, &record->tables[i], &table, error));
-        if (table->record.rows_by_stamp)
-            store_expire(served->opening.store, table->record.store_id,
-                         (struct expiry){.rows.stamp = oldest_live_stamp(&table->record.info)});
     }
     return EMBC_OK;
 }
@@ -59,6 +55,8 @@ static embc_status add_tables(struct served_model *served, embc_error *error) {
 static void start_serving(struct served_model *served) {
     const struct opening *opening = &served->opening;
     served->model.store = opening->store;
+    for (uint32_t i = 0; i < served->model.table_count; i++)
+        model_report_expiry(served->model.tables[i]);
     served->owner_uid = opening->asked.owner_uid;
     served->model.step_count = served->committed_step_count = opening->record.step_count;
     served->model.last_store_id = opening->record.last_store_id;

@@ -58,9 +58,11 @@ struct model_report model_report(const struct served_model *served) {
     report.statistics.rows_written += stats.rows_written;
     for (uint32_t mark = FIRST_MARK; mark < MARK_END; mark++)
         report.dirty_rows += model->rows.dirty_counts[mark];
-    for (uint32_t i = 0; i < model->table_count; i++)
+    for (uint32_t i = 0; i < model->table_count; i++) {
+        report.waiting_keys += model->tables[i]->record.info.waiting;
         for (enum tier tier = 0; tier < TIER_COUNT; tier++)
             report.cache_bytes[tier] += cached_bytes(model->tables[i], tier);
+    }
     const struct connection *connection;
     TAILQ_FOREACH(connection, &served->connections, link) {
         report.connections++;

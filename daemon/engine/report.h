@@ -35,6 +35,7 @@ struct model_report {
     struct store_status store;
     uint64_t cache_bytes[TIER_COUNT];
     uint64_t dirty_rows;
+    uint64_t waiting_keys;
     uint32_t tickets;
     uint32_t connections;
 };

@@ -58,6 +58,7 @@ embc_status served_await_turn(struct job *job) {
 
 void served_end_turn(struct served_model *served) {
     served->turn = NULL;
+    served->recount.table = NULL;
     served->changing = false;
     served->engine->moved = true;
 }

@@ -6,6 +6,7 @@
 
 #include "daemon/engine/checkpoint.h"
 #include "daemon/engine/opening.h"
+#include "daemon/engine/recount.h"
 
 struct served_model {
     struct model model;
@@ -28,6 +29,7 @@ struct served_model {
     job_phase *then; /* where it goes on after the checkpoint, the opening or the closing */
     struct opening opening;
     struct checkpoint checkpoint;
+    struct recount_work recount;
     struct sweep purge;
     unsigned held_flags; /* see holds.h */
 

@@ -99,6 +99,13 @@ static const struct family families[] = {
      "1 while its rows cannot be written."},
 
     {"table_rows", TABLE(info.rows), U64, 0, "Rows that exist."},
+    {"table_waiting_keys", TABLE(info.waiting), U64, 0, "Keys that wait to be admitted."},
+    {"table_rows_admitted_total", TABLE(rows.fates[FATE_ADMITTED]), U64, 0,
+     "Rows that came to exist."},
+    {"table_rows_expired_total", TABLE(rows.fates[FATE_EXPIRED]), U64, 0,
+     "Rows that expired, by ttl_steps or max_rows."},
+    {"table_rows_deleted_total", TABLE(rows.fates[FATE_DELETED]), U64, 0,
+     "Rows that were deleted."},
     {"table_step", TABLE(info.step), U64, 0, "The table's step count."},
     {"table_cache_bytes", TABLE(cache_bytes), U64, 8, "Taken by its rows in a tier."},
     {"table_hits_total", TABLE(rows.hits), U64, 8, "Distinct rows found in a tier."},

@@ -42,8 +42,36 @@ static void table_fields(struct cursor *cursor, uint32_t version, struct table_r
     cursor_u64(cursor, &spec->ttl_steps);
     cursor_u64(cursor, &table->info.step);
     cursor_u64(cursor, &table->info.rows);
-    if (version >= 2)
+    if (version >= 2) {
         options_fields(cursor, &table_options, spec);
+        options_fields(cursor, &table_state, &table->info);
+    }
+}
+
+/* Version 1 has the size of each cell of the grid, at the cell's number modulo STAMP_RING. */
+static void ring_fields(struct cursor *cursor, struct age_groups *groups, uint64_t grid) {
+    enum { STAMP_RING = STAMP_GROUPS + 2 };
+    uint64_t ring[STAMP_RING] = {0};
+    for (struct age_group *group = groups->items; group < groups->items + groups->count; group++)
+        ring[group->start.stamp / grid % STAMP_RING] = group->size;
+    cursor_bytes(cursor, ring, sizeof ring);
+    for (uint32_t i = 0; !cursor->out && i < groups->count; i++)
+        groups->items[i].size = ring[groups->items[i].start.stamp / grid % STAMP_RING];
+}
+
+static void groups_fields(struct cursor *cursor, uint32_t version, struct table_record *table) {
+    for (enum counted kind = 0; kind < COUNTED_KINDS && table->groups[kind]; kind++) {
+        struct age_groups *groups = table->groups[kind];
+        if (version == 1) {
+            ring_fields(cursor, groups, grid_of(&table->info.spec));
+            continue;
+        }
+        cursor_u32(cursor, &groups->count);
+        if (!groups->count || groups->count > groups->capacity)
+            CURSOR_FAIL(cursor, EMBC_CORRUPT, "too many groups");
+        else
+            cursor_bytes(cursor, groups->items, groups->count * sizeof groups->items[0]);
+    }
 }
 
 embc_status catalog_encode(const struct model_record *model, struct catalog *catalog,
@@ -55,8 +83,7 @@ embc_status catalog_encode(const struct model_record *model, struct catalog *cat
     head_fields(&cursor, &version, &head, &head.table_count);
     for (struct table_record *table = head.tables; head.table_count--; table++) {
         table_fields(&cursor, version, table);
-        if (table->rows_by_stamp)
-            cursor_bytes(&cursor, table->rows_by_stamp, STAMP_RING * sizeof *table->rows_by_stamp);
+        groups_fields(&cursor, version, table);
     }
     if (cursor.status != EMBC_OK) {
         free(out.bytes);
@@ -75,12 +102,6 @@ static embc_status read_table(struct cursor *cursor, struct model_record *model,
     uint32_t previous_id = model->table_count ? model->tables[model->table_count - 1].info.id : 0;
     struct table_record *table = &model->tables[model->table_count++];
     table_fields(cursor, model->format, table);
-    if (table->info.spec.ttl_steps) {
-        table->rows_by_stamp = memory_new(STAMP_RING, sizeof *table->rows_by_stamp);
-        if (!table->rows_by_stamp)
-            return FAIL_NO_MEMORY(error, "the list of tables");
-        cursor_bytes(cursor, table->rows_by_stamp, STAMP_RING * sizeof *table->rows_by_stamp);
-    }
     if (cursor->status != EMBC_OK)
         return damaged(error, "a table is cut short, or its name or an option is not valid");
     if (table->info.id <= previous_id || table->info.id == NO_TABLES || !table->store_id ||
@@ -89,7 +110,12 @@ static embc_status read_table(struct cursor *cursor, struct model_record *model,
     embc_error cause;
     if (validate_table(table->info.name, &table->info.spec, &cause) != EMBC_OK)
         return damaged(error, cause.message);
-    return EMBC_OK;
+    if (table->info.step > INT64_MAX)
+        return damaged(error, "a table's step count is out of range");
+    if (!row_count_start(table))
+        return FAIL_NO_MEMORY(error, "the list of tables");
+    groups_fields(cursor, model->format, table);
+    return cursor->status == EMBC_OK ? EMBC_OK : damaged(error, "a table's counts are not valid");
 }
 
 embc_status catalog_decode(const void *bytes, size_t size, struct model_record *model,
@@ -118,7 +144,7 @@ embc_status catalog_decode(const void *bytes, size_t size, struct model_record *
 
 void model_record_clear(struct model_record *model) {
     for (uint32_t i = 0; i < model->table_count; i++)
-        free(model->tables[i].rows_by_stamp);
+        row_count_free(&model->tables[i]);
     free(model->tables);
     *model = (struct model_record){0};
 }

@@ -6,10 +6,13 @@
 #include "protocol/base/table_spec.h"
 #include "storage/storage.h"
 
+/* The two kinds of key that a table counts. */
+enum counted { COUNTED_ROWS, COUNTED_WAITING, COUNTED_KINDS };
+
 struct table_record {
     struct table_info info;
-    uint32_t store_id;       /* what the store calls it; never used for another table */
-    uint64_t *rows_by_stamp; /* [STAMP_RING], see row_count.h; NULL without expiry */
+    uint32_t store_id; /* what the store calls it; never used for another table */
+    struct age_groups *groups[COUNTED_KINDS]; /* see row_count.h; NULL where none can expire */
 };
 
 struct model_record {

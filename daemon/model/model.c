@@ -110,9 +110,17 @@ embc_status model_add_table(struct model *model, struct table_record *record, st
     memmove(&model->tables[at + 1], &model->tables[at],
             (model->table_count++ - at) * sizeof(struct table *));
     model->tables[at] = *table;
-    if (!fits_format_1(&(*table)->record.info.spec))
+    if (!fits_format_1(&(*table)->record.info.spec) || (*table)->record.info.altered)
         model_need_format_2(model);
     return EMBC_OK;
+}
+
+void model_replace_record(struct table *table, const struct table_record *record) {
+    row_count_free(&table->record);
+    table->record = *record;
+    table->model->changes++;
+    if (record->info.altered)
+        model_need_format_2(table->model);
 }
 
 void model_remove_dead_tables(struct model *model) {
@@ -126,11 +134,37 @@ void model_remove_dead_tables(struct model *model) {
     model->table_count = kept;
 }
 
+bool model_report_expiry(const struct table *table) {
+    const struct table_info *info = &table->record.info;
+    bool has_dead = has_expired_rows(info) || info->expiry.waiting.stamp ||
+                    info->expiry.waiting.rank || info->deletions;
+    return !has_dead || store_expire(table->model->store, table->record.store_id, info->expiry);
+}
+
+static struct age oldest_group(const struct table *table, enum counted kind) {
+    return table->record.groups[kind] ? table->record.groups[kind]->items[0].start
+                                      : (struct age){0};
+}
+
+/* The store hears only of whole groups, since each report makes it compact all key ranges anew. */
+static void expire(struct table *table, uint64_t step) {
+    struct age rows = oldest_group(table, COUNTED_ROWS),
+               waiting = oldest_group(table, COUNTED_WAITING);
+    uint64_t expired =
+        step ? row_count_advance(&table->record, step) : row_count_close_step(&table->record);
+    count_fate(table, FATE_EXPIRED, expired);
+    if (age_before(rows, oldest_group(table, COUNTED_ROWS)) ||
+        age_before(waiting, oldest_group(table, COUNTED_WAITING)))
+        model_report_expiry(table);
+}
+
+void model_close_step(struct table *table) {
+    expire(table, 0);
+}
+
 void model_advance_table(struct table *table, uint64_t step) {
-    struct table_record *record = &table->record;
-    if (row_count_advance(&record->info, record->rows_by_stamp, step))
-        store_expire(table->model->store, record->store_id,
-                     (struct expiry){.rows.stamp = oldest_live_stamp(&record->info)});
+    if (step)
+        expire(table, step);
 }
 
 embc_status model_encode(const struct model *model, struct catalog *catalog, embc_error *error) {

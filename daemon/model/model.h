@@ -63,8 +63,10 @@ uint32_t model_free_id(const struct model *, const char *name, const struct tabl
 embc_status model_check_table_count(const struct model *, uint32_t count, embc_error *);
 embc_status model_take_store_id(struct model *, uint32_t *store_id, embc_error *);
 
-/* Takes over the record's rows_by_stamp. Its id must be free. */
+/* Takes over the record's groups. Its id must be free. */
 embc_status model_add_table(struct model *, struct table_record *, struct table **, embc_error *);
+/* Gives a table new counts or a new retention, and takes over the record's groups. */
+void model_replace_record(struct table *, const struct table_record *);
 /* No slot may hold a row of a dead table any more. */
 void model_remove_dead_tables(struct model *);
 
@@ -74,7 +76,10 @@ static inline void model_need_format_2(struct model *model) {
     model->format = 2;
 }
 
-/* Raises a table's step count, and lets the store free the rows that expire by that. */
+/* Lets the store free the table's entries that are dead by now. False when out of memory. */
+bool model_report_expiry(const struct table *);
+/* As row_count_close_step() and row_count_advance(), and lets the store free what expires. */
+void model_close_step(struct table *);
 void model_advance_table(struct table *, uint64_t step);
 
 /* Describes the model as it is now, for a commit. */

@@ -18,7 +18,7 @@ embc_status staged_tables_init(struct staged_tables *tables, struct model *model
 
 void staged_tables_free(struct staged_tables *tables) {
     for (uint32_t i = 0; i < tables->count; i++)
-        free(tables->items[i].record.rows_by_stamp);
+        row_count_free(&tables->items[i].record);
     free(tables->items);
     free(tables->keys.bits);
     free(tables->dropped);
@@ -30,27 +30,24 @@ void staged_tables_free(struct staged_tables *tables) {
 static embc_status begin_count(struct table_record *record, const struct table *present,
                                embc_error *error) {
     uint64_t step = record->info.step;
-    if (record->info.spec.ttl_steps && !record->rows_by_stamp &&
-        !(record->rows_by_stamp = memory_new(STAMP_RING, sizeof(uint64_t))))
+    row_count_free(record);
+    record->info.rows = record->info.waiting = 0;
+    if (!(present ? row_count_copy(record, &present->record) : row_count_start(record)))
         return FAIL_NO_MEMORY(error, "a table");
-    record->info.rows = 0;
-    if (record->rows_by_stamp)
-        memset(record->rows_by_stamp, 0, STAMP_RING * sizeof(uint64_t));
-    if (!present)
-        return EMBC_OK;
-    record->info = present->record.info;
-    if (record->rows_by_stamp)
-        memcpy(record->rows_by_stamp, present->record.rows_by_stamp, STAMP_RING * sizeof(uint64_t));
-    row_count_advance(&record->info, record->rows_by_stamp, max_u64(step, record->info.step));
+    if (step > record->info.step)
+        row_count_advance(record, step);
     return EMBC_OK;
 }
 
 static void count_entry(void *context, const struct stored_row *staged,
                         const struct row_read *present) {
     struct table_record *record = context;
-    if (present && present->found && !has_expired(&record->info, present->stamp))
-        row_count_remove(&record->info, record->rows_by_stamp, &present->stamp, 1);
-    row_count_add(&record->info, record->rows_by_stamp, staged->stamp, 1);
+    if (present && (present->found || present->absent))
+        row_count_remove(record, &(struct stored_row){.size = present->found ? present->size : 0,
+                                                      .key = present->key,
+                                                      .stamp = present->stamp,
+                                                      .absence = present->absence});
+    row_count_add(record, staged);
 }
 
 /* ---- Staging ---- */
@@ -92,7 +89,7 @@ embc_status staged_tables_append(struct staged_tables *tables, const struct tabl
         }
         table.layout = row_layout_of(info->name, &info->spec);
         table.fresh = !present;
-        table.counted = !present || !present->record.info.rows;
+        table.counted = !present || !(present->record.info.rows || present->record.info.waiting);
         TRY(begin_count(&table.record, present, error));
     }
     tables->items[tables->count++] = table;
@@ -158,10 +155,7 @@ embc_status staged_tables_count(struct staged_tables *tables, struct store_stage
 
 /* If so it keeps its id, and with that the handles, tickets and prefetches of its clients. */
 static bool can_stay(const struct table *present, const struct table_spec *spec) {
-    struct table_spec altered = present->record.info.spec;
-    altered.ttl_steps = spec->ttl_steps;
-    altered.max_rows = spec->max_rows;
-    altered.admit_after = spec->admit_after;
+    struct table_spec altered = with_retention(&present->record.info.spec, retention_of(spec));
     return !validate_same_table("", &altered, spec, NULL);
 }
 
@@ -198,11 +192,10 @@ void staged_tables_apply(struct staged_tables *tables) {
         if (!now)
             continue;
         now->spilled |= table->has_entries;
-        if (!fits_format_1(&now->record.info.spec))
+        if (!fits_format_1(&now->record.info.spec) || now->record.info.altered ||
+            now->record.info.deletions)
             model_need_format_2(model);
-        if (now->record.rows_by_stamp)
-            store_expire(model->store, now->record.store_id,
-                         (struct expiry){.rows.stamp = oldest_live_stamp(&now->record.info)});
+        model_report_expiry(now);
     }
     model->changes++;
 }

@@ -31,3 +31,11 @@ void count_evictions(struct table *table, enum tier tier, uint64_t rows) {
     shared_add(&table->model->statistics.rows.evictions[tier], rows);
     shared_add(&table->model->totals->rows.evictions[tier], rows);
 }
+
+void count_fate(struct table *table, enum row_fate fate, uint64_t rows) {
+    if (!rows)
+        return;
+    shared_add(&table->counters.fates[fate], rows);
+    shared_add(&table->model->statistics.rows.fates[fate], rows);
+    shared_add(&table->model->totals->rows.fates[fate], rows);
+}

@@ -33,12 +33,16 @@ struct latency {
     uint64_t buckets[LATENCY_BUCKETS];
 };
 
+/* A row is admitted when it comes to exist, by a step or a write. */
+enum row_fate { FATE_ADMITTED, FATE_EXPIRED, FATE_DELETED, FATE_COUNT };
+
 /* The first tier counts the distinct rows of each lookup. The RAM tier counts the rows that are
  * looked for there. */
 struct row_counters {
     uint64_t hits[TIER_COUNT];
     uint64_t misses[TIER_COUNT];
     uint64_t evictions[TIER_COUNT];
+    uint64_t fates[FATE_COUNT];
 };
 
 /* Over all models, since the daemon started. */
@@ -68,9 +72,10 @@ struct model_statistics {
 
 void count_stage(struct model *, enum stage, uint64_t took_ns);
 
-/* These two count for the table, its model and the daemon. */
+/* These three count for the table, its model and the daemon. */
 void count_hits(struct table *, enum tier, uint64_t hits, uint64_t misses);
-/* Several threads may call this one at once. */
+/* Several threads may call these two at once. */
 void count_evictions(struct table *, enum tier, uint64_t rows);
+void count_fate(struct table *, enum row_fate, uint64_t rows);
 
 #endif

@@ -1,5 +1,6 @@
 #include "daemon/model/table.h"
 
+#include "daemon/model/row_count.h"
 #include "protocol/base/memory.h"
 #include "protocol/base/util.h"
 
@@ -30,12 +31,12 @@ embc_status table_create(struct table_registry *registry, struct model *model,
     if (!table)
         return FAIL_NO_MEMORY(error, "a table");
     table->record = *record;
-    record->rows_by_stamp = NULL;
+    memset(record->groups, 0, sizeof record->groups);
     table->layout = row_layout_of(record->info.name, &record->info.spec);
     table->model = model;
     table->number = number;
     table->references = 1;
-    table->spilled = record->info.rows > 0;
+    table->spilled = record->info.rows || record->info.waiting || record->info.deletions;
     registry->tables[number] = *created = table;
     return EMBC_OK;
 }
@@ -49,7 +50,7 @@ void table_retire(struct table_registry *registry, struct table *table) {
 void table_release(struct table *table) {
     if (--table->references)
         return;
-    free(table->record.rows_by_stamp);
+    row_count_free(&table->record);
     free(table);
 }
 

@@ -19,7 +19,7 @@ struct table {
     struct row_counters counters;
 
     /* Tiering keeps these three. */
-    bool spilled;     /* the store may have rows of it that no tier has; else a miss is a new row */
+    bool spilled;     /* the store may have entries that no tier has; else a miss is a new row */
     uint64_t loading; /* how many of its slots wait for their bytes */
     uint64_t cached_rows[TIER_COUNT]; /* how many slots it has */
 };
@@ -30,7 +30,7 @@ struct table_registry {
     uint32_t lowest_free;
 };
 
-/* Takes over the record's rows_by_stamp. */
+/* Takes over the record's groups. */
 embc_status table_create(struct table_registry *, struct model *, struct table_record *,
                          struct table **, embc_error *);
 

@@ -15,8 +15,11 @@ bool client_can_describe(const struct job *job, const struct table_info *table) 
 struct table_info described_for_client(const struct job *job, const struct table_info *table) {
     struct table_info described = *table;
     size_t options = offsetof(struct table_spec, admit_after);
-    if (is_old(job))
+    size_t state = offsetof(struct table_info, waiting);
+    if (is_old(job)) {
         memset((char *)&described.spec + options, 0, sizeof described.spec - options);
+        memset((char *)&described + state, 0, sizeof described - state);
+    }
     return described;
 }
 

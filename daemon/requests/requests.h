@@ -16,7 +16,10 @@ extern const struct job_kind usage_request;
 
 /* tables.c */
 extern const struct job_kind declare_table_request, describe_request, drop_table_request,
-    advance_request;
+    advance_request, alter_request;
+
+/* compact.c */
+extern const struct job_kind compact_request;
 
 /* handles.c */
 extern const struct job_kind create_buffer_request, destroy_buffer_request, release_request;
@@ -28,7 +31,7 @@ extern const struct job_kind lookup_request, prefetch_request;
 extern const struct job_kind step_request, measure_request;
 
 /* rows.c */
-extern const struct job_kind read_request, write_request;
+extern const struct job_kind read_request, write_request, delete_request;
 
 /* scan.c */
 extern const struct job_kind open_scan_request, scan_request, close_scan_request;

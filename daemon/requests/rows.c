@@ -1,5 +1,5 @@
-/* READ and WRITE. Both go through the first tier, a piece at a time, so they see what a lookup sees
- * and have no size limit. */
+/* READ, WRITE and DELETE. They go through the first tier, a piece at a time, so they see what a
+ * lookup sees and have no size limit. */
 #include "daemon/engine/plans.h"
 #include "daemon/requests/old_clients.h"
 #include "daemon/requests/requests.h"
@@ -21,6 +21,10 @@ struct rows {
 
 static bool is_write(const struct rows *rows) {
     return rows->job.request.type == MESSAGE_WRITE;
+}
+
+static bool is_read(const struct rows *rows) {
+    return rows->job.request.type == MESSAGE_READ;
 }
 
 static char *staged_row(const struct rows *rows, uint32_t key) {
@@ -57,6 +61,20 @@ static void read_piece(struct rows *rows) {
     }
 }
 
+static embc_status delete_piece(struct rows *rows) {
+    struct model *model = &rows->job.served->model;
+    if ((rows->table->record.info.deletions + TRANSFER_ROWS) >> (64 - ABSENCE_COUNT_BITS))
+        return FAIL(&rows->job.error, EMBC_LIMIT,
+                    "table \"%s\" has reached the limit of 2^%d deletions",
+                    rows->table->record.info.name, 64 - ABSENCE_COUNT_BITS);
+    if (claim_delete_rows(rows->job.engine->tiering, &rows->claim)) {
+        model_need_format_2(model);
+        model_report_expiry(rows->table);
+        model->changes++;
+    }
+    return EMBC_OK;
+}
+
 /* ---- Pieces ---- */
 
 static job_phase plan_piece;
@@ -74,7 +92,7 @@ static embc_status await_piece(struct job *job) {
     struct rows *rows = (struct rows *)job;
     if (!await_fence(job, rows->fence))
         return EMBC_OK;
-    for (uint32_t i = 0; !is_write(rows) && i < rows->plan->batch.key_count; i++)
+    for (uint32_t i = 0; is_read(rows) && i < rows->plan->batch.key_count; i++)
         row_arrays_fill(&rows->arrays, rows->done + i, &rows->table->layout, staged_row(rows, i));
     rows->done += rows->plan->batch.key_count;
     end_piece(rows);
@@ -101,6 +119,14 @@ static embc_status move_piece(struct job *job) {
     TRY(status);
     if (!ready)
         return EMBC_OK;
+    if (!is_read(rows) && recount_holds(job, rows->table)) {
+        end_piece(rows);
+        return job_next(job, plan_piece);
+    }
+    if (job->request.type == MESSAGE_DELETE) {
+        TRY(delete_piece(rows));
+        return job_next(job, await_piece);
+    }
     rows->staging = row_staging_take(&engine->stagings);
     if (!rows->staging)
         return job_wait(job, "other reads and writes to free a staging buffer");
@@ -121,6 +147,8 @@ static embc_status plan_piece(struct job *job) {
     struct rows *rows = (struct rows *)job;
     TRY(job_wanted(job));
     TRY(table_check_alive(rows->table, &job->error));
+    if (!is_read(rows) && recount_holds(job, rows->table))
+        return recount_await(job);
     uint32_t count = piece_keys(rows);
     struct plan_source source = {.table = rows->table,
                                  .pooling = EMBC_NONE,
@@ -129,7 +157,7 @@ static embc_status plan_piece(struct job *job) {
                                  .keys = rows->arrays.keys + rows->done};
     TRY(plan_make(&job->engine->planner, &job->served->account, &source, 1, 0, &rows->plan,
                   &job->error));
-    rows->claim = claim_for(job, rows->plan, is_write(rows) ? CLAIM_CHANGE : CLAIM_READ);
+    rows->claim = claim_for(job, rows->plan, is_read(rows) ? CLAIM_READ : CLAIM_CHANGE);
     return job_next(job, move_piece);
 }
 
@@ -162,3 +190,5 @@ const struct job_kind read_request = {"read", start_rows,
                                       sizeof(struct rows), end_rows};
 const struct job_kind write_request = {
     "write", start_rows, JOB_CHANGES | JOB_USES_BUFFERS | JOB_LONG, sizeof(struct rows), end_rows};
+const struct job_kind delete_request = {
+    "delete", start_rows, JOB_CHANGES | JOB_USES_BUFFERS | JOB_LONG, sizeof(struct rows), end_rows};

@@ -44,10 +44,8 @@ static embc_status open_view(struct job *job) {
     embc_status status = catalog_decode(tables->bytes, tables->size, &scan->record, &job->error);
     free(catalog.bytes);
     /* These are most of a catalog with expiry, and a scan has no use for them. */
-    for (uint32_t i = 0; i < scan->record.table_count; i++) {
-        free(scan->record.tables[i].rows_by_stamp);
-        scan->record.tables[i].rows_by_stamp = NULL;
-    }
+    for (uint32_t i = 0; i < scan->record.table_count; i++)
+        row_count_free(&scan->record.tables[i]);
     return status;
 }
 
@@ -146,7 +144,7 @@ static embc_status copy_rows(struct job *job) {
         scan->finished = !row.table;
         if (scan->finished)
             TRY(check_count(table, scan->rows_seen, &job->error));
-        bool live = row.size && !has_expired(table, row.stamp);
+        bool live = row.size && !has_expired(table, row.key, row.stamp);
         scan->rows_seen += live;
         if (!live || row.stamp < job->request.rows.since_step) {
             skipped++;

@@ -6,7 +6,7 @@
 #include <assert.h>
 #include <stdio.h>
 
-enum { MOST_STATS = 80 };
+enum { MOST_STATS = 96 };
 
 struct stats {
     struct job job;
@@ -39,6 +39,9 @@ static void add_rows(struct job *job, const struct row_counters *rows, uint64_t 
     }
     add_count(job, "rows_read", rows_read);
     add_count(job, "rows_written", rows_written);
+    add_count(job, "rows_admitted", rows->fates[FATE_ADMITTED]);
+    add_count(job, "rows_expired", rows->fates[FATE_EXPIRED]);
+    add_count(job, "rows_deleted", rows->fates[FATE_DELETED]);
 }
 
 static void add_trouble(struct job *job, const char *name, const struct store_status *store) {
@@ -73,6 +76,7 @@ static void add_model(struct job *job, const struct model_report *model) {
     add_count(job, "model_cache_bytes", model->cache_bytes[TIER_DEVICE]);
     add_count(job, "model_host_bytes", model->cache_bytes[TIER_HOST]);
     add_count(job, "dirty_rows", model->dirty_rows);
+    add_count(job, "waiting_keys", model->waiting_keys);
     add_count(job, "commits", model->statistics.commits);
     add_count(job, "failed_commits", model->statistics.failed_commits);
     add_count(job, "committed_step_count", model->committed_step_count);

@@ -3,6 +3,7 @@
 #include "daemon/engine/buffers.h"
 #include "daemon/engine/plans.h"
 #include "daemon/engine/tickets.h"
+#include "daemon/model/row_count.h"
 #include "daemon/requests/requests.h"
 #include "kernels/optimizers.h"
 #include "protocol/base/memory.h"
@@ -30,6 +31,8 @@ struct step {
     double *squared_norms;
 
     struct claim claim;
+    struct table *to_count; /* whose recount it waits for, or makes */
+    uint32_t recounts;
     uint32_t progress;
     uint64_t fence;
     uint64_t launched_ns;
@@ -337,12 +340,58 @@ static embc_status inspect(struct job *job) {
     return job_next(job, await_verdict);
 }
 
+static bool needs_recount(struct step *step, uint32_t index) {
+    const struct table_record *record = &step->plan->tables[index].table->record;
+    uint32_t keys = step->plan->batch.tables[index].row_count;
+    uint32_t own[COUNTED_KINDS] = {0};
+    /* Keys that were chosen to escape a recount's sample must not keep it going for ever. */
+    if (step->recounts >= 2 * step->plan->batch.table_count ||
+        !row_count_is_too_coarse(record, keys, own))
+        return false;
+    own[COUNTED_WAITING] = claim_count_waiting(step->job.engine->tiering, &step->claim, index);
+    own[COUNTED_ROWS] = keys - own[COUNTED_WAITING];
+    return row_count_is_too_coarse(record, keys, own);
+}
+
+static embc_status claim_again(struct job *job) {
+    struct step *step = (struct step *)job;
+    if (job->served->turn == job)
+        served_end_turn(job->served);
+    job->wants_turn = false;
+    if (recount_holds(job, step->to_count))
+        return recount_await(job);
+    step->claim = claim_for(job, step->plan, CLAIM_CHANGE);
+    return job_next(job, claim_rows);
+}
+
+/* Another job may be recounting the table already. */
+static embc_status recount(struct job *job) {
+    struct step *step = (struct step *)job;
+    TRY(job_wanted(job));
+    TRY(table_check_alive(step->to_count, &job->error));
+    if (recount_holds(job, step->to_count))
+        return job_next(job, claim_again);
+    job->is_long = true;
+    if (!served_take_turn(job))
+        return served_await_turn(job);
+    step->recounts++;
+    return recount_table(job, step->to_count, retention_of(&step->to_count->record.info.spec),
+                         claim_again);
+}
+
 static embc_status claim_rows(struct job *job) {
     struct step *step = (struct step *)job;
     bool ready;
     TRY(await_claim(job, &step->claim, &ready));
     if (!ready)
         return EMBC_OK;
+    for (uint32_t i = 0; i < step->plan->batch.table_count; i++) {
+        step->to_count = step->plan->tables[i].table;
+        if (recount_holds(job, step->to_count) || needs_recount(step, i)) {
+            claim_end(job->engine->tiering, &step->claim);
+            return job_next(job, recount);
+        }
+    }
     step->launched_ns = monotonic_ns();
     return job_next(job, inspect);
 }

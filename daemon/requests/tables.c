@@ -1,4 +1,4 @@
-/* Requests that declare, describe, advance and drop tables. */
+/* Requests that declare, describe, alter, advance and drop tables. */
 #include "daemon/model/live_bytes.h"
 #include "daemon/model/row_count.h"
 #include "daemon/requests/old_clients.h"
@@ -39,13 +39,20 @@ static embc_status add_table(struct served_model *served, const char *name,
         .info = {.id = model_free_id(&served->model, name, spec), .spec = *spec}};
     TRY(model_take_store_id(&served->model, &record.store_id, error));
     snprintf(record.info.name, sizeof record.info.name, "%s", name);
-    if (spec->ttl_steps &&
-        !(record.rows_by_stamp = memory_new(STAMP_RING, sizeof *record.rows_by_stamp)))
+    if (!row_count_start(&record))
         return FAIL_NO_MEMORY(error, "a table");
     embc_status status = model_add_table(&served->model, &record, table, error);
-    free(record.rows_by_stamp);
+    row_count_free(&record);
     served->model.changes += status == EMBC_OK;
     return status;
+}
+
+static embc_status check_same(const struct table_info *table, const struct table_spec *spec,
+                              embc_error *error) {
+    struct table_spec first = first_spec(table);
+    if (validate_same_table(table->name, &first, spec, NULL) == EMBC_OK)
+        return EMBC_OK;
+    return validate_same_table(table->name, &table->spec, spec, error);
 }
 
 static embc_status declare(struct job *job) {
@@ -57,7 +64,7 @@ static embc_status declare(struct job *job) {
     if (table && table->dead)
         return job_wait(job, "the drop of a table with that name");
     if (table)
-        TRY(validate_same_table(name, &table->record.info.spec, spec, &job->error));
+        TRY(check_same(&table->record.info, spec, &job->error));
     else
         TRY(add_table(served, name, spec, &table, &job->error));
     return describe(job, &table, 1);
@@ -103,6 +110,56 @@ static embc_status start_describing(struct job *job) {
 const struct job_kind describe_request = {
     .name = "describe", .start = start_describing, .flags = JOB_READS_ROWS, .end = end_describing};
 
+/* ---- ALTER ---- */
+
+static struct retention altered_by(const struct alter_request *alter, struct retention retention) {
+    if (alter->named.ttl_steps)
+        retention.ttl_steps = alter->values.ttl_steps;
+    if (alter->named.admit_after)
+        retention.admit_after = alter->values.admit_after == 1 ? 0 : alter->values.admit_after;
+    if (alter->named.max_rows)
+        retention.max_rows = alter->values.max_rows;
+    return retention;
+}
+
+static embc_status describe_altered(struct job *job) {
+    struct table *table = model_table(&job->served->model, job->request.alter.table);
+    return describe(job, &table, 1);
+}
+
+/* The groups in which keys are counted serve only their ttl_steps, and no lower max_rows. */
+static bool needs_new_groups(const struct table_spec *spec, struct retention to) {
+    return to.ttl_steps != spec->ttl_steps ||
+           (to.max_rows && (!spec->max_rows || to.max_rows < spec->max_rows));
+}
+
+static embc_status alter(struct job *job) {
+    struct table *table;
+    TRY(job_wanted(job));
+    if (!served_take_turn(job))
+        return served_await_turn(job);
+    if (!job_pass_gate(job, true))
+        return EMBC_OK;
+    TRY(model_need_table(&job->served->model, job->request.alter.table, &table, &job->error));
+    struct table_record record = {.info = table->record.info, .store_id = table->record.store_id};
+    struct retention to = altered_by(&job->request.alter, retention_of(&record.info.spec));
+    bool regroups = needs_new_groups(&record.info.spec, to);
+    if (regroups && (record.info.rows || record.info.waiting)) {
+        job_leave_gate(job);
+        return recount_table(job, table, to, describe_altered);
+    }
+    retention_set(&record.info, to);
+    if (!(regroups ? row_count_start(&record) : row_count_inherit(&record, &table->record)))
+        return FAIL_NO_MEMORY(&job->error, "a table");
+    model_replace_record(table, &record);
+    return describe_altered(job);
+}
+
+const struct job_kind alter_request = {.name = "alter",
+                                       .start = alter,
+                                       .flags = JOB_CHANGES | JOB_AFTER_ALL | JOB_LONG,
+                                       .end = end_describing};
+
 /* ---- ADVANCE ---- */
 
 static embc_status advance(struct job *job) {
@@ -113,6 +170,10 @@ static embc_status advance(struct job *job) {
         return EMBC_OK;
     if (job->request.table.id)
         TRY(model_need_table(&served->model, job->request.table.id, &table, &job->error));
+    if (table && recount_holds(job, table)) {
+        job_leave_gate(job);
+        return recount_await(job);
+    }
     if (step <= (table ? table->record.info.step : served->model.step_count))
         return job_finish(job);
     if (table)

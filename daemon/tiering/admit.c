@@ -108,6 +108,8 @@ static void admit_block(const struct admitting *round, const struct admission *p
         placement->places[rows[i]] = place;
         if (host_slots[i] != NO_SLOT) {
             vacated[promoted++] = host_slots[i];
+            if (contents[i].flags & SLOT_ABSENT)
+                cache->absences[slots[i]] = host->absences[host_slots[i]];
             scratch->tier_moves[part->first + admitted->promoted++] =
                 (struct tier_move){place, cache_place(host, host_slots[i], bytes)};
         } else if (table->spilled) {

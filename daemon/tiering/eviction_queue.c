@@ -132,6 +132,10 @@ static void describe_block(void *context, uint32_t block, uint32_t thread) {
                                               row->key,
                                               row->stamp,
                                               {tiering->evictions.ring.host + offset}};
+        if (row->flags & SLOT_ABSENT) {
+            layout->rows[i].size = 0;
+            layout->rows[i].absence = cache->absences[slot];
+        }
         tiering->scratch->row_moves[i] = (struct row_move){
             cache_place(cache, slot, layout->slot_bytes), offset, layout->slot_bytes};
         row->dirty = 0;

@@ -201,8 +201,10 @@ static void place_piece(void *context, uint32_t index, uint32_t thread) {
         prefetch_to_write(&cache->slots[piece->slots[min_u64(i + AHEAD, piece->count - 1)]]);
         struct slot *row = &cache->slots[piece->slots[i]];
         uint64_t place = cache_place(cache, piece->slots[i], bytes);
-        row->stamp = reads[i].found ? reads[i].stamp : 0;
-        row->flags = reads[i].found ? SLOT_EXISTS : 0;
+        row->stamp = reads[i].found || reads[i].absent ? reads[i].stamp : 0;
+        row->flags = reads[i].found ? SLOT_EXISTS : reads[i].absent ? SLOT_ABSENT : 0;
+        if (reads[i].absent)
+            cache->absences[piece->slots[i]] = reads[i].absence;
         if (reads[i].found)
             moves[found++] = (struct row_move){place, piece->offset + i * bytes, bytes};
         else

@@ -76,6 +76,23 @@ static inline struct table *table_of(const struct tiering *tiering, const struct
     return tiering->tables->tables[row->table];
 }
 
+/* The steps that a key of the first tier has waited for so far. */
+static inline uint32_t waiting_count(const struct cache *cache, const struct table *table,
+                                     uint32_t slot) {
+    const struct slot *row = &cache->slots[slot];
+    if (!(row->flags & SLOT_ABSENT) ||
+        age_is_below(row->key, row->stamp, table->record.info.expiry.waiting))
+        return 0;
+    return (uint32_t)cache->absences[slot].count;
+}
+
+/* Whether it has no row even after the step in hand. */
+static inline bool goes_on_waiting(const struct cache *cache, const struct table *table,
+                                   uint32_t slot) {
+    return !(cache->slots[slot].flags & SLOT_EXISTS) &&
+           waiting_count(cache, table, slot) + 1 < table->record.info.spec.admit_after;
+}
+
 /* The mark of the rows that the model's open checkpoint needs. Without one, no row has it. */
 static inline uint8_t checkpoint_mark(const struct model *model) {
     return MARK_END - model->rows.mark;
@@ -111,6 +128,9 @@ embc_status admit_rows(struct tiering *, struct claim *, uint32_t *count);
 
 /* prepare.c: readies the rows of a claim that is past the gate. */
 enum obstacle prepare_rows(struct tiering *, struct claim *);
+/* prepare.c: undoes a step's update of the keys that go on waiting. False if the turn ends first.
+ */
+bool reset_waiting(struct tiering *, struct claim *);
 
 /* lookahead.c: ranks the forecasts, and sets the ceilings of their models' tables in `rules`. */
 void rank_forecasts(struct tiering *, struct table_rule *rules);

@@ -1,6 +1,6 @@
 /* What a claim does to its rows just before they are used. It queues copies of those that an open
  * checkpoint needs and that are about to change. Then it gives expired rows their initial values.
- */
+ * The kernels know nothing of admission, so waiting keys get theirs back likewise after a step. */
 #include "daemon/model/row_count.h"
 #include "daemon/tiering/internal.h"
 
@@ -29,12 +29,12 @@ static void begin_round(struct preparation *round, struct tiering *tiering,
 }
 
 static bool is_expired(const struct table *table, const struct slot *row) {
-    return (row->flags & SLOT_EXISTS) && has_expired(&table->record.info, row->stamp);
+    return (row->flags & SLOT_EXISTS) && has_expired(&table->record.info, row->key, row->stamp);
 }
 
 static bool can_expire(const struct plan *plan) {
     for (uint32_t i = 0; i < plan->batch.table_count; i++)
-        if (plan->tables[i].table->record.rows_by_stamp)
+        if (has_expired_rows(&plan->tables[i].table->record.info))
             return true;
     return false;
 }
@@ -95,7 +95,7 @@ static void blank_range(void *context, uint32_t index, uint32_t thread) {
     const uint32_t *numbers = plan->placement.slots;
     struct row_init *inits = round->tiering->scratch->inits + (range->begin - round->ranges->begin);
     uint32_t count = 0;
-    for (uint32_t i = range->begin; table->record.rows_by_stamp && i < range->end; i++) {
+    for (uint32_t i = range->begin; has_expired_rows(&table->record.info) && i < range->end; i++) {
         prefetch_line(&slots[numbers[min_u64(i + 2 * AHEAD, range->end - 1)]]);
         struct slot *row = &slots[numbers[i]];
         if (is_expired(table, row)) {
@@ -107,24 +107,57 @@ static void blank_range(void *context, uint32_t index, uint32_t thread) {
     round->listed += count;
 }
 
-static enum obstacle blank_expired(struct tiering *tiering, struct claim *claim) {
+static void list_waiting(void *context, uint32_t index, uint32_t thread) {
+    (void)thread;
+    struct preparation *round = context;
+    const struct row_range *range = &round->ranges[index];
+    const struct plan *plan = round->claim->plan;
+    const struct table *table = plan->tables[range->table].table;
+    const struct cache *cache = &round->tiering->tiers[TIER_DEVICE];
+    const uint32_t *numbers = plan->placement.slots;
+    struct row_init *inits = round->tiering->scratch->inits + (range->begin - round->ranges->begin);
+    uint32_t count = 0;
+    for (uint32_t i = range->begin; table->record.info.spec.admit_after && i < range->end; i++) {
+        prefetch_line(&cache->slots[numbers[min_u64(i + 2 * AHEAD, range->end - 1)]]);
+        if (goes_on_waiting(cache, table, numbers[i]))
+            inits[count++] = (struct row_init){plan->placement.places[i], plan->batch.row_keys[i]};
+    }
+    round->tiering->scratch->init_lists[index] = (struct init_list){&table->layout, inits, count};
+    round->listed += count;
+}
+
+/* Gives initial values to the rows that `list` chooses, in the ranges from `done` on. False if the
+ * pool's turn ends first. */
+static bool initialize_listed(struct tiering *tiering, struct claim *claim, pool_task *list,
+                              uint32_t *done) {
     struct backend *backend = tiering->backend;
-    while (claim->blanked < claim->plan->range_count) {
+    while (*done < claim->plan->range_count) {
         struct preparation round;
-        begin_round(&round, tiering, claim, claim->blanked);
-        pool_spread(tiering->pool, round.range_count, round.row_count, blank_range, &round);
+        begin_round(&round, tiering, claim, *done);
+        pool_spread(tiering->pool, round.range_count, round.row_count, list, &round);
         if (round.listed)
             backend->ops->initialize(backend, tiering->scratch->init_lists, round.range_count);
-        claim->blanked += round.range_count;
-        if (claim->blanked < claim->plan->range_count && pool_turn_is_over(tiering->pool))
-            return OBSTACLE_TURN;
+        *done += round.range_count;
+        if (*done < claim->plan->range_count && pool_turn_is_over(tiering->pool))
+            return false;
     }
-    return OBSTACLE_NONE;
+    return true;
+}
+
+bool reset_waiting(struct tiering *tiering, struct claim *claim) {
+    const struct plan *plan = claim->plan;
+    for (uint32_t i = 0; i < plan->batch.table_count; i++)
+        if (plan->tables[i].table->record.info.spec.admit_after)
+            return initialize_listed(tiering, claim, list_waiting, &claim->reset);
+    return true;
 }
 
 enum obstacle prepare_rows(struct tiering *tiering, struct claim *claim) {
     bool expires = can_expire(claim->plan);
     bool saves = !claim->blanked && (expires || claim->purpose == CLAIM_CHANGE);
     enum obstacle obstacle = saves ? save_for_checkpoint(tiering, claim) : OBSTACLE_NONE;
-    return obstacle == OBSTACLE_NONE && expires ? blank_expired(tiering, claim) : obstacle;
+    if (obstacle != OBSTACLE_NONE || !expires)
+        return obstacle;
+    return initialize_listed(tiering, claim, blank_range, &claim->blanked) ? OBSTACLE_NONE
+                                                                           : OBSTACLE_TURN;
 }

@@ -160,7 +160,8 @@ static enum obstacle make_host_room(struct evictor *evictor, struct slot_list de
 
 static bool is_worth_keeping(const struct tiering *tiering, const void *context, struct slot *row) {
     (void)context;
-    return (row->dirty || (row->flags & SLOT_EXISTS)) && !table_of(tiering, row)->dead;
+    return (row->dirty || (row->flags & (SLOT_EXISTS | SLOT_ABSENT))) &&
+           !table_of(tiering, row)->dead;
 }
 
 /* Victims of the first tier go to the RAM tier. They wait for it if it is only short of room in the

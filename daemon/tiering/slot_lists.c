@@ -155,7 +155,7 @@ enum { TALLIES = 32 };
  * would have all threads fight over a few cache lines. */
 struct departures {
     uint32_t table;
-    uint32_t existing;
+    uint32_t flags; /* that any of them has */
     uint32_t by_mark[MARK_END];
 };
 
@@ -180,7 +180,7 @@ static void count_departures(const struct leaving *leaving, struct departures *g
         for (uint32_t mark = FIRST_MARK; mark < MARK_END; mark++)
             shared_add(&of_model->dirty_counts[mark], -(uint64_t)gone->by_mark[mark]);
         shared_add(&of_model->dirty_bytes, -(dirty * leaving->slot_bytes));
-    } else if (gone->existing) {
+    } else if (gone->flags & (SLOT_EXISTS | SLOT_ABSENT)) {
         __atomic_store_n(&table->spilled, true, __ATOMIC_RELAXED);
     }
     *gone = (struct departures){0};
@@ -195,7 +195,7 @@ static void count_block(const struct leaving *leaving, struct slot_list list) {
         if (gone->table && gone->table != row->table)
             count_departures(leaving, gone);
         gone->table = row->table;
-        gone->existing += row->flags & SLOT_EXISTS;
+        gone->flags |= row->flags;
         gone->by_mark[row->dirty]++;
     }
     for (uint32_t i = 0; i < TALLIES; i++)
@@ -210,8 +210,11 @@ static void enter_host(const struct leaving *leaving, struct slot_list list, uin
     struct slot rows[BLOCK_ROWS];
     if (!list.count)
         return;
-    for (uint32_t i = 0; i < list.count; i++)
+    for (uint32_t i = 0; i < list.count; i++) {
         rows[i] = tiers[TIER_DEVICE].slots[list.slots[i]];
+        if (rows[i].flags & SLOT_ABSENT)
+            tiers[TIER_HOST].absences[host_slots[i]] = tiers[TIER_DEVICE].absences[list.slots[i]];
+    }
     cache_add_many(&tiers[TIER_HOST], host_slots, rows, list.count);
     for (uint32_t i = 0; i < list.count; i++)
         moves[i] =

@@ -23,7 +23,8 @@
  * row takes its dirty mark to the RAM tier and back. It loses the mark when a copy of it is queued,
  * because the store has reserved room for all that the queue takes. A clean row that leaves the
  * last tier is just forgotten. An absent row, which has never been changed, loads as its initial
- * value.
+ * value. So does a key that waits or was deleted. Its slot is SLOT_ABSENT, and goes through the
+ * same states, but the store gets its absence and none of its bytes.
  *
  * The states of a claim:
  *
@@ -172,6 +173,7 @@ struct claim {
     uint32_t saved;       /* the ranges before this one have no row that a checkpoint needs ... */
     uint64_t saved_as_of; /* ... unless this has changed: see prepare.c */
     uint32_t blanked;     /* the ranges before this one have no expired row */
+    uint32_t reset;       /* and those before this one no waiting key that a step has updated */
     uint32_t noted;       /* the progress of claim_note_step() */
     uint64_t admitted;    /* how many rows it has given slots */
     uint64_t find_ns;
@@ -197,15 +199,20 @@ bool tiering_release_in_turns(struct tiering *, struct plan *, uint32_t *progres
 embc_status tiering_pass_pins(struct tiering *, struct plan *const *parts, uint32_t count,
                               struct plan *joined, embc_error *);
 
-/* These three are for the rows of a claim that is done. Rows are in the order of its plan. */
+/* These are for the rows of a claim that is done. Rows are in the order of its plan. */
 
 /* Gives a row's stamp, and says whether the row exists. */
 bool claim_stamp_of(const struct tiering *, const struct claim *, uint32_t row, uint64_t *stamp);
-/* Raises the step count of each of the plan's tables, notes that this step changed all rows, and
- * unpins them. False if the pool's turn ends first. */
+/* How many keys of one of the plan's tables will still wait after a step. */
+uint32_t claim_count_waiting(const struct tiering *, const struct claim *, uint32_t table);
+/* Raises the step count of each of the plan's tables, notes that this step changed all rows and
+ * counts, unpins them, and lets others expire. False if the pool's turn ends first. */
 bool claim_note_step(struct tiering *, struct claim *);
 /* The same for a write, with each row's stamp. */
 void claim_note_writes(struct tiering *, const struct claim *, const uint64_t *stamps);
+/* Deletes the rows and counts of a plan of one table and up to TRANSFER_ROWS rows. It says whether
+ * there were any. */
+bool claim_delete_rows(struct tiering *, const struct claim *);
 
 /* ---- Hints, which change speed and never a result. lookahead.h has more. ---- */
 

@@ -4,6 +4,7 @@
 #ifndef EMBC_TABLE_SPEC_H
 #define EMBC_TABLE_SPEC_H
 
+#include "protocol/base/expiry.h"
 #include "protocol/base/types.h"
 
 enum { MAX_STATES = 3, MAX_ELEMENTWISE_STATES = 2 };
@@ -27,13 +28,42 @@ struct table_spec {
     bool per_row_step;
 };
 
+/* The part of a spec that may be altered. */
+struct retention {
+    uint64_t ttl_steps, admit_after, max_rows;
+};
+
+static inline struct retention retention_of(const struct table_spec *spec) {
+    return (struct retention){spec->ttl_steps, spec->admit_after, spec->max_rows};
+}
+
+static inline struct table_spec with_retention(const struct table_spec *spec,
+                                               struct retention retention) {
+    struct table_spec changed = *spec;
+    changed.ttl_steps = retention.ttl_steps;
+    changed.admit_after = retention.admit_after;
+    changed.max_rows = retention.max_rows;
+    return changed;
+}
+
 struct table_info {
     uint32_t id;
     char name[EMBC_MAX_TABLE_NAME + 1];
     struct table_spec spec;
     uint64_t step;
     uint64_t rows;
+
+    uint64_t waiting;   /* keys that have a count and no row */
+    uint64_t deletions; /* the serial number of the last */
+    struct expiry expiry;
+    bool altered;
+    struct retention first; /* as it was declared, if it has been altered; else zeros */
 };
+
+/* The spec that it was declared with. */
+static inline struct table_spec first_spec(const struct table_info *table) {
+    return table->altered ? with_retention(&table->spec, table->first) : table->spec;
+}
 
 /* What an import does to a table. The first two declare one that is missing. */
 enum table_action {

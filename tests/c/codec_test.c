@@ -82,9 +82,13 @@ static const struct request_case {
     {{.type = 29, .handle = 5}, BODY(U64("\5"))},
     {{.type = 30, .hello = {.model = "m", .owner_uid = 5}}, BODY("\1\0m" U32("\5"))},
     {{.type = 31}, BODY("")},
+    {{.type = 34, .rows = ROWS}, BODY(ROWS_BYTES)},
+    {{.type = 35, .alter = {3, {true, false, true}, {4, 5, 6}}},
+     BODY(U32("\3") "\1" U64("\4") "\0" U64("\5") "\1" U64("\6"))},
+    {{.type = 36}, BODY("")},
 };
 
-static struct table_info table = {3, "", SPEC, 4, 5};
+static struct table_info table = {3, "", SPEC, 4, .rows = 5};
 #define TABLES                                                                                     \
     { 1, 2, 1, &table }
 #define TABLES_BYTES U64("\1") U64("\2") U32("\1") U32("\3") "\0\0" SPEC_BYTES U64("\4") U64("\5")
@@ -135,6 +139,10 @@ static const struct reply_case {
     {{.type = 30}, BODY("")},
     {{.type = 31, .usage = {1, &(embc_usage_info){"", 2, 3, 4, 5}}},
      BODY(U32("\1") "\0\0" U64("\2") U64("\3") U64("\4") U64("\5"))},
+    {{.type = 34}, BODY("")},
+    {{.type = 35, .tables = {1, 2, 1, &(struct table_info){3, "", SPEC, 4, 5, .waiting = 6}}},
+     BODY(TABLES_BYTES U32("\0") U32("\1") "\7\0waiting" U32("\0") U64("\6"))},
+    {{.type = 36, .handle = 5}, BODY(U64("\5"))},
     {{.type = 9, .status = EMBC_NOT_FINITE, .message = "no"}, BODY("\2\0no")},
     {{.type = 18, .progress = true}, BODY("")},
 };

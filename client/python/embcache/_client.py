@@ -258,6 +258,13 @@ class Client(Local):
         """Makes all steps so far durable, and returns their count."""
         return self._connection.number(self._lib.commit)
 
+    def compact(self) -> int:
+        """Commits as ``commit()`` does, and erases deleted, expired and dropped rows from the disk.
+
+        A snapshot, a fork or an open scan keeps the rows that it has.
+        """
+        return self._connection.number(self._lib.compact)
+
     def snapshot(self, name: str, replace: bool = False) -> int:
         """A commit with a name, kept until it is deleted. Returns its step count."""
         return self._connection.number(self._lib.snapshot, text(name, "a snapshot's name"), replace)

@@ -91,7 +91,12 @@ class COption(ctypes.Structure):
 
 
 class CTableDetails(ctypes.Structure):
-    _fields_ = [("info", CTableInfo), ("options", POINTER(COption)), ("option_count", c_size_t)]
+    _fields_ = [
+        ("info", CTableInfo),
+        ("options", POINTER(COption)),
+        ("option_count", c_size_t),
+        ("waiting", c_uint64),
+    ]
 
 
 def named_options(
@@ -245,6 +250,7 @@ _REQUESTS: dict[str, list[Any]] = {
     "declare_table_with": [_P, c_char_p, POINTER(CTableSpec), *_OPTIONS, _OUT],
     "open_table": [_P, c_char_p, _OUT],
     "describe_details": [_P, _P, _OUT, _SIZE],
+    "alter": [_P, *_OPTIONS],
     "drop_table": [_P],
     "lookup": [_P, c_char_p, c_size_t, c_bool, _OUT],
     "prefetch": [_P, c_char_p, c_size_t],
@@ -254,12 +260,14 @@ _REQUESTS: dict[str, list[Any]] = {
     "advance": [_P, _P, c_uint64],
     "read_with": [_P, _P, c_size_t, POINTER(CRowBuffers), *_OPTIONS],
     "write_with": [_P, POINTER(CRows), *_OPTIONS],
+    "delete": [_P, _P, c_size_t],
     "scan_open": [_P, c_char_p, _OUT],
     "scan_table": [_P, c_char_p, c_uint64, c_bool],
     "scan_next": [_P, POINTER(CRows)],
     "export_with": [_P, c_char_p, POINTER(CExportOptions), *_OPTIONS, POINTER(CTransfer)],
     "import_with": [_P, c_char_p, POINTER(CImportOptions), *_OPTIONS, POINTER(CTransfer)],
     "commit": [_P, _COUNT],
+    "compact": [_P, _COUNT],
     "snapshot": [_P, c_char_p, c_bool, _COUNT],
     "restore": [_P, c_char_p, _COUNT],
     "snapshots": [_P, _OUT, _SIZE],

@@ -20,6 +20,7 @@ from embcache._native import (
 from embcache._optimizers import OptimizerTraits, optimizer_traits
 
 _MAX_DIM = 4096
+MAX_ADMIT_AFTER = 1_000_000
 
 
 @functools.cache
@@ -49,11 +50,13 @@ class TableSpec:
 
 @dataclass(frozen=True)
 class TableInfo(TableSpec):
-    """A table at one moment: its spec, its step count, and how many rows exist."""
+    """A table at one moment: its spec, its step count, and how many rows exist and keys wait."""
 
     name: str
     step: int
     rows: int
+    _: KW_ONLY
+    waiting: int = 0
 
 
 @dataclass(frozen=True)
@@ -130,7 +133,7 @@ def default_spec(optimizer: str) -> CTableSpec:
 
 def options_to_c(spec: TableSpec) -> tuple[Any, int]:
     return named_options(
-        admit_after=whole(spec.admit_after, "admit_after", 1),
+        admit_after=whole(spec.admit_after, "admit_after", 1, MAX_ADMIT_AFTER),
         max_rows=whole(spec.max_rows, "max_rows"),
         per_row_step=flag(spec.per_row_step, "per_row_step"),
     )
@@ -163,6 +166,7 @@ def table_info(details: CTableDetails) -> TableInfo:
         name=info.name.decode(),
         step=info.step,
         rows=info.rows,
+        waiting=details.waiting,
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,13 +13,37 @@ from embcache._arguments import address, floats, integers, whole
 from embcache._connection import Local
 from embcache._errors import InvalidError
 from embcache._native import MAX_STATES, CRowBuffers, CRows, CTableDetails, named_options
-from embcache._records import TableInfo, spec_of, table_info, traits_of
+from embcache._records import MAX_ADMIT_AFTER, TableInfo, spec_of, table_info, traits_of
 
 if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
     from embcache._client import Client
 
 ABSENT = 2**64 - 1
 """The stamp of a row that does not exist."""
+
+
+class Alterations(TypedDict, total=False):
+    """What ``Table.alter()`` takes. None or 0 removes a ``ttl_steps`` or a ``max_rows``."""
+
+    ttl_steps: int | None
+    max_rows: int | None
+    admit_after: int
+
+
+def checked_alterations(changes: Mapping[str, object]) -> dict[str, int]:
+    values = {}
+    for name, value in changes.items():
+        if name not in Alterations.__annotations__:
+            raise InvalidError(
+                f"only ttl_steps, max_rows and admit_after can be altered, not {name}"
+            )
+        if name == "admit_after":
+            values[name] = whole(value, name, 1, MAX_ADMIT_AFTER)
+        else:
+            values[name] = whole(0 if value is None else value, name)
+    return values
 
 
 class Table(Local):
@@ -118,6 +142,25 @@ class Table(Local):
             rows.stamps = address(stamps)
         self._connection.rewrites += 1
         self._connection.call(self._lib.write_with, self._handle, rows, *options)
+
+    def delete(self, keys: ArrayLike) -> None:
+        """Removes these keys' rows, and their counts if they wait. A key with no row is no error.
+
+        Their bytes stay on disk until ``Client.compact()``. A large delete is not atomic.
+        """
+        keys = integers(keys, "keys")
+        self._connection.rewrites += 1
+        self._connection.call(self._lib.delete, self._handle, address(keys), len(keys))
+
+    def alter(self, **changes: Unpack[Alterations]) -> None:
+        """Changes ``ttl_steps``, ``max_rows`` or ``admit_after``, from the table's next step on.
+
+        Those not named stay, and no row that has expired comes back.
+        """
+        options = named_options(**checked_alterations(changes))
+        self._connection.rewrites += 1
+        self._connection.call(self._lib.alter, self._handle, *options)
+        self.spec = spec_of(self.describe())
 
     def _point_at_states(
         self, rows: CRows | CRowBuffers, arrays: Mapping[str, NDArray[Any]]
