@@ -26,8 +26,8 @@
  * Threads. Any thread may call, and several at once; a thread that waits holds up no other. A
  * batch, a step in flight or a scan is for one thread at a time. embc_close() comes last.
  *
- * Fork. A child cannot use a connection that it inherited: its calls fail and say so, its frees
- * and its embc_close() do nothing, and the parent is not disturbed. It may make its own.
+ * Child processes. A child cannot use a connection that it inherited: its calls fail and say so,
+ * its frees and its embc_close() do nothing, and the parent is not disturbed. It may make its own.
  *
  * Copies. Arrays may lie anywhere. Those in memory from embc_alloc() or in a batch's outputs are
  * used where they lie. Others are copied, and inputs may be reused once the call returns.
@@ -88,6 +88,13 @@ embc_options embc_default_options(void);
  * NULL `options` are the defaults. */
 embc_status embc_connect(const char *socket_path, const char *model, const embc_options *options,
                          embc_client **client, embc_error *error);
+
+/* Its option is the text "snapshot". The connection then reads that snapshot of the model, while
+ * the model trains on. It gets EMBC_DENIED for all that would change anything, and keeps its rows
+ * whatever becomes of the snapshot or the model. */
+embc_status embc_connect_with(const char *socket_path, const char *model,
+                              const embc_options *options, const embc_option *named,
+                              size_t named_count, embc_client **client, embc_error *error);
 
 /* False once the connection is known to be dead. It asks the daemon nothing. */
 bool embc_alive(embc_client *client);
@@ -503,6 +510,11 @@ embc_status embc_restore(embc_client *client, const char *name, uint64_t *step_c
 embc_status embc_snapshots(embc_client *client, embc_snapshot_info **snapshots, size_t *count,
                            embc_error *error);
 embc_status embc_delete_snapshot(embc_client *client, const char *name, embc_error *error);
+
+/* Makes a new model from a snapshot, with the same owner. It copies no row, and from then on
+ * neither model affects the other. A name in use is refused. */
+embc_status embc_fork(embc_client *client, const char *name, const char *snapshot,
+                      embc_error *error);
 
 /* The models that this user may open. */
 embc_status embc_models(embc_client *client, embc_model_info **models, size_t *count,

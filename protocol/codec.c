@@ -165,6 +165,11 @@ static void request_fields(struct cursor *c, struct request *r) {
         version_field(c, &r->hello.version);
         cursor_bool(c, &r->hello.create);
         cursor_text(c, "the model's name", r->hello.model, sizeof r->hello.model);
+        options_tail(c, &connection_options, &r->hello, 0, 1);
+        return;
+    case MESSAGE_FORK:
+        cursor_text(c, "the model's name", r->hello.model, sizeof r->hello.model);
+        cursor_text(c, "the snapshot's name", r->hello.snapshot, sizeof r->hello.snapshot);
         return;
     case MESSAGE_CREATE_MODEL:
         cursor_text(c, "the model's name", r->hello.model, sizeof r->hello.model);
@@ -415,6 +420,7 @@ static void answer_fields(struct cursor *c, struct reply *r) {
     case MESSAGE_ADVANCE:
     case MESSAGE_END_CLIENT:
     case MESSAGE_CREATE_MODEL:
+    case MESSAGE_FORK:
     case MESSAGE_STAGE_ROWS:
     case MESSAGE_SWITCH:
     case MESSAGE_CLOSE_STAGE:

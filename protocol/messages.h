@@ -43,6 +43,7 @@ enum message_type {
     MESSAGE_END_CLIENT = 29,   /* handle */
     MESSAGE_CREATE_MODEL = 30, /* hello.model and hello.owner_uid */
     MESSAGE_USAGE = 31,        /* -> usage of each table; without a model, of each open model */
+    MESSAGE_FORK = 32,         /* hello.model, the new one, and hello.snapshot */
     MESSAGE_DELETE = 34,       /* rows, with keys alone */
     MESSAGE_ALTER = 35,        /* alter -> tables (one) */
     MESSAGE_COMPACT = 36,      /* -> handle (the step count committed) */
@@ -143,11 +144,12 @@ struct request {
     uint64_t id;
     enum message_type type;
     union {
-        struct {
+        struct hello_request {
             uint32_t version;
             bool create;                   /* the model, if it does not exist */
             char model[EMBC_MAX_NAME + 1]; /* "": none, for stats, advice and the model list */
             uint32_t owner_uid;
+            char snapshot[EMBC_MAX_NAME + 1]; /* "": the model as it is */
         } hello;
         struct {
             uint64_t bytes;

@@ -1,6 +1,7 @@
 #include "protocol/options.h"
 
 #include "protocol/base/util.h"
+#include "protocol/validate.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -32,6 +33,9 @@ const struct option_set step_options = {
     {OPTION_RULE(struct hyperparameters, l1, FIELD_REAL),
      OPTION_RULE(struct hyperparameters, l2, FIELD_REAL),
      OPTION_RULE(struct hyperparameters, ftrl_beta, FIELD_REAL)}};
+
+const struct option_set connection_options = {
+    "a connection", {OPTION_RULE(struct hello_request, snapshot, FIELD_NAME)}};
 
 static embc_option_kind kind_of(enum option_field field) {
     static const embc_option_kind kinds[] = {
@@ -66,10 +70,9 @@ static embc_status set_field(const struct option_rule *rule, const embc_option *
         *(double *)field = option->real;
         break;
     case FIELD_NAME:
-        if (snprintf(field, EMBC_MAX_NAME + 1, "%s", option->text ? option->text : "") >
-            EMBC_MAX_NAME)
-            return FAIL(error, EMBC_INVALID, "%s is longer than %d bytes", rule->name,
-                        EMBC_MAX_NAME);
+        if (option->text)
+            TRY(validate_name(rule->name, option->text, error));
+        snprintf(field, EMBC_MAX_NAME + 1, "%s", option->text ? option->text : "");
         break;
     case FIELD_TEXT:
         *(const char **)field = option->text;

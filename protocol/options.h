@@ -16,7 +16,7 @@ enum option_field {
     FIELD_POSITIVE, /* uint64_t, from 1; the default is 1, which the field has as 0 */
     FIELD_FLAG,     /* bool, given as a count of 0 or 1 */
     FIELD_REAL,     /* double */
-    FIELD_NAME,     /* char[EMBC_MAX_NAME + 1] */
+    FIELD_NAME,     /* char[EMBC_MAX_NAME + 1], with the rules for a snapshot's name */
     /* These two point to the caller's memory, so they are for the library's own calls alone. */
     FIELD_TEXT,    /* const char * */
     FIELD_POINTER, /* void * */
@@ -39,9 +39,10 @@ struct option_set {
     struct option_rule rules[MOST_OPTIONS + 1];
 };
 
-extern const struct option_set table_options; /* of struct table_spec */
-extern const struct option_set table_state;   /* of struct table_info, from `waiting` on */
-extern const struct option_set step_options;  /* of struct hyperparameters */
+extern const struct option_set table_options;      /* of struct table_spec */
+extern const struct option_set step_options;       /* of struct hyperparameters */
+extern const struct option_set connection_options; /* of struct hello_request */
+extern const struct option_set table_state;        /* of struct table_info, from `waiting` on */
 
 /* Sets the fields that the options name, and leaves the others. A name may come once. */
 embc_status options_apply(const struct option_set *, const embc_option *options, size_t count,

@@ -396,9 +396,13 @@ static embc_status check_staged_table(const struct staged_table_request *staged,
 
 embc_status validate_request(const struct request *request, embc_error *error) {
     switch (request->type) {
+    case MESSAGE_FORK:
+        TRY(validate_name("model", request->hello.model, error));
+        return validate_name("snapshot", request->hello.snapshot, error);
     case MESSAGE_HELLO:
-        return request->hello.model[0] ? validate_name("model", request->hello.model, error)
-                                       : EMBC_OK;
+        return request->hello.model[0] || request->hello.snapshot[0]
+                   ? validate_name("model", request->hello.model, error)
+                   : EMBC_OK;
     case MESSAGE_CREATE_MODEL:
         return validate_name("model", request->hello.model, error);
     case MESSAGE_CREATE_BUFFER:

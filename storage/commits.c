@@ -74,9 +74,13 @@ static embc_status read_manifest(struct commits *commits, const char *name,
     return status;
 }
 
-embc_status commits_start(const char *directory, embc_error *error) {
-    return write_manifest(path_for(directory, "").text,
-                          &(struct commit_manifest){.unix_ns = unix_ns()}, error);
+embc_status commits_start(const char *directory, const struct commit_manifest *manifest,
+                          const char *snapshot, embc_error *error) {
+    struct commit_manifest first = manifest ? *manifest : (struct commit_manifest){0};
+    if (snapshot)
+        TRY(write_manifest(path_for(directory, snapshot).text, &first, error));
+    first.unix_ns = unix_ns();
+    return write_manifest(path_for(directory, "").text, &first, error);
 }
 
 /* ---- Records ---- */

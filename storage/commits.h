@@ -9,8 +9,10 @@
 
 struct commits;
 
-/* Writes the commit of a model with no rows, durably but for its name. */
-embc_status commits_start(const char *directory, embc_error *);
+/* Writes a new model's commit, and a snapshot too unless that is NULL, durably but for their names.
+ * A NULL manifest is that of a model with no rows. */
+embc_status commits_start(const char *directory, const struct commit_manifest *,
+                          const char *snapshot, embc_error *);
 
 /* What the commits of a store work with. */
 struct commits_context {

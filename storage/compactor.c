@@ -132,7 +132,7 @@ static struct store *next_store(struct storage *storage, enum compaction_kind ki
                                 bool *to_reclaim, uint64_t *until_ns) {
     struct store *store;
     TAILQ_FOREACH(store, &storage->stores, turn) {
-        if (store->closing || store->switching)
+        if (store->closing || store->switching || store->is_private)
             continue;
         *to_reclaim = kind == COMPACT_BOTTOMMOST && can_reclaim(store, until_ns);
         if (*to_reclaim || can_start(store, kind, until_ns))

@@ -7,6 +7,7 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -75,7 +76,7 @@ embc_status directory_upgrade(struct directory *directory, uint32_t format, embc
     return status;
 }
 
-/* A name that starts with a dot is a model that was being made or dropped. */
+/* A name that starts with a dot is a model that was private, or being made or dropped. */
 static embc_status clear_leftovers(const char *models, embc_error *error) {
     TRY(disk_sync(models, "sync-open", error));
     struct listing listing;
@@ -178,34 +179,67 @@ static embc_status read_owner(const char *model, uint32_t *uid, embc_error *erro
                  : FAIL(error, EMBC_CORRUPT, "%s is damaged: it names no user", path.text);
 }
 
-static embc_status make_model(const char *draft, const char *path, uint32_t uid,
-                              embc_error *error) {
-    char bytes[sizeof uid + CHECKSUM_BYTES];
-    struct bytes file = {memcpy(bytes, &uid, sizeof uid), sizeof bytes};
+static embc_status fill_draft(const char *draft, const struct new_model *model, embc_error *error) {
+    char bytes[sizeof model->owner_uid + CHECKSUM_BYTES];
+    struct bytes file = {memcpy(bytes, &model->owner_uid, sizeof model->owner_uid), sizeof bytes};
     bytes_set_checksum(file);
     struct path owner = path_of("%s/owner", draft);
     TRY(disk_make_directory(draft, error));
     TRY(disk_write(owner.text, file, error));
     TRY(disk_sync(owner.text, "sync-owner", error));
-    TRY(commits_start(draft, error));
-    TRY(disk_sync(draft, "sync-new-model", error));
+    TRY(model->fill(draft, model->context, error));
+    return disk_sync(draft, "sync-new-model", error);
+}
+
+embc_status directory_add_private(struct directory *directory, const char *hint,
+                                  const struct new_model *model, char folder[EMBC_MAX_NAME + 1],
+                                  embc_error *error) {
+    snprintf(folder, EMBC_MAX_NAME + 1, ".new-%.100s+%" PRIu64, hint, ++directory->drafts);
+    struct path draft = directory_of_model(directory, folder);
+    disk_remove(draft.text);
+    embc_status status = fill_draft(draft.text, model, error);
+    if (status != EMBC_OK)
+        disk_remove(draft.text);
+    return status;
+}
+
+/* A rename does not replace a folder that has files, so of two that race for a name, one wins. */
+embc_status directory_add_model(struct directory *directory, const char *name,
+                                const struct new_model *model, embc_error *error) {
+    TRY(check_name(name, error));
+    char folder[EMBC_MAX_NAME + 1];
+    TRY(directory_add_private(directory, name, model, folder, error));
     fault_point("model.drafted");
-    TRY(disk_rename(draft, path, error));
+    struct path draft = directory_of_model(directory, folder),
+                path = directory_of_model(directory, name);
+    embc_status status = disk_rename(draft.text, path.text, error);
+    if (status != EMBC_OK) {
+        disk_remove(draft.text);
+        return disk_exists(path.text)
+                   ? FAIL(error, EMBC_CONFLICT, "there is already a model \"%s\"", name)
+                   : status;
+    }
     fault_point("model.renamed");
-    return EMBC_OK;
+    return sync_models(directory, error);
+}
+
+static embc_status fill_empty(const char *folder, void *context, embc_error *error) {
+    (void)context;
+    return commits_start(folder, NULL, NULL, error);
 }
 
 embc_status directory_admit(struct directory *directory, struct store_opening *opening,
                             embc_error *error) {
-    TRY(check_name(opening->name, error));
+    if (!opening->is_private)
+        TRY(check_name(opening->name, error));
     struct path path = directory_of_model(directory, opening->name);
     if (!disk_exists(path.text)) {
         if (!opening->create)
             return FAIL(error, EMBC_NOT_FOUND, "there is no model \"%s\"", opening->name);
-        struct path draft = path_of("%s/models/.new-%s", directory->path, opening->name);
-        embc_status status = make_model(draft.text, path.text, opening->uid, error);
-        disk_remove(draft.text);
-        TRY(status);
+        embc_status status = directory_add_model(
+            directory, opening->name, &(struct new_model){opening->uid, fill_empty, NULL}, error);
+        if (status != EMBC_CONFLICT)
+            TRY(status);
     }
     TRY(read_owner(path.text, &opening->owner_uid, error));
     if (!opening->privileged && opening->uid != opening->owner_uid)

@@ -17,7 +17,7 @@
 
 /* A captured checkpoint holds files that the reclaimer cannot see or shrink. */
 static bool is_barred(const struct store *store) {
-    return store->salvage || store->checkpoint.captured || store->finishing;
+    return store->salvage || store->is_private || store->checkpoint.captured || store->finishing;
 }
 
 bool reclaimer_delays_capture(const struct store *store) {

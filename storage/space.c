@@ -72,6 +72,8 @@ static uint64_t reserve_bytes(const struct store *store) {
 
 static uint64_t needed_bytes(const struct store *store, enum kept_back kept) {
     const struct space_account *space = &store->space;
+    if (store->is_private)
+        return 0;
     uint64_t bytes = store->reclaim.claimed_bytes;
     for (enum compaction_kind kind = 0; kind < COMPACTION_KINDS; kind++)
         bytes += store->compactions[kind].running.most_bytes;
@@ -119,6 +121,8 @@ uint64_t space_spare_bytes(const struct store *store) {
 }
 
 enum space_pressure space_pressure(const struct store *store) {
+    if (store->is_private)
+        return SPACE_AMPLE;
     uint64_t room = left(store, KEEP_RESERVE);
     if (room < ROOM_PER_PAGE)
         return SPACE_EXHAUSTED;
@@ -192,7 +196,7 @@ static bool has_settled(const struct store *store) {
 
 embc_status space_health(const struct store *store, embc_error *error) {
     enum kept_back kept = store->checkpoint.number ? KEEP_MANIFESTS : KEEP_RESERVE;
-    if (left(store, kept) >= ROOM_PER_PAGE || !has_settled(store))
+    if (store->is_private || left(store, kept) >= ROOM_PER_PAGE || !has_settled(store))
         return EMBC_OK;
     const struct storage *storage = store->storage;
     if (left_of_limit(store, kept) < ROOM_PER_PAGE)

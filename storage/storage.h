@@ -88,6 +88,7 @@ struct store_opening {
     uint32_t uid;              /* of who asks */
     bool privileged;           /* else EMBC_DENIED unless `uid` is the owner */
     bool salvage;              /* with no rows, only to list and promote its snapshots */
+    bool is_private;           /* `name` is the folder that store_fork() gave */
     uint32_t owner_uid;        /* out */
     struct catalog catalog;    /* out: of the newest commit; size 0 if there is none yet */
     int64_t committed_unix_ns; /* out: when that was, or when the model was made */
@@ -265,6 +266,18 @@ embc_status store_delete_snapshot(struct store *, const char *name, embc_error *
  * copy is unchanged: close the store and open it again to get there. No checkpoint is
  * open. */
 embc_status store_promote_snapshot(struct store *, const char *name, embc_error *);
+
+struct store_fork {
+    const char *snapshot;
+    /* With NULL the fork is private: it has that snapshot too, is never compacted, and is deleted
+     * when it is closed, or fails to open. Nothing may be put into it. */
+    const char *name;
+    uint32_t owner_uid;
+    char *folder; /* out, for a private one: [EMBC_MAX_NAME + 1] */
+};
+
+/* Slow. Makes a model whose commit is the snapshot, whole or not at all, and copies no row. */
+embc_status store_fork(struct store *, const struct store_fork *, embc_error *);
 
 /* Slow. Checks every checksum of the newest commit and of all snapshots. */
 embc_status store_verify(struct store *, uint64_t *bytes_checked, embc_error *);

@@ -52,14 +52,15 @@ static embc_status load(struct store *store, struct store_opening *opening, embc
     return status;
 }
 
-embc_status store_open(struct storage *storage, struct store_opening *opening, struct store **out,
-                       embc_error *error) {
+static embc_status open_store(struct storage *storage, struct store_opening *opening,
+                              struct store **out, embc_error *error) {
     TRY(directory_admit(&storage->directory, opening, error));
     struct store *store = memory_new(1, sizeof *store);
     if (!store)
         return FAIL_NO_MEMORY(error, "a model");
     store->storage = storage;
     store->salvage = opening->salvage;
+    store->is_private = opening->is_private;
     pthread_mutex_init(&store->levels_lock, NULL);
     pthread_mutex_init(&store->holders.lock, NULL);
     pthread_mutex_init(&store->views_lock, NULL);
@@ -81,6 +82,14 @@ embc_status store_open(struct storage *storage, struct store_opening *opening, s
     return EMBC_OK;
 }
 
+embc_status store_open(struct storage *storage, struct store_opening *opening, struct store **out,
+                       embc_error *error) {
+    embc_status status = open_store(storage, opening, out, error);
+    if (status != EMBC_OK && opening->is_private)
+        disk_remove(directory_of_model(&storage->directory, opening->name).text);
+    return status;
+}
+
 void store_close(struct store *store) {
     if (!store)
         return;
@@ -97,7 +106,11 @@ void store_close(struct store *store) {
     pthread_mutex_unlock(&storage->lock);
     storage_wake(storage);
     commit_manifest_free(&store->checkpoint.manifest);
+    struct path folder = directory_of_model(&storage->directory, store->name);
+    bool is_private = store->is_private;
     free_store(store);
+    if (is_private)
+        disk_remove(folder.text);
 }
 
 struct store_stats store_stats(struct store *store) {

@@ -54,6 +54,7 @@ struct store {
     pthread_mutex_t levels_lock;
     char name[EMBC_MAX_NAME + 1];
     bool salvage;
+    bool is_private;
     struct holders holders;
     pthread_mutex_t views_lock;
     LIST_HEAD(, store_view) views;

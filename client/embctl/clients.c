@@ -14,7 +14,7 @@ static embc_status fetch(struct run *run, json_t **list, embc_error *error) {
     TRY(embc_clients(run->client, &clients, &count, error));
     *list = json_array();
     for (const embc_client_info *client = clients; client < clients + count; client++) {
-        if (client->self || (model && strcmp(client->model, model) != 0))
+        if (client->self || (model && !is_of_model(client->model, model)))
             continue;
         json_array_append_new(
             *list,

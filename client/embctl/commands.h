@@ -28,6 +28,7 @@ embc_status command_get(struct run *, embc_error *);
 /* store.c */
 embc_status command_commit(struct run *, embc_error *);
 embc_status command_snapshot(struct run *, embc_error *);
+embc_status command_fork(struct run *, embc_error *);
 embc_status command_restore(struct run *, embc_error *);
 embc_status command_drop(struct run *, embc_error *);
 embc_status command_verify(struct run *, embc_error *);

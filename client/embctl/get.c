@@ -62,7 +62,7 @@ static embc_status read_rows(struct run *run, struct fetched_rows *reading, embc
         if (parse_key(operands[i + 1], &keys[i], error))
             return MISUSE(run, error, "%s", error->message);
     embc_table *table;
-    TRY(run_connect(run, REACH_MODEL, error));
+    TRY(run_connect(run, REACH_SNAPSHOT, error));
     TRY(embc_open_table(run->client, operands[0], &table, error));
     reading->spec = &table->spec;
     enum column most = run->arguments.given[OPTION_STATE] ? COLUMN_COUNT : COLUMN_STATES;

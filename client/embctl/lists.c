@@ -63,7 +63,7 @@ embc_status command_tables(struct run *run, embc_error *error) {
                                           {0}};
     struct table_info *tables;
     size_t count;
-    TRY(run_connect(run, REACH_MODEL, error));
+    TRY(run_connect(run, REACH_SNAPSHOT, error));
     TRY(tables_describe(run->client, NULL, &tables, &count, error));
     json_t *list = json_array();
     for (size_t i = 0; i < count; i++)

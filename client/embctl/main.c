@@ -25,9 +25,10 @@ static const struct command commands[] = {
     {"disconnect", "CLIENT", 1, 1, TAKES(OPTION_YES), command_disconnect, "end a connection",
      "Ends a connection that embctl clients lists, and frees what it holds. Its process gets an\n"
      "error from its next call. The steps that it has made stay."},
-    {"tables", "", 0, 0, 0, command_tables, "list a model's tables",
+    {"tables", "", 0, 0, TAKES(OPTION_SNAPSHOT), command_tables, "list a model's tables",
      "Lists the model's tables. With --json, it gives all that each was declared with."},
-    {"get", "TABLE KEY...", 2, SIZE_MAX, TAKES(OPTION_STATE), command_get, "print rows",
+    {"get", "TABLE KEY...", 2, SIZE_MAX, TAKES(OPTION_STATE) | TAKES(OPTION_SNAPSHOT), command_get,
+     "print rows",
      "Prints rows. A key is in decimal, where it may be negative, or in hex after 0x.\n"
      "A row that does not exist shows its initial value."},
     {"commit", "", 0, 0, 0, command_commit, "make all steps so far durable",
@@ -36,6 +37,9 @@ static const struct command commands[] = {
      "Lists the model's snapshots, oldest first. Files that they share count in full for each."},
     {"snapshot", "NAME", 1, 1, TAKES(OPTION_REPLACE), command_snapshot, "take a snapshot",
      "Makes a commit with a name, which is kept until it is dropped. Training goes on."},
+    {"fork", "NAME", 1, 1, TAKES(OPTION_SNAPSHOT), command_fork, "make a new model from a snapshot",
+     "Makes a model of this name from --snapshot. It shares the snapshot's files and copies no\n"
+     "row. From then on, neither model affects the other."},
     {"restore", "SNAPSHOT | --from FOLDER", 0, 1,
      TAKES(OPTION_FROM) | TAKES(OPTION_REPLACE) | TAKES(OPTION_YES), command_restore,
      "go back to a snapshot or a backup",

@@ -44,13 +44,21 @@ embc_status run_connect(struct run *run, enum reach reach, embc_error *error) {
                             .interrupted = reach == REACH_TO_CLEAN ? NULL : while_waiting,
                             .context = run};
     embc_close(run->client);
-    embc_status status =
-        embc_connect(run->arguments.given[OPTION_SOCKET], reach == REACH_DAEMON ? "" : run->model,
-                     &options, &run->client, error);
-    if (status == EMBC_NOT_FOUND)
+    embc_option snapshot = {"snapshot", EMBC_OPTION_TEXT,
+                            .text = reach == REACH_SNAPSHOT ? run->arguments.given[OPTION_SNAPSHOT]
+                                                            : NULL};
+    embc_status status = embc_connect_with(run->arguments.given[OPTION_SOCKET],
+                                           reach == REACH_DAEMON ? "" : run->model, &options,
+                                           &snapshot, 1, &run->client, error);
+    if (status == EMBC_NOT_FOUND && !snapshot.text)
         error_set(error, status, "%s; see embctl models, and choose one with --model",
                   error->message);
     return status;
+}
+
+bool is_of_model(const char *listed, const char *model) {
+    size_t length = strcspn(listed, "@");
+    return length == strlen(model) && strncmp(listed, model, length) == 0;
 }
 
 embc_status run_confirm(struct run *run, embc_error *error, const char *format, ...) {

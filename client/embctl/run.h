@@ -27,12 +27,16 @@ int caught_signal(void);
 enum reach {
     REACH_DAEMON,
     REACH_MODEL,
+    REACH_SNAPSHOT,  /* the one that --snapshot names, or else the model */
     REACH_NEW_MODEL, /* creates it if it is missing */
     REACH_TO_CLEAN,  /* the model, to clean up, even after a signal */
 };
 
 /* Replaces the run's connection. */
 embc_status run_connect(struct run *, enum reach, embc_error *error);
+
+/* Whether a name that the daemon lists is this model, or a snapshot of it: MODEL@SNAPSHOT. */
+bool is_of_model(const char *listed, const char *model);
 
 /* A progress callback, whose context is the run. */
 bool run_progress(const embc_progress *, void *run);

@@ -1,4 +1,4 @@
-/* commit, snapshot, restore, drop and verify: work that the daemon does in its store. */
+/* commit, snapshot, fork, restore, drop and verify: work that the daemon does in its store. */
 #include "client/embctl/commands.h"
 
 #include <inttypes.h>
@@ -29,6 +29,19 @@ embc_status command_snapshot(struct run *run, embc_error *error) {
     run_report(run, describe_snapshot(run, name, step_count),
                "Took snapshot \"%s\" of model \"%s\" at step %" PRIu64 ".", name, run->model,
                step_count);
+    return EMBC_OK;
+}
+
+embc_status command_fork(struct run *run, embc_error *error) {
+    const char *name = run->arguments.operands[0],
+               *snapshot = run->arguments.given[OPTION_SNAPSHOT];
+    if (!snapshot)
+        return MISUSE(run, error, "fork needs --snapshot NAME; see embctl snapshots");
+    TRY(run_connect(run, REACH_MODEL, error));
+    TRY(embc_fork(run->client, name, snapshot, error));
+    run_report(
+        run, json_pack("{ss ss ss}", "model", run->model, "snapshot", snapshot, "fork", name),
+        "Forked model \"%s\" from snapshot \"%s\" of model \"%s\".", name, snapshot, run->model);
     return EMBC_OK;
 }
 

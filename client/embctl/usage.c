@@ -15,15 +15,20 @@ static json_t *describe(const char *name, const embc_usage_info *usage) {
 /* A model that is not open has no usage but its disk. */
 static embc_status describe_models(struct run *run, const embc_usage_info *usage, size_t open_count,
                                    json_t *list, embc_error *error) {
-    static const embc_usage_info closed;
     embc_model_info *models;
     size_t count;
     TRY(embc_models(run->client, &models, &count, error));
     for (const embc_model_info *model = models; model < models + count; model++) {
-        size_t i = 0;
-        while (i < open_count && strcmp(usage[i].name, model->name) != 0)
-            i++;
-        json_t *row = describe(model->name, i < open_count ? &usage[i] : &closed);
+        embc_usage_info sum = {0};
+        for (const embc_usage_info *part = usage; part < usage + open_count; part++) {
+            if (!is_of_model(part->name, model->name))
+                continue;
+            sum.cache_bytes += part->cache_bytes;
+            sum.host_bytes += part->host_bytes;
+            sum.hits += part->hits;
+            sum.misses += part->misses;
+        }
+        json_t *row = describe(model->name, &sum);
         json_object_set_new(row, "owner", user_name(model->owner_uid));
         json_object_set_new(row, "disk_bytes", json_integer(integer(model->disk_bytes)));
         json_array_append_new(list, row);

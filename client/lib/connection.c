@@ -1,6 +1,7 @@
 /* A connection's life: connecting, the handshake, fork, and closing. */
 #include "client/lib/client.h"
 #include "protocol/base/version.h"
+#include "protocol/options.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -106,7 +107,8 @@ static embc_status shake_hands(embc_client *client, const char *path, struct req
     TRY(channel_connect(client, client->socket_path, error));
     struct call call = {0};
     embc_status status = call_run(client, &call, hello, error);
-    if (status == EMBC_VERSION && call.answered) { /* the daemon may be of the first release */
+    /* The daemon may be of the first release. */
+    if (status == EMBC_VERSION && call.answered && !hello->hello.snapshot[0]) {
         call_end(client, &call);
         call = (struct call){0};
         hello->hello.version = 1;
@@ -132,6 +134,12 @@ embc_options embc_default_options(void) {
 
 embc_status embc_connect(const char *socket_path, const char *model, const embc_options *options,
                          embc_client **connected, embc_error *error) {
+    return embc_connect_with(socket_path, model, options, NULL, 0, connected, error);
+}
+
+embc_status embc_connect_with(const char *socket_path, const char *model,
+                              const embc_options *options, const embc_option *named,
+                              size_t named_count, embc_client **connected, embc_error *error) {
     *connected = NULL;
     embc_options chosen = options ? *options : embc_default_options();
     if (!(chosen.timeout > 0))
@@ -140,6 +148,7 @@ embc_status embc_connect(const char *socket_path, const char *model, const embc_
                             .hello = {.version = PROTOCOL_VERSION, .create = chosen.create}};
     if (!model || *model)
         TRY(name_copy("model", model ? model : "default", hello.hello.model, error));
+    TRY(options_apply(&connection_options, named, named_count, &hello.hello, error));
 
     embc_client *client = calloc(1, sizeof *client);
     if (!client)

@@ -113,6 +113,14 @@ embc_status embc_models(embc_client *client, embc_model_info **models, size_t *c
     return request_list(client, &request, (void **)models, count, error);
 }
 
+embc_status embc_fork(embc_client *client, const char *name, const char *snapshot,
+                      embc_error *error) {
+    struct request request = {.type = MESSAGE_FORK};
+    TRY(name_copy("model", name, request.hello.model, error));
+    TRY(name_copy("snapshot", snapshot, request.hello.snapshot, error));
+    return request_handle(client, &request, NULL, error);
+}
+
 embc_status embc_drop_model(embc_client *client, embc_error *error) {
     return request_handle(client, &(struct request){.type = MESSAGE_DROP_MODEL}, NULL, error);
 }

@@ -117,6 +117,36 @@ void connection_close(struct connection *connection) {
 
 /* ---- The order of requests ---- */
 
+/* A request that is not listed here is refused on a connection to a snapshot. */
+static bool changes_nothing(enum message_type type) {
+    switch (type) {
+    case MESSAGE_CREATE_BUFFER:
+    case MESSAGE_DESTROY_BUFFER:
+    case MESSAGE_DECLARE_TABLE: /* it only attaches there */
+    case MESSAGE_DESCRIBE:
+    case MESSAGE_LOOKUP:
+    case MESSAGE_PREFETCH:
+    case MESSAGE_MEASURE:
+    case MESSAGE_RELEASE:
+    case MESSAGE_READ:
+    case MESSAGE_OPEN_SCAN:
+    case MESSAGE_SCAN:
+    case MESSAGE_CLOSE_SCAN:
+    case MESSAGE_STATS:
+    case MESSAGE_LIST_SNAPSHOTS:
+    case MESSAGE_LIST_MODELS:
+    case MESSAGE_VERIFY:
+    case MESSAGE_ADVISE:
+    case MESSAGE_LIST_CLIENTS:
+    case MESSAGE_END_CLIENT:
+    case MESSAGE_USAGE:
+    case MESSAGE_FORK:
+        return true;
+    default:
+        return false;
+    }
+}
+
 static embc_status admit(struct job *job) {
     const struct connection *connection = job->connection;
     if ((connection->version > 0) == (job->request.type == MESSAGE_HELLO))
@@ -128,6 +158,12 @@ static embc_status admit(struct job *job) {
                     "this request needs a model, and the connection was opened without one");
     if (connection->served && !(job->kind->flags & JOB_SALVAGES))
         TRY(served_check_whole(connection->served, &job->error));
+    if (connection->served && connection->served->snapshot[0] &&
+        !changes_nothing(job->request.type))
+        return FAIL(&job->error, EMBC_DENIED,
+                    "this connection is to snapshot \"%s\", which is read-only; to change its "
+                    "rows, fork it",
+                    connection->served->snapshot);
     if (is_held_back(job))
         return job_wait(job, "an import to be switched in, or a publisher to take its view");
     TRY(validate_request(&job->request, &job->error));

@@ -33,7 +33,7 @@ static embc_status open_commit(struct job *job) {
 static embc_status open_store(struct job *job) {
     struct opening *opening = &job->served->opening;
     embc_status status = open_commit(job);
-    if (status != EMBC_CORRUPT)
+    if (status != EMBC_CORRUPT || opening->asked.is_private)
         return status;
     model_record_clear(&opening->record);
     error_set(&opening->damage, status,
@@ -98,10 +98,13 @@ embc_status served_open(struct job *job, uint32_t uid, bool create, job_phase *t
     struct served_model *served = job->served;
     served->changing = true;
     served->then = then;
-    served->opening = (struct opening){.asked = {.name = served->model.name,
-                                                 .create = create,
-                                                 .uid = uid,
-                                                 .privileged = is_privileged(uid)}};
+    bool is_private = served->snapshot[0];
+    served->opening =
+        (struct opening){.asked = {.name = is_private ? served->folder : served->model.name,
+                                   .is_private = is_private,
+                                   .create = create,
+                                   .uid = uid,
+                                   .privileged = is_privileged(uid)}};
     job->engine->opening_models++;
     return job_offload(job, open_store, opened);
 }

@@ -78,7 +78,7 @@ void engine_visit_reports(const struct engine *engine, const struct report_visit
     const struct served_model *served;
     TAILQ_FOREACH(served, &engine->models, link) {
         const struct model *model = &served->model;
-        if (!model->store || served->damage.status != EMBC_OK)
+        if (!model->store || served->damage.status != EMBC_OK || served->snapshot[0])
             continue;
         struct model_report of_model = model_report(served);
         visitor->model(context, &of_model);

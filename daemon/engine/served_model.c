@@ -17,11 +17,14 @@ struct served_model *served_find(struct engine *engine, const char *name) {
 
 struct served_model *served_acquire(struct engine *engine, const char *name) {
     struct served_model *served = served_find(engine, name);
-    if (served) {
-        served->references++;
-        return served;
-    }
-    served = memory_new(1, sizeof *served);
+    if (!served)
+        return served_create(engine, name);
+    served->references++;
+    return served;
+}
+
+struct served_model *served_create(struct engine *engine, const char *name) {
+    struct served_model *served = memory_new(1, sizeof *served);
     if (!served)
         return NULL;
     model_init(&served->model, name, &engine->tables, &engine->statistics);
@@ -34,8 +37,36 @@ struct served_model *served_acquire(struct engine *engine, const char *name) {
 }
 
 void served_release(struct served_model *served) {
-    if (--served->references == 0 && !served->model.store)
+    if (--served->references)
+        return;
+    if (!served->model.store)
         served_free(served);
+    else if (served->snapshot[0] && !served->engine->stop.closing)
+        served_start_closing(served);
+}
+
+bool served_is_idle(const struct served_model *served) {
+    return served->model.store && TAILQ_EMPTY(&served->connections) && !served->turn;
+}
+
+static embc_status close_if_idle(struct job *job) {
+    if (!served_is_idle(job->served) || !served_is_committed(job->served) || !served_take_turn(job))
+        return job_finish(job);
+    return served_close(job, job_finish);
+}
+
+static void end_closing(struct job *job) {
+    job->served->has_own_job = false;
+}
+
+void served_start_closing(struct served_model *served) {
+    static const struct job_kind closing = {
+        .name = "closing", .start = close_if_idle, .end = end_closing};
+    struct job *job = job_create(served->engine, &closing);
+    if (job) {
+        served->has_own_job = true;
+        job_begin(job, served);
+    }
 }
 
 void served_free(struct served_model *served) {

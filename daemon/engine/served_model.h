@@ -16,6 +16,11 @@ struct served_model {
     TAILQ_HEAD(, connection) connections;
     struct account account;
 
+    /* Unless these are empty, it is a snapshot that one connection reads, in a private fork. Its
+     * name is then MODEL@SNAPSHOT, which no request can give. */
+    char snapshot[EMBC_MAX_NAME + 1];
+    char folder[EMBC_MAX_NAME + 1];
+
     uint32_t store_users; /* calls on other threads, and scans: the store stays open for them */
     uint32_t owner_uid;
     /* Why its newest commit does not open, or EMBC_OK. A damaged model is open with no tables, and
@@ -49,9 +54,17 @@ struct served_model {
 struct served_model *served_find(struct engine *, const char *name);
 /* Finds the model or adds it, closed, and takes a reference. NULL when out of memory. */
 struct served_model *served_acquire(struct engine *, const char *name);
+/* Adds a model without looking for one of that name. */
+struct served_model *served_create(struct engine *, const char *name);
+/* A snapshot is closed once its last reference has gone. */
 void served_release(struct served_model *);
 /* For the engine's end, when nothing uses it any more. */
 void served_free(struct served_model *);
+
+/* Whether it is open, and no connection or job is using it. */
+bool served_is_idle(const struct served_model *);
+/* Starts a job that closes it, if it is then still idle and committed. */
+void served_start_closing(struct served_model *);
 
 /* Whether the job has its model's turn now. It keeps the turn until it ends. */
 bool served_take_turn(struct job *);
@@ -60,7 +73,8 @@ embc_status served_await_turn(struct job *);
 void served_end_turn(struct served_model *);
 
 static inline bool served_is_committed(const struct served_model *served) {
-    return served->model.changes == served->committed_changes || served->damage.status != EMBC_OK;
+    return served->model.changes == served->committed_changes || served->damage.status != EMBC_OK ||
+           served->snapshot[0];
 }
 
 /* Makes a table dead, for a job that has the turn. */

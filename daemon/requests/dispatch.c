@@ -38,6 +38,7 @@ static const struct job_kind *const request_kinds[] = {
     [MESSAGE_END_CLIENT] = &end_client_request,
     [MESSAGE_CREATE_MODEL] = &create_model_request,
     [MESSAGE_USAGE] = &usage_request,
+    [MESSAGE_FORK] = &fork_request,
     [MESSAGE_DELETE] = &delete_request,
     [MESSAGE_ALTER] = &alter_request,
     [MESSAGE_COMPACT] = &compact_request,

@@ -1,5 +1,6 @@
 /* Requests that open, list, restore and drop models. */
 #include "daemon/engine/commit.h"
+#include "daemon/requests/forks.h"
 #include "daemon/requests/requests.h"
 #include "protocol/base/fault.h"
 #include "protocol/base/log.h"
@@ -13,43 +14,25 @@
 
 /* ---- Making way at the limit of open models ---- */
 
-static bool is_idle(const struct served_model *served) {
-    return served->model.store && TAILQ_EMPTY(&served->connections) && !served->turn;
-}
-
-static embc_status close_if_idle(struct job *job) {
-    if (!is_idle(job->served) || !served_is_committed(job->served) || !served_take_turn(job))
-        return job_finish(job);
-    return served_close(job, job_finish);
-}
-
-static void end_closing(struct job *job) {
-    job->served->has_own_job = false;
-}
-
 /* Commits an idle model, or closes it if it is committed. NULL if there is none. */
-static struct served_model *retire_idle_model(struct engine *engine) {
-    static const struct job_kind closing = {
-        .name = "closing", .start = close_if_idle, .end = end_closing};
+static struct served_model *retire_idle_model(struct engine *engine,
+                                              const struct served_model *except) {
     struct served_model *served;
     TAILQ_FOREACH(served, &engine->models, link) {
-        if (is_idle(served) && !served->has_own_job)
+        if (served_is_idle(served) && !served->has_own_job && served != except)
             break;
     }
-    struct job *job = served && served_is_committed(served) ? job_create(engine, &closing) : NULL;
-    if (job) {
-        served->has_own_job = true;
-        job_begin(job, served);
-    } else if (served) {
+    if (served && served_is_committed(served))
+        served_start_closing(served);
+    else if (served)
         commit_start(served);
-    }
     return served;
 }
 
 /* ---- HELLO and CREATE_MODEL ---- */
 
 struct hello {
-    struct job job;
+    struct snapshot_opening opening;
     struct served_model *leaving; /* the idle model that it waits for; it holds a reference */
     uint32_t attempts;
     uint32_t uid; /* for whom the model is opened */
@@ -71,19 +54,27 @@ static embc_status greet(struct job *job) {
 }
 
 static embc_status join(struct job *job) {
-    uint32_t uid = job->connection->caller.uid;
-    if (uid != job->served->owner_uid && !is_privileged(uid))
-        return FAIL(&job->error, EMBC_DENIED, "model \"%s\" belongs to uid %u, and you are uid %u",
-                    job->served->model.name, job->served->owner_uid, uid);
     connection_join(job->connection, job->served);
     return greet(job);
 }
 
-static void end_hello(struct job *job) {
-    struct hello *hello = (struct hello *)job;
+static embc_status admit_user(struct job *job) {
+    uint32_t uid = job->connection->caller.uid;
+    if (uid != job->served->owner_uid && !is_privileged(uid))
+        return FAIL(&job->error, EMBC_DENIED, "model \"%s\" belongs to uid %u, and you are uid %u",
+                    job->served->model.name, job->served->owner_uid, uid);
+    return job->request.hello.snapshot[0] ? snapshot_open(job, join) : join(job);
+}
+
+static void forget_leaving(struct hello *hello) {
     if (hello->leaving)
         served_release(hello->leaving);
     hello->leaving = NULL;
+}
+
+static void end_hello(struct job *job) {
+    forget_leaving((struct hello *)job);
+    snapshot_opening_end((struct snapshot_opening *)job);
 }
 
 static embc_status open_model(struct job *job) {
@@ -97,18 +88,23 @@ static embc_status reach_model(struct job *job) {
     struct engine *engine = job->engine;
     TRY(job_wanted(job));
     /* The damage may have been mended since. */
-    if (job->served->damage.status != EMBC_OK && is_idle(job->served) && served_take_turn(job))
+    if (job->served->damage.status != EMBC_OK && served_is_idle(job->served) &&
+        served_take_turn(job))
         return served_close(job, open_model);
-    if (job->served->model.store && !job->served->changing)
+    bool is_open = job->served->model.store && !job->served->changing;
+    uint32_t needed = !is_open + (job->request.hello.snapshot[0] != '\0');
+    bool fits = engine->open_models + engine->opening_models + needed <= MAX_OPEN_MODELS;
+    if (is_open && (fits || !needed))
         return hello->reached(job);
-    if (job->served->turn)
+    if (job->served->turn && !is_open)
         return served_await_turn(job);
     if (hello->leaving && hello->leaving->has_own_job)
         return job_wait(job, "an idle model to close, at the limit of open models");
-    end_hello(job);
-    if (engine->open_models + engine->opening_models < MAX_OPEN_MODELS && served_take_turn(job))
+    forget_leaving(hello);
+    if (fits && served_take_turn(job))
         return open_model(job);
-    if (hello->attempts++ == MOST_ATTEMPTS || !(hello->leaving = retire_idle_model(engine)))
+    if (hello->attempts++ == MOST_ATTEMPTS ||
+        !(hello->leaving = retire_idle_model(engine, job->served)))
         return FAIL(&job->error, EMBC_LIMIT, "%d models are in use, which is the limit",
                     MAX_OPEN_MODELS);
     hello->leaving->references++;
@@ -127,7 +123,8 @@ static embc_status seek_model(struct job *job, uint32_t uid, bool create, job_ph
 static embc_status start_hello(struct job *job) {
     if (!job->request.hello.model[0])
         return greet(job);
-    return seek_model(job, job->connection->caller.uid, job->request.hello.create, join);
+    bool create = job->request.hello.create && !job->request.hello.snapshot[0];
+    return seek_model(job, job->connection->caller.uid, create, admit_user);
 }
 
 const struct job_kind hello_request = {"hello", start_hello, JOB_NO_MODEL | JOB_LONG,

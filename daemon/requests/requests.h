@@ -8,6 +8,9 @@
 extern const struct job_kind hello_request, create_model_request, list_models_request,
     restore_request, drop_model_request;
 
+/* forks.c */
+extern const struct job_kind fork_request;
+
 /* clients.c */
 extern const struct job_kind list_clients_request, end_client_request;
 

@@ -10,6 +10,7 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 /* A request comes back after skipping this many rows, even with none to give. */
 enum { MOST_SKIPPED = 1 << 18 };
@@ -100,6 +101,8 @@ static embc_status start_opening(struct job *job) {
     if (!scan)
         return FAIL_NO_MEMORY(&job->error, "a scan");
     ((struct scanning *)job)->scan = scan;
+    if (!job->request.snapshot.name[0])
+        memcpy(job->request.snapshot.name, job->served->snapshot, sizeof job->served->snapshot);
     return job_next(job, take_turn);
 }
 

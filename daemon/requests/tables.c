@@ -61,6 +61,10 @@ static embc_status declare(struct job *job) {
     const struct table_spec *spec = &job->request.declare.spec;
     TRY(job_wanted(job));
     struct table *table = model_table_named(&served->model, name);
+    if (!table && served->snapshot[0])
+        return FAIL(&job->error, EMBC_DENIED,
+                    "snapshot \"%s\" has no table \"%s\", and is read-only", served->snapshot,
+                    name);
     if (table && table->dead)
         return job_wait(job, "the drop of a table with that name");
     if (table)

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import embcache
-from harness.player import Player, check, replay
+from harness.player import Player, check, replay, scan_all
 from harness.script import write_script
-from harness.training import counting_table, train
+from harness.training import counting_table, everything, train
 
 SEEDS = range(*map(int, os.environ.get("EMBCACHE_MODEL_SEEDS", "0:1").split(":")))
 ROOMY = {"cache.size": "256MiB", "server.threads": 1}
@@ -121,6 +121,50 @@ def committer(seed, restarts=True):
     return meddle
 
 
+def forker(seed):
+    """Reads and forks the script's snapshots. Whatever befalls one side, the other is whole."""
+    dice = random.Random(f"fork {seed}")
+    readers, forks, names = [], {}, (f"fork-{number}" for number in itertools.count())
+
+    def meddle(player, _):
+        daemon, snapshots = player.daemon, [s.name for s in player.client.snapshots()]
+        if snapshots and (not forks or dice.random() < 0.1):
+            snapshot, name = dice.choice(snapshots), next(names)
+            reader = daemon.connect(player.model, snapshot=snapshot)
+            player.client.fork(name, snapshot)
+            forks[name] = everything(daemon.connect(name))
+            readers.append((reader, daemon.pid, forks[name]))
+            with player.client.scan(snapshot) as scan:
+                assert reader.tables() == scan.tables
+        if readers and dice.random() < 0.2:
+            reader, pid, expected = readers.pop(0)
+            if pid == daemon.pid:
+                assert everything(reader) == expected
+                assert_reads_what_it_scans(reader)
+            reader.close()
+        if forks and dice.random() < 0.2:
+            name = dice.choice(sorted(forks))
+            with daemon.connect(name) as fork:
+                assert everything(fork) == forks.pop(name)
+                for info in fork.tables():
+                    table = fork.open_table(info.name)
+                    train(fork, table, scan_all(table).get("keys", [1])[:8], 0.01, lr=0.01)
+                if dice.random() < 0.3:
+                    fork.drop_model()
+                else:
+                    fork.commit()
+                    forks[name] = everything(fork)
+
+    return meddle
+
+
+def assert_reads_what_it_scans(client):
+    for info in client.tables():
+        table = client.open_table(info.name)
+        if rows := scan_all(table):
+            np.testing.assert_equal(table.read(rows.pop("keys"), stamps=True), rows)
+
+
 def run_everywhere(make_daemon, seed, length, settings, **options):
     script = write_script(seed, length)
     roomy = Player(make_daemon(ROOMY | settings, **options))
@@ -136,7 +180,7 @@ def run_everywhere(make_daemon, seed, length, settings, **options):
     assert min(tight["evictions"], tight["rows_read"]) > 100, "evicted rows must come back"
     tiered = traffic(TIERED, prefetcher, crowder, committer)
     assert min(tiered[name] for name in ("host_hits", "host_evictions", "plans_reused")) > 0
-    traffic(TIGHT, prefetcher, crowder, resizer)
+    traffic(TIGHT, prefetcher, crowder, resizer, forker)
     deep = traffic(DEEP | {"cache.host_size": ["1MiB", 0][seed // 1000 % 2]}, forecaster, crowder)
     assert deep["plans_reused"] > 0
 

@@ -180,15 +180,39 @@ def test_evaluator_that_follows_the_advice_leaves_the_trainer_alone(daemon, clie
     client.snapshot("saved")
     state, expected = copy.deepcopy(t.model.state_dict()), t.weights()
     t.train([1])
-    with pytest.raises(embcache.ConflictError, match=r"To evaluate .* export\(\) .* import_"):
+    with pytest.raises(embcache.ConflictError, match=r"To evaluate .* embcache.connect\(snapshot"):
         Trainer.cached(declare(daemon.connect())).model.load_state_dict(state)
-    daemon.connect().export(tmp_path / "rows", snapshot="saved")
-    (own := daemon.connect("evaluator")).import_(tmp_path / "rows")
-    evaluator = Trainer.cached(declare(own))
+    evaluator = Trainer.cached(declare(embcache.connect(daemon.socket, snapshot="saved")))
     evaluator.model.load_state_dict(state)
     assert_same(evaluator.weights(), expected)
     t.train([2])
     assert client.step_count == 3
+
+
+def test_checkpoint_is_evaluated_while_its_job_trains_on_and_prunes_it(client, tmp_path):
+    run, expected, folders = Run(client, tmp_path), [], []
+    for epoch in range(2):
+        folders.append(run.train(2).checkpoints.save(epoch=epoch))
+        expected.append(copy.deepcopy(run.trainer.weights()))
+    evaluators = []
+    for epoch, path in enumerate([folders[0], tmp_path]):
+        evaluators.append(
+            Trainer.cached(declare(Checkpoints.connect(path, client), optimizer="adam"))
+        )
+        checkpoints, generator = Checkpoints(tmp_path, evaluators[-1].model), torch.get_rng_state()
+        assert checkpoints.restore() == {"epoch": epoch}
+        assert torch.equal(torch.get_rng_state(), generator)
+        with pytest.raises(embcache.ConflictError, match="not that of a checkpoint"):
+            checkpoints.restore(folders[1 - epoch])
+        with pytest.raises(embcache.DeniedError):
+            checkpoints.save()
+    for _ in range(2):
+        run.train(1).checkpoints.save()
+    assert client.step_count == 6 and not any(folder.exists() for folder in folders)
+    for evaluator, weights in zip(evaluators, expected):
+        assert_same(evaluator.weights(), weights)
+    with pytest.raises(embcache.NotFoundError, match="not a complete checkpoint"):
+        Checkpoints.connect(tmp_path / "nothing", client)
 
 
 def test_checkpoint_of_a_table_declared_otherwise_is_refused(daemon, client, tmp_path):

@@ -32,20 +32,24 @@ def connect(
     timeout: float | None = 60.0,
     *,
     create: bool = True,
+    snapshot: str | None = None,
 ) -> Client:
     """Connects to a model, which is created if need be unless ``create`` is false.
 
     Without a path, the socket is $EMBCACHE_SOCKET or the daemon's default. The model "" is none,
     which is enough for ``stats()``, ``models()`` and ``advise()``. A call fails once the daemon has
     given no sign of progress for ``timeout`` seconds; with None it waits for ever.
+
+    With ``snapshot``, the connection reads that snapshot of the model, and can change nothing.
     """
     connection = Connection(
         None if socket_path is None else path(socket_path, "socket_path"),
         text(model, "a model's name"),
         math.inf if timeout is None else real(timeout, "timeout"),
         bool(create),
+        None if snapshot is None else text(snapshot, "a snapshot's name"),
     )
-    return Client(connection, model)
+    return Client(connection, model, snapshot)
 
 
 def _stat(stat: CStat) -> tuple[str, Any]:
@@ -57,21 +61,23 @@ class Client(Local):
     """What ``connect()`` returns. Any thread may call it, and several at once.
 
     It never reconnects: after a timeout, an interrupt or the daemon's end, every call fails.
-    ``device`` describes the daemon's back end.
+    ``device`` describes the daemon's back end, and ``snapshot_name`` is None unless it reads one.
     """
 
-    def __init__(self, connection: Connection, model: str) -> None:
+    def __init__(self, connection: Connection, model: str, snapshot: str | None = None) -> None:
         self._connection = connection
         self._lib = connection.lib
         self._handle = connection.handle
         daemon = self._lib.daemon(self._handle).contents
         self.model = model
+        self.snapshot_name = snapshot
         self.socket_path = os.fsdecode(daemon.socket_path)
         self.device: str = daemon.device.decode(errors="replace")
 
     def __repr__(self) -> str:
         state = "" if self.alive else ", dead"
-        return f"<embcache.Client of model {self.model!r} at {self.socket_path}{state}>"
+        part = "" if self.snapshot_name is None else f"snapshot {self.snapshot_name!r} of "
+        return f"<embcache.Client of {part}model {self.model!r} at {self.socket_path}{state}>"
 
     def __enter__(self) -> Client:
         return self
@@ -284,6 +290,11 @@ class Client(Local):
     def delete_snapshot(self, name: str) -> None:
         encoded = text(name, "a snapshot's name")
         self._connection.call(self._lib.delete_snapshot, self._handle, encoded)
+
+    def fork(self, name: str, snapshot: str) -> None:
+        """Makes a new model from a snapshot, and copies no row. A name in use is refused."""
+        names = text(name, "a model's name"), text(snapshot, "a snapshot's name")
+        self._connection.call(self._lib.fork, self._handle, *names)
 
     def models(self) -> list[ModelInfo]:
         """The models that this user may open."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator
 from typing import Any, NoReturn, TypeVar
 
 from embcache._errors import BY_CODE, Error, InvalidError
-from embcache._native import CError, COptions, Hook, library
+from embcache._native import CError, COptions, Hook, library, named_options
 
 T = TypeVar("T")
 
@@ -51,13 +51,16 @@ class Local:
 class Connection:
     """Owns an embc_client. That is freed only with this object, so no call can find it gone."""
 
-    def __init__(self, path: bytes | None, model: bytes, timeout: float, create: bool) -> None:
+    def __init__(
+        self, path: bytes | None, model: bytes, timeout: float, create: bool, snapshot: bytes | None
+    ) -> None:
         self.handle = ctypes.c_void_p()
         self.lib = library()
         self.raised: dict[int, BaseException] = {}
         self.rewrites = 0  # writes, imports and restores: the changes that are not steps
         self._hook = Hook(catching(self.raised, lambda _: None))
-        self.call(self.lib.connect, path, model, COptions(timeout, create, self._hook), self.handle)
+        options = COptions(timeout, create, self._hook), *named_options(snapshot=snapshot)
+        self.call(self.lib.connect_with, path, model, *options, self.handle)
 
     def __del__(self) -> None:
         if self.handle:

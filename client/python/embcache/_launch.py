@@ -120,8 +120,10 @@ class Daemon(Local):
             time.sleep(0.005)
         raise Error(f"embcached did not start: {self.log.strip()}")
 
-    def connect(self, model: str = "default", timeout: float | None = 60.0) -> Client:
-        return connect(self.socket_path, model, timeout)
+    def connect(
+        self, model: str = "default", timeout: float | None = 60.0, *, snapshot: str | None = None
+    ) -> Client:
+        return connect(self.socket_path, model, timeout, snapshot=snapshot)
 
     @property
     def log(self) -> str:

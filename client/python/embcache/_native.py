@@ -243,7 +243,7 @@ _OPTIONS = POINTER(COption), c_size_t
 
 # These return a status, take an embc_error last, and release the GIL.
 _REQUESTS: dict[str, list[Any]] = {
-    "connect": [c_char_p, c_char_p, POINTER(COptions), _OUT],
+    "connect_with": [c_char_p, c_char_p, POINTER(COptions), *_OPTIONS, _OUT],
     "alloc": [_P, c_size_t, _OUT],
     "alloc_device": [_P, c_size_t, _OUT],
     "device_ordinal": [_P, POINTER(c_int)],
@@ -272,6 +272,7 @@ _REQUESTS: dict[str, list[Any]] = {
     "restore": [_P, c_char_p, _COUNT],
     "snapshots": [_P, _OUT, _SIZE],
     "delete_snapshot": [_P, c_char_p],
+    "fork": [_P, c_char_p, c_char_p],
     "models": [_P, _OUT, _SIZE],
     "drop_model": [_P],
     "verify": [_P, _COUNT],

@@ -183,7 +183,8 @@ class CachedModule(nn.Module):
             raise embcache.ConflictError(
                 f'the entry for table "{proxy.table.name}" was not written by state_dict()'
             )
-        if marker.snapshot is not None and self._snapshots is not None:
+        reads_snapshot = proxy.table.client.snapshot_name is not None
+        if marker.snapshot is not None and self._snapshots is not None and not reads_snapshot:
             self._snapshots.restore(marker.snapshot)
             proxy.grad = None
             proxy.table = proxy.table.client.open_table(proxy.table.name)

@@ -24,6 +24,7 @@ import embcache
 from ._base import proxies_of_one_model
 from ._dense_state import DenseState, Stateful
 from ._proxy import Proxy
+from ._ranks import Ranks
 from ._shards import relabel_shard
 
 _FORMAT = 2  # format 1 has the fields of _Manifest that have no default
@@ -72,12 +73,39 @@ class Checkpoints:
         self._ranks = self._proxies[0].ranks
         self._dense = DenseState(model, others, self._ranks, save_frozen)
 
+    @staticmethod
+    def connect(
+        path: str | os.PathLike[str], client: embcache.Client, process_group: Any = None
+    ) -> embcache.Client:
+        """A read-only connection to a checkpoint's rows, for evaluating while training goes on.
+
+        ``path`` is one checkpoint, or their directory for the newest. ``client`` is connected to
+        the trainer's model. Build the model on the result: ``restore()`` then loads that
+        checkpoint's dense state, and changes nothing else.
+        """
+        ranks = Ranks(process_group)
+        folder = ranks.gather([Path(path), *_complete_folders(Path(path))][-1])[0]
+
+        def connect_shard() -> embcache.Client:
+            shards = len(_read_manifest(folder).step_counts)
+            if shards != ranks.size:
+                raise embcache.ConflictError(
+                    f"checkpoint {folder} is of {shards} shards, so reading it in place needs as "
+                    f"many ranks, not {ranks.size}"
+                )
+            name = _snapshot(folder.resolve(), ranks.rank)
+            return embcache.connect(client.socket_path, client.model, snapshot=name)
+
+        return ranks.together(connect_shard)
+
     def save(self, *, portable: bool = False, **progress: Any) -> Path:
         """Makes a checkpoint, and returns its folder. ``restore()`` gives ``progress`` back.
 
         A portable one also holds the rows, so it needs neither these stores nor as many ranks.
         """
         ranks, client = self._ranks, self._client
+        if client.snapshot_name is not None:
+            raise embcache.DeniedError("this model reads a snapshot, so it cannot be saved")
         shards = ranks.gather(ranks.together(self._steps))
         _check_in_step([tables for _, tables in shards])
         folder: Path = self.directory / self._on_first_rank(self._begin)
@@ -104,6 +132,8 @@ class Checkpoints:
 
         Returns None if there is none and training has not begun.
         """
+        if self._client.snapshot_name is not None:
+            return self._load_dense_alone(self._client.snapshot_name, folder)
         if folder is None:
             names = self._on_first_rank(lambda: [path.name for path in self.list()])
             if not names:
@@ -124,6 +154,23 @@ class Checkpoints:
         self._ranks.together(self._reopen_tables)
         return self._dense.load(state)
 
+    def _load_dense_alone(
+        self, snapshot: str, folder: str | os.PathLike[str] | None
+    ) -> dict[str, Any]:
+        def find() -> tuple[Path, _Manifest]:
+            for path in self.list() if folder is None else [Path(folder).resolve()]:
+                if self._snapshot(path) == snapshot:
+                    return path, _read_manifest(path)
+            raise embcache.ConflictError(
+                f'this model reads snapshot "{snapshot}", which is not that of a checkpoint in '
+                f"{folder or self.directory}; see Checkpoints.connect()"
+            )
+
+        path, manifest = self._ranks.together(find)
+        state = self._dense.read(path, len(manifest.step_counts), manifest.by_rank, manifest.frozen)
+        state.pop(f"random.{self._ranks.rank}", None)
+        return self._dense.load(state)
+
     def _on_first_rank(self, action: Callable[[], Any]) -> Any:
         ranks = self._ranks
         return ranks.gather(ranks.together(action if ranks.rank == 0 else lambda: None))[0]
@@ -142,7 +189,7 @@ class Checkpoints:
         return self._client.step_count, {name: t.step for name, t in self._tables().items()}
 
     def _snapshot(self, folder: Path) -> str:
-        return f"checkpoint-{folder.name}.{self._ranks.rank}"
+        return _snapshot(folder, self._ranks.rank)
 
     def _begin(self) -> str:
         folders = _folders(self.directory)
@@ -281,7 +328,7 @@ class Checkpoints:
 
     def list(self) -> list[Path]:
         """The complete checkpoints, oldest first."""
-        return [folder for folder in _folders(self.directory) if (folder / _MANIFEST).exists()]
+        return _complete_folders(self.directory)
 
 
 def _check_in_step(shards: list[dict[str, int]]) -> None:
@@ -291,6 +338,10 @@ def _check_in_step(shards: list[dict[str, int]]) -> None:
                 f"shard {rank} is at steps {steps}, and shard 0 at {shards[0]}; "
                 "restore a checkpoint"
             )
+
+
+def _snapshot(folder: Path, rank: int) -> str:
+    return f"checkpoint-{folder.name}.{rank}"
 
 
 def _rows(folder: Path, rank: int) -> Path:
@@ -303,6 +354,10 @@ def _serial(folder: Path) -> int:
 
 def _folders(directory: Path) -> list[Path]:
     return sorted((p for p in directory.glob("*") if _FOLDER.fullmatch(p.name)), key=_serial)
+
+
+def _complete_folders(directory: Path) -> list[Path]:
+    return [folder for folder in _folders(directory) if (folder / _MANIFEST).exists()]
 
 
 def _sync(path: Path) -> None:

@@ -98,6 +98,6 @@ def _advice(snapshot: str | None) -> str:
     return (
         f"Restore the snapshot {which} first only if training is to go back to it, as "
         "snapshot_on_save() and Checkpoints do: that ends every other user of this model. To "
-        "evaluate while it trains on, export() that snapshot, import_() it into a model of another "
-        "name, and load this state there"
+        "evaluate while it trains on, build the model on embcache.connect(snapshot=...) or on "
+        "Checkpoints.connect(), and load this state there"
     )
