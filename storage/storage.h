@@ -37,12 +37,22 @@ struct storage_options {
     uint64_t (*live_bytes_of)(const struct catalog *);
 };
 
+/* Where a commit stands among its model's changes. The engine gives it, unless the commit was made
+ * by a daemon that keeps no history. Then `origin` is an id that follows from that commit,
+ * `sequence` is at least that of every entry, and there are no bytes. */
+struct catalog_history {
+    uint64_t origin, sequence;
+    uint64_t size; /* of the engine's opaque history, which follows the catalog's own bytes */
+    char forked_from[EMBC_MAX_NAME + 8]; /* the snapshot, in the first commit of a fork */
+};
+
 /* Release `bytes` with free(). */
 struct catalog {
     void *bytes;
     size_t size;
     uint64_t step_count; /* for listing snapshots */
     uint32_t format;     /* that the store must have to hold it and its rows; 0 stands for 1 */
+    struct catalog_history history;
 };
 
 /* Slow. Refuses a directory that another daemon has, or that has a newer format. */
@@ -162,6 +172,10 @@ bool store_reserve(struct store *, struct store_write *);
  * the store is open, whatever the disk does. */
 void store_put(struct store *, const struct store_write *, const struct stored_row *rows);
 
+/* Quick. Sets the sequence number of the rows that are put from now on, which only rises. It is 0
+ * at first. Rows for a checkpoint get the number that was set when that began. */
+void store_set_sequence(struct store *, uint64_t sequence);
+
 /* Quick. EMBC_OK, or why this store's rows cannot be written at present. Storage keeps trying by
  * itself, and calls `wake` when the answer changes. While a checkpoint is open, the answer is for
  * its rows, which may use space that others may not. */
@@ -259,6 +273,8 @@ void stage_close(struct store_stage *);
 /* Slow. Oldest first. Release with free(). */
 embc_status store_list_snapshots(struct store *, embc_snapshot_info **, uint32_t *count,
                                  embc_error *);
+/* Slow. */
+embc_status store_snapshot_catalog(struct store *, const char *name, struct catalog *, embc_error *);
 /* Slow. Views of it go on working. */
 embc_status store_delete_snapshot(struct store *, const char *name, embc_error *);
 
@@ -293,6 +309,10 @@ void view_lock(struct store_view *);
 void view_unlock(struct store_view *);
 /* Goes to the start of a table. */
 embc_status view_seek(struct store_view *, uint32_t table, embc_error *);
+/* The same, but then only the entries whose sequence numbers are above `after` are read and given.
+ * `size` is that of the table's rows. It costs least to take tables by rising id. */
+embc_status view_seek_changes(struct store_view *, uint32_t table, uint32_t size, uint64_t after,
+                              embc_error *);
 /* The next entry by unsigned key, valid until the next call; `table` is 0 at the table's end. */
 embc_status view_next(struct store_view *, struct stored_row *, embc_error *);
 void view_close(struct store_view *);

@@ -196,6 +196,16 @@ embc_status store_list_snapshots(struct store *store, embc_snapshot_info **list,
     return commits_list_snapshots(store->commits, list, count, error);
 }
 
+embc_status store_snapshot_catalog(struct store *store, const char *name, struct catalog *catalog,
+                                   embc_error *error) {
+    struct commit_manifest manifest;
+    TRY(commits_read_snapshot(store->commits, name, &manifest, error));
+    *catalog = manifest.catalog;
+    manifest.catalog = (struct catalog){0};
+    commit_manifest_free(&manifest);
+    return EMBC_OK;
+}
+
 embc_status store_delete_snapshot(struct store *store, const char *name, embc_error *error) {
     embc_status status = commits_delete_snapshot(store->commits, name, error);
     space_update(store);

@@ -12,6 +12,7 @@ void store_begin_checkpoint(struct store *store) {
     pthread_mutex_lock(&storage->lock);
     assert(!store->checkpoint.number);
     writeback_seal(storage->buffer, &store->backlog);
+    store->backlog.checkpoint_sequence = store->backlog.sequence;
     store->checkpoint = (struct store_checkpoint){.number = ++store->last_checkpoint,
                                                   .active_ns = monotonic_ns(),
                                                   .earlier_batches = store->backlog.sealed_count,

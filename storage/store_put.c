@@ -83,6 +83,17 @@ static void put_page(struct store *store, const struct stored_row *rows, uint64_
         storage_announce(store->storage);
 }
 
+void store_set_sequence(struct store *store, uint64_t sequence) {
+    struct storage *storage = store->storage;
+    pthread_mutex_lock(&storage->lock);
+    if (store->backlog.open) {
+        writeback_seal(storage->buffer, &store->backlog);
+        storage_announce(storage);
+    }
+    store->backlog.sequence = sequence;
+    pthread_mutex_unlock(&storage->lock);
+}
+
 /* A page's worth of rows goes in at a time, so it takes one of the reserved pages at most, and
  * readers do not wait long for the lock. */
 void store_put(struct store *store, const struct store_write *write,

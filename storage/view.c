@@ -4,6 +4,7 @@
 #include "storage/store.h"
 
 #include "protocol/base/memory.h"
+#include "storage/sst/change_reader.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -18,12 +19,22 @@ struct store_view {
     struct commit_manifest manifest; /* without its catalog */
     struct database *database;
     struct database_cursor *cursor;
+    struct database_changes *changes; /* NULL until they are read */
+    struct change_reader *reader;     /* of those */
+    uint64_t after;
+    uint32_t row_size; /* 0 unless it gives only changes */
     uint32_t table;
     uint64_t next_key;
     bool finished; /* the table has no more rows */
 };
 
+static void close_changes(struct store_view *view) {
+    database_changes_close(view->changes);
+    view->changes = NULL;
+}
+
 static void close_database(struct store_view *view) {
+    close_changes(view);
     database_cursor_close(view->cursor);
     database_close(view->database);
     view->cursor = NULL;
@@ -68,7 +79,7 @@ static embc_status view_manifest(struct store *store, struct commit_manifest *ma
     database_level_sizes(view->database, &levels);
     view->manifest.debt_bytes = debt_of(&levels, 0, view->manifest.live_bytes);
     view->memory_bytes =
-        sizeof *view + 2 * manifest->files.manifest.size + database_memory_bound(view->database);
+        sizeof *view + CHANGE_READER_BYTES + 2 * manifest->files.manifest.size + database_memory_bound(view->database);
     pthread_mutex_lock(&store->views_lock);
     LIST_INSERT_HEAD(&store->views, view, link);
     holders_put(&store->holders, &view->holder, &view->manifest);
@@ -108,7 +119,12 @@ uint64_t view_memory_bound(const struct store_view *view) {
 static embc_status seek(struct store_view *view, embc_error *error) {
     if (!view->database)
         TRY(open_database(view, error));
-    return database_cursor_seek(view->cursor, view->table, view->next_key, error);
+    if (!view->row_size)
+        return database_cursor_seek(view->cursor, view->table, view->next_key, error);
+    if (!view->changes)
+        TRY(database_changes_open(view->database, view->after, &view->changes, &view->reader,
+                                  error));
+    return change_reader_skip(view->reader, view->table, view->next_key, error);
 }
 
 void view_lock(struct store_view *view) {
@@ -120,6 +136,15 @@ void view_unlock(struct store_view *view) {
 }
 
 embc_status view_seek(struct store_view *view, uint32_t table, embc_error *error) {
+    return view_seek_changes(view, table, 0, 0, error);
+}
+
+embc_status view_seek_changes(struct store_view *view, uint32_t table, uint32_t size,
+                              uint64_t after, embc_error *error) {
+    if (table <= view->table || after != view->after)
+        close_changes(view);
+    view->after = after;
+    view->row_size = size;
     view->table = table;
     view->next_key = 0;
     view->finished = false;
@@ -132,7 +157,8 @@ embc_status view_next(struct store_view *view, struct stored_row *row, embc_erro
         return EMBC_OK;
     if (!view->database)
         TRY(seek(view, error));
-    TRY(database_cursor_next(view->cursor, row, error));
+    TRY(view->row_size ? change_reader_next(view->reader, view->table, view->row_size, row, error)
+                       : database_cursor_next(view->cursor, row, error));
     if (row->size > MOST_ROW_BYTES)
         return FAIL(error, EMBC_CORRUPT, "model \"%s\" has a stored row of %u bytes",
                     view->store->name, row->size);

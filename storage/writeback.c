@@ -2,7 +2,7 @@
 
 #include "protocol/base/memory.h"
 #include "protocol/base/util.h"
-#include "storage/sst/hash_index.h"
+#include "storage/sst/change_index.h"
 
 #include <assert.h>
 #include <stdatomic.h>
@@ -58,7 +58,7 @@ uint64_t writeback_memory_bound(uint64_t bytes) {
     uint64_t pages = pages_in(bytes), rows = pages * PAGE_BYTES;
     uint64_t writing = most_open_pages(pages) * PAGE_BYTES /
                        (sizeof(struct buffered_row) + PLACE_BYTES) *
-                       (2 * sizeof(struct sortable_row) + INDEX_BUILDER_BYTES_PER_ROW);
+                       (2 * sizeof(struct sortable_row) + INDEX_BUILDER_BYTES_PER_ROW + CHANGE_INDEX_BYTES_PER_ROW);
     return rows + rows / BYTES_PER_BUCKET * sizeof(uint32_t) + writing +
            pages * (sizeof(struct buffer_page) + sizeof(struct write_batch));
 }
@@ -227,6 +227,7 @@ static void add_page(struct writeback *buffer, struct backlog *backlog, struct w
         *open = STAILQ_FIRST(&buffer->free_batches);
         STAILQ_REMOVE_HEAD(&buffer->free_batches, queue);
         **open = (struct write_batch){.backlog = backlog, .checkpoint = checkpoint, .first = page};
+        (*open)->sequence = checkpoint ? backlog->checkpoint_sequence : backlog->sequence;
     }
     *page = (struct buffer_page){.batch = *open};
     (*open)->last = page;

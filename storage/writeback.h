@@ -19,6 +19,7 @@ struct buffer_page;
 struct write_batch {
     struct backlog *backlog;
     uint64_t checkpoint; /* the number of the checkpoint that it belongs to, or 0 */
+    uint64_t sequence;   /* of its changes */
     struct buffer_page *first, *last;
     uint32_t pages;
     size_t entries;
@@ -31,6 +32,7 @@ struct write_batch {
 /* One store's batches. They must be written in the order that they were sealed. */
 struct backlog {
     struct write_batch *open, *open_for_checkpoint;
+    uint64_t sequence, checkpoint_sequence; /* that the next of those two get */
     STAILQ_HEAD(, write_batch) sealed;
     uint64_t sealed_count, written_count; /* ever */
     uint32_t pages, reserved_pages;

@@ -109,7 +109,7 @@ std::vector<const LevelFile *> inputs_of(const Levels &levels, const compaction 
     std::vector<const LevelFile *> all;
     const auto &newest_first = levels[0].files;
     assert(job->level0_files <= newest_first.size());
-    for (unsigned i = 1; i <= job->level0_files; i++)
+    for (unsigned i = job->level0_files; i >= 1; i--)
         all.push_back(&newest_first[newest_first.size() - i]);
     for (unsigned level = job->first; level < job->end; level++)
         for (const auto &file : levels[level].files)
@@ -135,7 +135,14 @@ embc_status compact_files(database *self, const rocksdb::CompactionOptions &opti
     for (const auto *file : files)
         inputs.push_back(file->name);
     writes_bottommost = level == BOTTOMMOST_LEVEL;
-    rocksdb::Status status = self->db->CompactFiles(options, inputs, int(level), -1, &outputs);
+    rocksdb::Status status;
+    {
+        Changes changes(self, files, 0);
+        if (!(thread_io().changes = changes.reader()))
+            return FAIL_NO_MEMORY(error, "a compaction");
+        status = self->db->CompactFiles(options, inputs, int(level), -1, &outputs);
+        thread_io().changes = nullptr;
+    }
     if (checked(self, status, error) != EMBC_OK) {
         note_unreadable(self, inputs, error);
         return error->status;

@@ -17,7 +17,9 @@
 extern "C" {
 #endif
 
+struct change_reader;
 struct database;
+struct database_changes;
 struct database_cursor;
 struct point_reader;
 
@@ -41,8 +43,8 @@ embc_status database_capture(struct database *, struct live_files *, embc_error 
 
 /* Writes `count` rows, of about `bytes` in all, as an SST file and ingests it into level 0.
  * `row_at` is called for each index in turn, and must give distinct rows sorted by table and key.
- * Returns a reference to the file, or NULL after a failure. */
-embc_status database_add_file(struct database *, size_t count, uint64_t bytes,
+ * All get this sequence number. Returns a reference to the file, or NULL after a failure. */
+embc_status database_add_file(struct database *, size_t count, uint64_t bytes, uint64_t sequence,
                               struct stored_row (*row_at)(void *context, size_t), void *context,
                               struct sst_file **, embc_error *);
 /* The same for a file that no database has yet. */
@@ -76,6 +78,12 @@ embc_status database_cursor_seek(struct database_cursor *, uint32_t table, uint6
                                  embc_error *);
 embc_status database_cursor_next(struct database_cursor *, struct stored_row *, embc_error *);
 void database_cursor_close(struct database_cursor *);
+
+/* Gives a reader of the changes after this sequence number, which lasts until `database_changes` is
+ * closed. The database's files must not change meanwhile. */
+embc_status database_changes_open(struct database *, uint64_t after, struct database_changes **,
+                                  struct change_reader **, embc_error *);
+void database_changes_close(struct database_changes *);
 
 #ifdef __cplusplus
 }

@@ -4,7 +4,7 @@
 
 #include "storage/rocksdb/database.h"
 #include "storage/rocksdb/file_system.h"
-#include "storage/sst/entry.h"
+#include "storage/sst/change_reader.h"
 
 #include <rocksdb/db.h>
 
@@ -41,6 +41,22 @@ using Levels = std::vector<Level>;
 
 /* The database's present files, without its anchors. */
 Levels levels_of(database *);
+
+/* Reads the change indexes of some files, and keeps those files meanwhile. */
+class Changes {
+  public:
+    /* Those of level 0 must be the newest first. `reader()` is null when out of memory. */
+    Changes(database *, std::vector<const LevelFile *>, uint64_t after);
+    ~Changes();
+    Changes(const Changes &) = delete;
+    change_reader *reader() const {
+        return reader_;
+    }
+
+  private:
+    std::vector<std::shared_ptr<sst_file>> references_;
+    change_reader *reader_;
+};
 
 inline stored_row row_of(const rocksdb::Slice &key, const rocksdb::Slice &value) {
     return entry_row(key.data(), value.data(), value.size());

@@ -107,7 +107,7 @@ class SstWriter final : public Unsynced {
   public:
     SstWriter(std::shared_ptr<sst_file> sst, sst_writer *writer)
         : sst_(std::move(sst)), path_(sst_file_path(sst_.get()).text), writer_(writer) {
-        thread_io().index = sst_writer_index(writer_);
+        thread_io().writer = writer_;
     }
     ~SstWriter() override {
         sst_writer_close(writer_);

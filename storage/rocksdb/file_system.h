@@ -21,7 +21,8 @@
 which is tested from that release on"
 #endif
 
-struct index_builder;
+struct change_reader;
+struct sst_writer;
 
 namespace embc {
 
@@ -33,7 +34,10 @@ struct ThreadIo {
      * others without their real paths. */
     embc_error error;
     std::string last_path; /* of the SST file that was read last */
-    index_builder *index;  /* of the SST file that was created last */
+    sst_writer *writer;    /* of the SST file that was created last */
+    /* The sequence number of the entries that are written. A compaction has `changes` instead. */
+    uint64_t sequence;
+    change_reader *changes;
     uint64_t likely_bytes; /* the caller's estimate of the size of the next new SST file */
     bool ours;             /* false on RocksDB's own threads, which only flush anchors */
     void clear_error() {

@@ -2,7 +2,9 @@
 
 #include "storage/rocksdb/file_system.h"
 #include "storage/rocksdb/levels.h"
-#include "storage/sst/hash_index.h"
+#include "storage/sst/change_reader.h"
+#include "storage/sst/sst_writer.h"
+#include "storage/sst/table_tail.h"
 
 #include <rocksdb/listener.h>
 #include <rocksdb/table.h>
@@ -18,13 +20,26 @@ using rocksdb::Status;
 /* Stored in the properties of each SST file, so it is part of the format. */
 const char *const COLLECTOR_NAME = "embcache.guide";
 
-/* Adds each entry that RocksDB writes to the file's hash index. RocksDB gives only the offset of
+/* After a failure the file cannot be finished, so the number does not matter. */
+uint64_t sequence_of(const Slice &key, const Slice &value) {
+    ThreadIo &io = thread_io();
+    uint64_t sequence = io.sequence;
+    if (io.changes && io.error.status == EMBC_OK) {
+        stored_row row = entry_row(key.data(), value.data(), value.size());
+        change_reader_find(io.changes, row.table, row.key, &sequence, &io.error);
+    }
+    return sequence;
+}
+
+/* Adds each entry that RocksDB writes to the file's two indexes. RocksDB gives only the offset of
  * the entry's block, so the offset within the block is computed here. With the table options below,
  * an entry is three lengths as varints, its whole key, 8 bytes of sequence and its value. When a
  * block ends, its real size checks that computation, and a mismatch fails the file. */
 class IndexCollector final : public rocksdb::TablePropertiesCollector {
   public:
-    explicit IndexCollector(index_builder *builder) : builder_(builder) {}
+    explicit IndexCollector(sst_writer *writer)
+        : builder_(writer ? sst_writer_index(writer) : nullptr),
+          changes_(writer ? sst_writer_changes(writer) : nullptr) {}
 
     Status AddUserKey(const Slice &key, const Slice &value, rocksdb::EntryType type,
                       rocksdb::SequenceNumber, uint64_t block_offset) override {
@@ -40,6 +55,7 @@ class IndexCollector final : public rocksdb::TablePropertiesCollector {
             memcpy(&header, value.data(), sizeof header);
             index_builder_add(builder_, reinterpret_cast<const entry_key *>(key.data()),
                               block_offset + used_, entry_fingerprint(header));
+            change_builder_add(changes_, sequence_of(key, value));
         }
         last_key_.assign(key.data(), key.size());
         used_ += offsetof(entry_prefix, header) + value.size();
@@ -53,7 +69,11 @@ class IndexCollector final : public rocksdb::TablePropertiesCollector {
         used_ = 0;
     }
 
-    Status Finish(rocksdb::UserCollectedProperties *) override {
+    Status Finish(rocksdb::UserCollectedProperties *properties) override {
+        struct bytes index = builder_ ? change_builder_encode(changes_, builder_) : bytes{};
+        if (index.size)
+            (*properties)[CHANGE_PROPERTY].assign(static_cast<char *>(index.data), index.size);
+        free(index.data);
         return Status::OK();
     }
     rocksdb::UserCollectedProperties GetReadableProperties() const override {
@@ -65,6 +85,7 @@ class IndexCollector final : public rocksdb::TablePropertiesCollector {
 
   private:
     index_builder *builder_;
+    change_builder *changes_;
     uint64_t used_ = 0; /* bytes of the current block */
     std::string last_key_;
 };
@@ -73,7 +94,7 @@ class IndexCollectorFactory final : public rocksdb::TablePropertiesCollectorFact
   public:
     /* RocksDB calls this just after it has created the file, on the same thread. */
     rocksdb::TablePropertiesCollector *CreateTablePropertiesCollector(Context) override {
-        return new IndexCollector(thread_io().index);
+        return new IndexCollector(thread_io().writer);
     }
     const char *Name() const override {
         return COLLECTOR_NAME;

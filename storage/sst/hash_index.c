@@ -19,11 +19,6 @@ enum {
 _Static_assert(sizeof(struct index_bucket) == 64, "a bucket is a cache line");
 _Static_assert(sizeof(struct index_page) == 4096, "a page is one aligned read");
 
-struct index_record {
-    struct entry_key key;
-    struct index_value value;
-};
-
 struct index_position hash_index_position(const struct entry_key *key, uint64_t seed,
                                           uint32_t page_count) {
     uint64_t hash = XXH3_64bits_withSeed(key, sizeof *key, seed);

@@ -67,6 +67,11 @@ struct index_value hash_index_probe(const struct index_page *, struct index_posi
 
 /* ---- Building ---- */
 
+struct index_record {
+    struct entry_key key;
+    struct index_value value;
+};
+
 /* Collects the keys of a file while it is written. All zeros is an empty builder. */
 struct index_builder {
     struct index_record *records;

@@ -33,7 +33,7 @@ static embc_status open_file(struct index_cache *cache, struct sst_file *sst, st
     }
     open->sst = sst_file_ref(sst);
     open->metadata = metadata;
-    /* The footer after the hash index is smaller than a page, so the division drops it. */
+    /* What follows the hash index is smaller than a page, so the division drops it. */
     open->page_count =
         (uint32_t)((metadata.size - metadata.table_bytes) / sizeof(struct index_page));
     open->first_page_id = index_cache_reserve_ids(cache, open->page_count);
