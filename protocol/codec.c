@@ -157,6 +157,9 @@ static void switch_fields(struct cursor *c, struct switch_request *request) {
     cursor_u64(c, &request->step_count);
     cursor_bool(c, &request->whole);
     cursor_bool(c, &request->restores);
+    cursor_bool(c, &request->continues);
+    import_marks_fields(c, &request->expected);
+    import_marks_fields(c, &request->marks);
 }
 
 static void request_fields(struct cursor *c, struct request *r) {
@@ -216,6 +219,18 @@ static void request_fields(struct cursor *c, struct request *r) {
     case MESSAGE_DELETE:
     case MESSAGE_STAGE_ROWS:
         rows_fields(c, &r->rows);
+        return;
+    case MESSAGE_SCAN_ENTRIES:
+        extent_fields(c, &r->entries.absent);
+        cursor_bool(c, &r->entries.waiting);
+        cursor_bool(c, &r->entries.changes);
+        cursor_u64(c, &r->entries.after_sequence);
+        cursor_u64(c, &r->entries.after_deletions);
+        rows_fields(c, &r->entries.rows);
+        return;
+    case MESSAGE_HISTORY:
+        cursor_u64(c, &r->history.scan);
+        cursor_text(c, "the snapshot's name", r->history.snapshot, sizeof r->history.snapshot);
         return;
     case MESSAGE_STAGE_TABLE:
         staged_table_fields(c, &r->staged_table);
@@ -382,8 +397,17 @@ static void answer_fields(struct cursor *c, struct reply *r) {
         cursor_array(c, &r->norms.count, &r->norms.items, sizeof *r->norms.items, 8, norm_fields);
         return;
     case MESSAGE_SCAN:
+    case MESSAGE_SCAN_ENTRIES:
         cursor_u32(c, &r->scanned.count);
         cursor_bool(c, &r->scanned.finished);
+        if (r->type == MESSAGE_SCAN_ENTRIES)
+            cursor_u32(c, &r->scanned.absent_count);
+        return;
+    case MESSAGE_HISTORY:
+        lineage_fields(c, &r->history.lineage);
+        cursor_bool(c, &r->history.moved);
+        cursor_u64(c, &r->history.step_count);
+        import_marks_fields(c, &r->history.marks);
         return;
     case MESSAGE_STATS:
         cursor_array(c, &r->stats.count, &r->stats.items, sizeof *r->stats.items, 8, stat_fields);
@@ -553,6 +577,10 @@ void request_clear(struct request *request) {
         free(request->step.gradients);
         free(request->step.tables);
         request->step = (struct step_request){0};
+    } else if (request->type == MESSAGE_SWITCH) {
+        free(request->switch_in.expected.items);
+        free(request->switch_in.marks.items);
+        request->switch_in = (struct switch_request){0};
     }
 }
 
@@ -576,6 +604,8 @@ static void *items_of(const struct reply *reply) {
         return reply->clients.items;
     case MESSAGE_USAGE:
         return reply->usage.items;
+    case MESSAGE_HISTORY:
+        return reply->history.marks.items;
     default:
         return NULL;
     }
@@ -584,6 +614,8 @@ static void *items_of(const struct reply *reply) {
 void reply_clear(struct reply *reply) {
     free((char *)reply->message);
     free(items_of(reply));
+    if (reply->type == MESSAGE_HISTORY)
+        lineage_free(&reply->history.lineage);
     reply->message = NULL;
     memset(&reply->hello, 0, sizeof *reply - offsetof(struct reply, hello));
 }

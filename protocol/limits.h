@@ -16,6 +16,8 @@ enum {
     MAX_SCANS = 8,                /* held by one connection */
     MAX_STAGES = 8,               /* held by one connection */
     MAX_PREFETCHES = 2048,        /* kept for one connection; any more are ignored */
+    MAX_BRANCHES = 1024,          /* of its history, that a model remembers */
+    MAX_IMPORT_MARKS = 1 << 16,   /* in one model */
     MAX_REQUESTS_IN_FLIGHT = 128, /* the daemon reads no more from a connection until one ends */
 };
 

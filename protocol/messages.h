@@ -4,6 +4,7 @@
 #define EMBC_MESSAGES_H
 
 #include "protocol/base/table_spec.h"
+#include "protocol/history.h"
 
 #include <stddef.h>
 
@@ -47,6 +48,8 @@ enum message_type {
     MESSAGE_DELETE = 34,       /* rows, with keys alone */
     MESSAGE_ALTER = 35,        /* alter -> tables (one) */
     MESSAGE_COMPACT = 36,      /* -> handle (the step count committed) */
+    MESSAGE_HISTORY = 38,      /* history -> history */
+    MESSAGE_SCAN_ENTRIES = 39, /* entries -> scanned */
     MESSAGE_OPEN_STAGE = 42,   /* -> handle */
     MESSAGE_STAGE_TABLE = 43,  /* staged_table -> handle (its index in the stage) */
     MESSAGE_STAGE_ROWS = 44,   /* rows, with the stage in .scan and that index in .table */
@@ -117,6 +120,22 @@ struct rows_request {
     struct extent states[MAX_STATES]; /* f32 [count, state_width] */
 };
 
+/* A key with no row, as SCAN_ENTRIES gives it. */
+struct absent_key {
+    uint64_t key, stamp;
+    uint64_t count; /* of its steps, if it waits to be admitted; 0 if it was deleted */
+};
+
+/* A scan that also gives keys with no row, and can be of changes alone. */
+struct entries_request {
+    struct rows_request rows;
+    struct extent absent;     /* struct absent_key [rows.count] */
+    bool waiting;             /* gives the keys that wait */
+    bool changes;             /* gives only what has changed since these two, deletions too */
+    uint64_t after_sequence;  /* of the model */
+    uint64_t after_deletions; /* of the table */
+};
+
 #define ABSENT_STAMP UINT64_MAX
 
 struct alter_request {
@@ -138,6 +157,9 @@ struct switch_request {
     uint64_t step_count; /* the model's is raised to this */
     bool whole;          /* it is set to this, and the tables that were not staged are dropped */
     bool restores;       /* the model's other connections fail, as after a restore */
+    bool continues;      /* it is of deltas, so the tables that it drops end no source's chain */
+    struct import_marks expected; /* it is refused unless the model still has these */
+    struct import_marks marks;    /* those that it brings */
 };
 
 struct request {
@@ -172,6 +194,11 @@ struct request {
         struct step_request step;
         struct rows_request rows;
         struct alter_request alter;
+        struct entries_request entries; /* `rows` is its first member */
+        struct {
+            uint64_t scan;                    /* of that scan's state, or with 0 ... */
+            char snapshot[EMBC_MAX_NAME + 1]; /* ... of this snapshot, or with "" of the model */
+        } history;
         struct staged_table_request staged_table;
         struct switch_request switch_in;
     };
@@ -205,7 +232,15 @@ struct reply {
         struct {
             uint32_t count; /* rows given, in key order; may be 0 before the end */
             bool finished;  /* the table has no more */
+            uint32_t absent_count;
         } scanned;
+        struct {
+            struct lineage lineage; /* the model's own has no tables */
+            /* These are for the model's own alone. */
+            bool moved; /* it has changed since its position */
+            uint64_t step_count;
+            struct import_marks marks;
+        } history;
         struct {
             uint32_t count;
             double *items;

@@ -426,6 +426,13 @@ embc_status validate_request(const struct request *request, embc_error *error) {
     case MESSAGE_DELETE:
     case MESSAGE_STAGE_ROWS:
         return check_rows(&request->rows, request->type, error);
+    case MESSAGE_SCAN_ENTRIES:
+        TRY(check_extent("absent keys", request->entries.absent, 8, true, error));
+        return check_rows(&request->entries.rows, MESSAGE_SCAN, error);
+    case MESSAGE_HISTORY:
+        return request->history.snapshot[0]
+                   ? validate_name("snapshot", request->history.snapshot, error)
+                   : EMBC_OK;
     case MESSAGE_STAGE_TABLE:
         return check_staged_table(&request->staged_table, error);
     case MESSAGE_SWITCH:

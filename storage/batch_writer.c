@@ -85,8 +85,8 @@ static embc_status write_file(struct store *store, const struct write_batch *bat
     struct sorted_batch sorted = {buffer, in_order,
                                   leave_out_dropped(store, in_order, batch->entries)};
     embc_status status = sorted.count
-                             ? database_add_file(store->database, sorted.count, batch->bytes, batch->sequence,
-                                                 row_at, &sorted, file, error)
+                             ? database_add_file(store->database, sorted.count, batch->bytes,
+                                                 batch->sequence, row_at, &sorted, file, error)
                              : EMBC_OK;
     free(rows);
     if (status == EMBC_OK) {

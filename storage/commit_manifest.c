@@ -101,9 +101,9 @@ static char *append_history(char *at, const struct manifest_header *header, cons
     struct history_head head = {seal_of(header, file), catalog->history};
     size_t size = sizeof head + head.history.size;
     for (size_t i = 0; i < size; i++)
-        at[place_of(header, i)] = i < sizeof head
-                                      ? ((const char *)&head)[i]
-                                      : ((const char *)catalog->bytes)[catalog->size + i - sizeof head];
+        at[place_of(header, i)] =
+            i < sizeof head ? ((const char *)&head)[i]
+                            : ((const char *)catalog->bytes)[catalog->size + i - sizeof head];
     for (size_t done = 0; done < size; done += piece_bytes(header), at += watermark_bytes(header))
         memcpy(at, &(uint64_t){HISTORY_TABLE}, sizeof(uint64_t));
     return at;
@@ -151,7 +151,8 @@ static bool decode_catalog(const struct manifest_header *header, const void *fil
     if (size < sizeof head || head.history.size > size - sizeof head || !head.history.origin ||
         head.seal != seal_of(header, file))
         head.history = (struct catalog_history){
-            .origin = XXH3_64bits_withSeed(at, header->catalog_bytes, (uint64_t)header->unix_ns) | 1,
+            .origin =
+                XXH3_64bits_withSeed(at, header->catalog_bytes, (uint64_t)header->unix_ns) | 1,
             .sequence = head.history.sequence};
     char *bytes = memory_new(header->catalog_bytes + head.history.size, 1);
     if (!bytes)

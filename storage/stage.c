@@ -31,8 +31,8 @@ static void empty_batch(struct staged_batch *batch) {
                                    .most_bytes = min_u64(most, batch->stage->batch_bytes)};
 }
 
-embc_status stage_open(struct store *store, uint64_t batch_bytes, struct store_stage **out,
-                       embc_error *error) {
+embc_status stage_open(struct store *store, uint64_t batch_bytes, uint64_t sequence,
+                       struct store_stage **out, embc_error *error) {
     struct store_stage *stage = memory_new(1, sizeof *stage);
     char *memory = stage ? memory_map(2 * batch_bytes) : NULL;
     if (!memory) {
@@ -42,6 +42,7 @@ embc_status stage_open(struct store *store, uint64_t batch_bytes, struct store_s
     *stage = (struct store_stage){
         store,
         batch_bytes,
+        sequence,
         {{.stage = stage, .memory = memory}, {.stage = stage, .memory = memory + batch_bytes}},
         .filling = stage->batches};
     empty_batch(stage->filling);
@@ -130,8 +131,8 @@ static embc_status write_rows(struct staged_batch *batch, struct sortable_row *r
     struct sorted_rows sorted = {batch->memory, list_distinct(batch, rows, &count)};
     struct sst_file *file;
     TRY(claim_space(batch, &stage->error));
-    TRY(database_write_file(stage->store->registry, count, batch->used_bytes, row_at, &sorted,
-                            &file, &stage->error));
+    TRY(database_write_file(stage->store->registry, count, batch->used_bytes, stage->sequence,
+                            row_at, &sorted, &file, &stage->error));
     fault_point("stage.written");
     embc_status status = add_file(stage, file, sorted.rows[0], sorted.rows[count - 1]);
     sst_file_unref(file);

@@ -28,6 +28,7 @@ struct staged_run {
 struct store_stage {
     struct store *store;
     uint64_t batch_bytes;
+    uint64_t sequence; /* of all its entries */
     struct staged_batch batches[2], *filling;
     pthread_t writer; /* of the other batch */
     bool writing;

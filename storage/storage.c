@@ -95,7 +95,9 @@ void storage_set_limits(struct storage *storage, struct storage_limits limits) {
 uint64_t storage_memory_bound(const struct storage_options *options) {
     /* Each thread that writes has two chunks. A compaction has a block of each input, and an index
      * builder. */
-    uint64_t compacting = (uint64_t)MOST_COMPACTED_ROWS * (INDEX_BUILDER_BYTES_PER_ROW + CHANGE_INDEX_BYTES_PER_ROW) + 8 * MIB;
+    uint64_t compacting =
+        (uint64_t)MOST_COMPACTED_ROWS * (INDEX_BUILDER_BYTES_PER_ROW + CHANGE_INDEX_BYTES_PER_ROW) +
+        8 * MIB;
     uint64_t writing =
         (1 + COMPACTION_KINDS) * 2 * WRITE_CHUNK_BYTES + COMPACTION_KINDS * compacting;
     uint64_t reading = MOST_READERS * 2 * MIB + READAHEAD_BUDGET_BYTES;

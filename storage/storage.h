@@ -244,8 +244,10 @@ struct store_stage;
 
 /* Quick. The most RAM that a stage takes, besides what storage_memory_bound() counts. */
 uint64_t stage_memory_bound(uint64_t batch_bytes);
-/* Quick. Rows are sorted and written `batch_bytes` at a time, which is 256 KiB at least. */
-embc_status stage_open(struct store *, uint64_t batch_bytes, struct store_stage **, embc_error *);
+/* Quick. Rows are sorted and written `batch_bytes` at a time, which is 256 KiB at least. All get
+ * this sequence number, which must be the store's from the switch on. */
+embc_status stage_open(struct store *, uint64_t batch_bytes, uint64_t sequence,
+                       struct store_stage **, embc_error *);
 /* Copies a row in. Of a repeated key, the last wins. Rows that rise are written only once. */
 embc_status stage_put(struct store_stage *, const struct stored_row *, embc_error *);
 /* Writes the last rows. */
@@ -274,7 +276,8 @@ void stage_close(struct store_stage *);
 embc_status store_list_snapshots(struct store *, embc_snapshot_info **, uint32_t *count,
                                  embc_error *);
 /* Slow. */
-embc_status store_snapshot_catalog(struct store *, const char *name, struct catalog *, embc_error *);
+embc_status store_snapshot_catalog(struct store *, const char *name, struct catalog *,
+                                   embc_error *);
 /* Slow. Views of it go on working. */
 embc_status store_delete_snapshot(struct store *, const char *name, embc_error *);
 

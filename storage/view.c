@@ -78,8 +78,8 @@ static embc_status view_manifest(struct store *store, struct commit_manifest *ma
     struct level_sizes levels;
     database_level_sizes(view->database, &levels);
     view->manifest.debt_bytes = debt_of(&levels, 0, view->manifest.live_bytes);
-    view->memory_bytes =
-        sizeof *view + CHANGE_READER_BYTES + 2 * manifest->files.manifest.size + database_memory_bound(view->database);
+    view->memory_bytes = sizeof *view + CHANGE_READER_BYTES + 2 * manifest->files.manifest.size +
+                         database_memory_bound(view->database);
     pthread_mutex_lock(&store->views_lock);
     LIST_INSERT_HEAD(&store->views, view, link);
     holders_put(&store->holders, &view->holder, &view->manifest);

@@ -58,7 +58,8 @@ uint64_t writeback_memory_bound(uint64_t bytes) {
     uint64_t pages = pages_in(bytes), rows = pages * PAGE_BYTES;
     uint64_t writing = most_open_pages(pages) * PAGE_BYTES /
                        (sizeof(struct buffered_row) + PLACE_BYTES) *
-                       (2 * sizeof(struct sortable_row) + INDEX_BUILDER_BYTES_PER_ROW + CHANGE_INDEX_BYTES_PER_ROW);
+                       (2 * sizeof(struct sortable_row) + INDEX_BUILDER_BYTES_PER_ROW +
+                        CHANGE_INDEX_BYTES_PER_ROW);
     return rows + rows / BYTES_PER_BUCKET * sizeof(uint32_t) + writing +
            pages * (sizeof(struct buffer_page) + sizeof(struct write_batch));
 }

@@ -28,6 +28,7 @@ static embc_status save_rows(struct job *job) {
         store_health(served->model.store, &job->error) == EMBC_OK)
         return job_wait(job, "its rows to go into the write-back buffer");
     tiering_abandon_checkpoint(engine->tiering, &served->model);
+    history_abandon_checkpoint(&served->model);
     return job_offload(job, abandon_in_store, job_conclude);
 }
 
@@ -41,7 +42,9 @@ static embc_status begin(struct job *job) {
     free(checkpoint->catalog.bytes);
     *checkpoint = (struct checkpoint){.changes = model->changes};
     TRY(model_encode(model, &checkpoint->catalog, &job->error));
+    TRY(history_encode(model, &checkpoint->catalog, &job->error));
     tiering_begin_checkpoint(model);
+    history_begin_checkpoint(model);
     job_leave_gate(job);
     if (job->connection)
         hold_at_step(job->connection, 0);

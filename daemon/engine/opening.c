@@ -23,6 +23,8 @@ static embc_status open_commit(struct job *job) {
     struct catalog *catalog = &opening->asked.catalog;
     embc_error cause;
     embc_status status = catalog_decode(catalog->bytes, catalog->size, &opening->record, &cause);
+    if (status == EMBC_OK)
+        status = history_decode(catalog, &opening->record, &opening->history, &cause);
     free(catalog->bytes);
     if (status == EMBC_OK)
         return EMBC_OK;
@@ -36,6 +38,7 @@ static embc_status open_store(struct job *job) {
     if (status != EMBC_CORRUPT || opening->asked.is_private)
         return status;
     model_record_clear(&opening->record);
+    history_record_clear(&opening->history);
     error_set(&opening->damage, status,
               "%s; model \"%s\" does not open until that is mended, or a snapshot is restored",
               job->error.message, job->served->model.name);
@@ -64,6 +67,7 @@ static void start_serving(struct served_model *served) {
     served->committed_unix_ns = opening->asked.committed_unix_ns;
     served->committed_changes = served->model.changes;
     served->last_commit_ns = monotonic_ns();
+    history_open(&served->model, &served->opening.history);
     served->engine->open_models++;
     served->damage = opening->damage;
     if (served->damage.status != EMBC_OK)
@@ -83,6 +87,7 @@ static embc_status opened(struct job *job) {
     if (job->status == EMBC_OK)
         start_serving(served);
     model_record_clear(&served->opening.record);
+    history_record_clear(&served->opening.history);
     if (job->status == EMBC_OK)
         return job_next(job, served->then);
     if (job->status != EMBC_NOT_FOUND && job->status != EMBC_DENIED)

@@ -4,13 +4,14 @@
 #define EMBC_OPENING_H
 
 #include "daemon/engine/job.h"
-#include "daemon/model/catalog.h"
+#include "daemon/model/history.h"
 
 /* What the thread that opens or closes the store works on. */
 struct opening {
     struct store_opening asked;
     struct store *store;
     struct model_record record;
+    struct history_record history;
     embc_error damage;
 };
 

@@ -1,12 +1,15 @@
 #include "daemon/engine/scans.h"
 
-#include "daemon/engine/served_model.h"
+#include "daemon/engine/state.h"
+
+#include <inttypes.h>
 
 static embc_status close_view(struct job *job) {
     struct scan *scan = (struct scan *)job;
     if (scan->view)
         view_close(scan->view);
     model_record_clear(&scan->record);
+    lineage_free(&scan->lineage);
     return EMBC_OK;
 }
 
@@ -26,6 +29,14 @@ struct scan *scan_create(struct served_model *served) {
         served->store_users++;
     }
     return scan;
+}
+
+embc_status scan_find(struct job *job, uint64_t handle, struct scan **scan) {
+    if ((*scan = handles_find(&job->connection->scans, handle)))
+        return EMBC_OK;
+    return FAIL(&job->error, EMBC_NOT_FOUND,
+                "this connection has no scan %" PRIu64 ": it was closed, or ended by a restore",
+                handle);
 }
 
 void scan_release(struct scan *scan) {

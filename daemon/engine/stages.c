@@ -44,7 +44,8 @@ embc_status import_stage_create(struct served_model *served, struct import_stage
                  KIB);
     TRY(import_stage_charge(stage, stage_memory_bound(batch_bytes) + batch_bytes / 16, error));
     TRY(staged_tables_init(&stage->tables, &served->model, (uint32_t)(batch_bytes / 16), error));
-    return stage_open(served->model.store, batch_bytes, &stage->rows, error);
+    return stage_open(served->model.store, batch_bytes, stage->tables.sequence, &stage->rows,
+                      error);
 }
 
 embc_status import_stage_find(struct job *job, uint64_t handle, struct import_stage **found) {

@@ -89,7 +89,7 @@ embc_status catalog_encode(const struct model_record *model, struct catalog *cat
         free(out.bytes);
         return FAIL_NO_MEMORY(error, "the list of tables");
     }
-    *catalog = (struct catalog){out.bytes, out.size, model->step_count, version};
+    *catalog = (struct catalog){out.bytes, out.size, model->step_count, .format = version};
     return EMBC_OK;
 }
 

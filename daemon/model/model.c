@@ -22,6 +22,7 @@ void model_clear(struct model *model) {
     for (uint32_t i = 0; i < model->table_count; i++)
         table_retire(model->registry, model->tables[i]);
     free(model->tables);
+    history_record_clear(&model->history.record);
 }
 
 uint32_t model_position_of(const struct model *model, uint32_t id) {

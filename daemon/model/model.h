@@ -36,6 +36,7 @@ struct model {
     uint32_t table_capacity;
     uint32_t last_store_id;
 
+    struct history history;
     struct gate gate;
     struct model_rows rows;
     struct model_statistics statistics;

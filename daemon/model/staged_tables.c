@@ -11,7 +11,7 @@
 
 embc_status staged_tables_init(struct staged_tables *tables, struct model *model,
                                uint32_t filter_bytes, embc_error *error) {
-    *tables = (struct staged_tables){model, model->changes,
+    *tables = (struct staged_tables){model, model->changes, history_reserve(model),
                                      .keys = {memory_new(filter_bytes, 1), filter_bytes}};
     return tables->keys.bits ? EMBC_OK : FAIL_NO_MEMORY(error, "an import");
 }
@@ -76,7 +76,8 @@ embc_status staged_tables_append(struct staged_tables *tables, const struct tabl
     if (is_staged(tables, info->name))
         return FAIL(error, EMBC_INVALID, "table \"%s\" is staged already", info->name);
     TRY(make_room(tables, error));
-    struct staged_table table = {.record.info = *info, .action = action};
+    struct staged_table table = {
+        .record.info = *info, .action = action, .oldest_stamp = UINT64_MAX};
     if (action != TABLE_DROP) {
         struct table *present =
             action == TABLE_MERGE ? model_table_named(tables->model, info->name) : NULL;
@@ -102,6 +103,8 @@ void staged_tables_note(struct staged_tables *tables, struct staged_table *table
     table->counted &= !table->has_entries || entry->key > table->last_key;
     table->has_entries = true;
     table->last_key = entry->key;
+    if (entry->size || entry->absence.count)
+        table->oldest_stamp = min_u64(table->oldest_stamp, entry->stamp);
     if (table->counted)
         count_entry(&table->record, entry, NULL);
     if (!table->fresh)
@@ -177,6 +180,7 @@ embc_status staged_tables_add(struct staged_tables *tables, embc_error *error) {
 
 void staged_tables_apply(struct staged_tables *tables) {
     struct model *model = tables->model;
+    bool in_sequence = history_skip_to(model, tables->sequence);
     for (struct staged_table *table = tables->items; table < tables->items + tables->count;
          table++) {
         struct table *present = table->present, *now = table->added;
@@ -192,6 +196,10 @@ void staged_tables_apply(struct staged_tables *tables) {
         if (!now)
             continue;
         now->spilled |= table->has_entries;
+        if (table->fresh || (table->has_entries && !in_sequence))
+            history_lose_changes(now);
+        else
+            history_note_stamp(now, table->oldest_stamp);
         if (!fits_format_1(&now->record.info.spec) || now->record.info.altered ||
             now->record.info.deletions)
             model_need_format_2(model);

@@ -15,6 +15,7 @@ struct staged_table {
     bool counted; /* the record's counts are right without a look at the store */
     bool has_entries;
     uint64_t last_key;
+    uint64_t oldest_stamp; /* of its entries, deletions aside */
 
     struct table *present; /* the model's table of this name, at the switch; may be NULL */
     struct table *added;   /* unless the present one stays */
@@ -22,7 +23,8 @@ struct staged_table {
 
 struct staged_tables {
     struct model *model;
-    uint64_t changes; /* the model's, when the import began */
+    uint64_t changes;  /* the model's, when the import began */
+    uint64_t sequence; /* of all the entries */
     struct staged_table *items;
     uint32_t count, capacity;
     struct key_filter keys; /* of the entries of the tables that are not fresh */

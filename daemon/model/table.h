@@ -2,7 +2,7 @@
 #ifndef EMBC_TABLE_H
 #define EMBC_TABLE_H
 
-#include "daemon/model/catalog.h"
+#include "daemon/model/history.h"
 #include "daemon/model/statistics.h"
 #include "kernels/layout.h"
 
@@ -17,6 +17,7 @@ struct table {
     bool dead;           /* it was dropped, or its model closed; plans that use it fail */
     bool replaced;       /* an import is about to replace all of its rows */
     struct row_counters counters;
+    struct backdating backdating;
 
     /* Tiering keeps these three. */
     bool spilled;     /* the store may have entries that no tier has; else a miss is a new row */

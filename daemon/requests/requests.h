@@ -39,6 +39,9 @@ extern const struct job_kind read_request, write_request, delete_request;
 /* scan.c */
 extern const struct job_kind open_scan_request, scan_request, close_scan_request;
 
+/* history.c */
+extern const struct job_kind history_request;
+
 /* staging.c */
 extern const struct job_kind open_stage_request, stage_table_request, stage_rows_request,
     close_stage_request;

@@ -44,6 +44,8 @@ static embc_status write_piece(struct rows *rows) {
     backend->ops->upload(backend, &rows->staging->buffer, rows->staging->moves,
                          plan->batch.row_count);
     claim_note_writes(rows->job.engine->tiering, &rows->claim, stamps);
+    for (uint32_t i = 0; i < plan->batch.row_count; i++)
+        history_note_stamp(rows->table, stamps[i]);
     rows->job.served->model.changes++;
     return EMBC_OK;
 }

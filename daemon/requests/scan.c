@@ -1,5 +1,6 @@
 /* Scans: the rows of one checkpoint or snapshot, streamed from the store on other threads. The
  * cache has no part in one once its checkpoint is taken. */
+#include "daemon/engine/buffers.h"
 #include "daemon/engine/scans.h"
 #include "daemon/model/row_count.h"
 #include "daemon/requests/old_clients.h"
@@ -26,6 +27,7 @@ struct scanning {
     struct scan *scan;
     const struct table_record *table;
     struct row_arrays arrays;
+    struct absent_key *absent;
 };
 
 /* ---- OPEN_SCAN ---- */
@@ -43,10 +45,12 @@ static embc_status open_view(struct job *job) {
     scan->view = view;
     const struct catalog *tables = snapshot[0] ? &catalog : &served->checkpoint.catalog;
     embc_status status = catalog_decode(tables->bytes, tables->size, &scan->record, &job->error);
-    free(catalog.bytes);
     /* These are most of a catalog with expiry, and a scan has no use for them. */
     for (uint32_t i = 0; i < scan->record.table_count; i++)
         row_count_free(&scan->record.tables[i]);
+    if (status == EMBC_OK)
+        status = lineage_of_catalog(tables, &scan->record, &scan->lineage, &job->error);
+    free(catalog.bytes);
     return status;
 }
 
@@ -62,7 +66,9 @@ static embc_status opened(struct job *job) {
     TRY(job->status);
     TRY(job_wanted(job));
     TRY(charge(job, scan,
-               view_memory_bound(scan->view) + record->table_count * sizeof *record->tables));
+               view_memory_bound(scan->view) +
+                   record->table_count * (sizeof *record->tables + sizeof *scan->lineage.tables) +
+                   scan->lineage.branch_count * sizeof *scan->lineage.branches));
     struct table_info *items = job->reply.tables.items =
         memory_new(record->table_count, sizeof *items);
     if (!items)
@@ -114,7 +120,7 @@ static void end_opening(struct job *job) {
 const struct job_kind open_scan_request = {"open scan", start_opening, JOB_AFTER_ALL | JOB_LONG,
                                            sizeof(struct scanning), end_opening};
 
-/* ---- SCAN ---- */
+/* ---- SCAN_ENTRIES, and SCAN, which is one with the further fields all zeros ---- */
 
 /* The count is kept apart from the rows, so it shows any that the store has lost. With a long
  * ttl_steps it still has some that have expired; see row_count.h. */
@@ -127,26 +133,52 @@ static embc_status check_count(const struct table_info *table, uint64_t rows, em
                 table->name, table->rows, rows);
 }
 
+static embc_status turn_to_table(struct scanning *scanning, const struct row_layout *layout) {
+    struct scan *scan = scanning->scan;
+    const struct entries_request *request = &scanning->job.request.entries;
+    uint32_t store_id = scanning->table->store_id;
+    embc_error *error = &scanning->job.error;
+    TRY(request->changes ? view_seek_changes(scan->view, store_id, layout->row_bytes,
+                                             request->after_sequence, error)
+                         : view_seek(scan->view, store_id, error));
+    scan->table = scanning->table;
+    scan->finished = false;
+    scan->has_all = !request->changes;
+    scan->rows_seen = 0;
+    return EMBC_OK;
+}
+
+/* Returns whether the request wants this entry with no row. */
+static bool copy_absence(struct scanning *scanning, const struct stored_row *entry) {
+    const struct entries_request *request = &scanning->job.request.entries;
+    uint32_t count = request->waiting && entry->stamp >= request->rows.since_step
+                         ? entry_waiting_count(&scanning->table->info.expiry, entry)
+                         : 0;
+    if (!count && !(request->changes && entry->absence.deletion > request->after_deletions))
+        return false;
+    scanning->absent[scanning->job.reply.scanned.absent_count++] =
+        (struct absent_key){entry->key, count ? entry->stamp : 0, count};
+    return true;
+}
+
 static embc_status copy_rows(struct job *job) {
     struct scanning *scanning = (struct scanning *)job;
     struct scan *scan = scanning->scan;
     const struct row_arrays *arrays = &scanning->arrays;
     const struct table_info *table = &scanning->table->info;
     struct row_layout layout = row_layout_of(table->name, &table->spec);
-    if (scan->table != scanning->table) {
-        TRY(view_seek(scan->view, scanning->table->store_id, &job->error));
-        scan->table = scanning->table;
-        scan->finished = false;
-        scan->rows_seen = 0;
-    }
-    uint32_t count = 0;
-    for (uint32_t skipped = 0;
-         !scan->finished && count < job->request.rows.count && skipped < MOST_SKIPPED;) {
+    if (scan->table != scanning->table)
+        TRY(turn_to_table(scanning, &layout));
+    uint32_t count = 0, most = job->request.rows.count;
+    for (uint32_t skipped = 0; !scan->finished && count < most &&
+                               job->reply.scanned.absent_count < most && skipped < MOST_SKIPPED;) {
         struct stored_row row;
         TRY(view_next(scan->view, &row, &job->error));
         scan->finished = !row.table;
-        if (scan->finished)
+        if (scan->finished && scan->has_all)
             TRY(check_count(table, scan->rows_seen, &job->error));
+        if (row.table && !row.size && copy_absence(scanning, &row))
+            continue;
         bool live = row.size && !has_expired(table, row.key, row.stamp);
         scan->rows_seen += live;
         if (!live || row.stamp < job->request.rows.since_step) {
@@ -184,11 +216,8 @@ static embc_status scanned(struct job *job) {
 static embc_status start_scanning(struct job *job) {
     struct scanning *scanning = (struct scanning *)job;
     const struct rows_request *request = &job->request.rows;
-    struct scan *scan = handles_find(&job->connection->scans, request->scan);
-    if (!scan)
-        return FAIL(&job->error, EMBC_NOT_FOUND,
-                    "this connection has no scan %" PRIu64 ": it was closed, or ended by a restore",
-                    request->scan);
+    struct scan *scan;
+    TRY(scan_find(job, request->scan, &scan));
     if (scan->failed)
         return FAIL(&job->error, EMBC_INVALID, "this scan has failed, and cannot go on");
     for (uint32_t i = 0; !scanning->table && i < scan->record.table_count; i++)
@@ -198,6 +227,9 @@ static embc_status start_scanning(struct job *job) {
         return FAIL(&job->error, EMBC_NOT_FOUND, "this scan has no table %u", request->table);
     TRY(check_client_can_copy(job, &scanning->table->info));
     TRY(row_arrays_resolve(job, &scanning->table->info, &scanning->arrays));
+    TRY(buffers_array(job->connection, job->request.entries.absent,
+                      request->count * sizeof *scanning->absent, "absent keys", &scanning->absent,
+                      &job->error));
     scanning->scan = scan;
     scan->references++;
     return job_offload(job, read_view, scanned);

@@ -8,6 +8,7 @@
  *  6. Requests go on, while the dropped tables leave the cache and the disk. */
 #include "daemon/engine/holds.h"
 #include "daemon/engine/stages.h"
+#include "daemon/model/import_marks.h"
 #include "daemon/model/live_bytes.h"
 #include "daemon/requests/requests.h"
 #include "protocol/base/fault.h"
@@ -47,9 +48,22 @@ static embc_status purge(struct job *job) {
     return served_purge(job, purged);
 }
 
+static void apply_marks(struct job *job) {
+    const struct switch_request *request = &job->request.switch_in;
+    const struct staged_tables *tables = &stage_of(job)->tables;
+    struct import_marks *marks = &job->served->model.history.record.marks;
+    if (request->whole)
+        marks->count = 0;
+    for (uint32_t i = 0; i < tables->count; i++)
+        if (tables->items[i].action != TABLE_MERGE)
+            import_marks_drop(marks, tables->items[i].record.info.name, request->continues);
+    import_marks_add(marks, &request->marks);
+}
+
 static void apply(struct job *job) {
     struct model *model = &job->served->model;
     const struct switch_request *request = &job->request.switch_in;
+    apply_marks(job);
     staged_tables_apply(&stage_of(job)->tables);
     model->step_count =
         request->whole ? request->step_count : max_u64(model->step_count, request->step_count);
@@ -125,6 +139,9 @@ static embc_status hold_changes(struct job *job) {
         return served_await_turn(job);
     if (!hold_requests(job, JOB_CHANGES))
         return EMBC_OK;
+    TRY(import_marks_prepare(&job->served->model.history.record.marks,
+                             &job->request.switch_in.expected, &job->request.switch_in.marks,
+                             &job->error));
     TRY(staged_tables_match(&stage_of(job)->tables, job->request.switch_in.whole, &job->error));
     return checkpoint_take(job, rows_saved);
 }

@@ -1,4 +1,5 @@
 /* Requests that declare, describe, alter, advance and drop tables. */
+#include "daemon/model/import_marks.h"
 #include "daemon/model/live_bytes.h"
 #include "daemon/model/row_count.h"
 #include "daemon/requests/old_clients.h"
@@ -223,6 +224,7 @@ static embc_status start_drop(struct job *job) {
     TRY(model_need_table(&job->served->model, job->request.table.id, &table, &job->error));
     ((struct drop *)job)->store_id = table->record.store_id;
     job->served->model.changes++;
+    import_marks_drop(&job->served->model.history.record.marks, table->record.info.name, false);
     served_kill_table(job->served, table);
     return job_next(job, purge);
 }

@@ -240,10 +240,11 @@ embc_status open_with(std::unique_ptr<database> self, const live_files *from, da
     return EMBC_OK;
 }
 
-Status write_incoming(database *self, size_t count, uint64_t bytes,
+Status write_incoming(database *self, size_t count, uint64_t bytes, uint64_t sequence,
                       stored_row (*row_at)(void *, size_t), void *context) {
     thread_io().clear_error();
     thread_io().likely_bytes = bytes;
+    thread_io().sequence = sequence;
     rocksdb::SstFileWriter writer(rocksdb::EnvOptions(self->options), self->options, nullptr,
                                   false);
     Status status = writer.Open(INCOMING);
@@ -331,10 +332,10 @@ embc_status database_capture(database *self, live_files *into, embc_error *error
     return status;
 }
 
-embc_status database_add_file(database *self, size_t count, uint64_t bytes,
+embc_status database_add_file(database *self, size_t count, uint64_t bytes, uint64_t sequence,
                               stored_row (*row_at)(void *, size_t), void *context, sst_file **out,
                               embc_error *error) {
-    Status status = write_incoming(self, count, bytes, row_at, context);
+    Status status = write_incoming(self, count, bytes, sequence, row_at, context);
     auto sst = self->files->sst_at(INCOMING);
     fault_point("writeback.written");
     if (status.ok())
@@ -348,10 +349,11 @@ embc_status database_add_file(database *self, size_t count, uint64_t bytes,
 }
 
 embc_status database_write_file(sst_registry *registry, size_t count, uint64_t bytes,
-                                stored_row (*row_at)(void *, size_t), void *context, sst_file **out,
-                                embc_error *error) {
+                                uint64_t sequence, stored_row (*row_at)(void *, size_t),
+                                void *context, sst_file **out, embc_error *error) {
     auto self = unopened(registry);
-    TRY(checked(self.get(), write_incoming(self.get(), count, bytes, row_at, context), error));
+    TRY(checked(self.get(), write_incoming(self.get(), count, bytes, sequence, row_at, context),
+                error));
     *out = sst_file_ref(self->files->sst_at(INCOMING).get());
     return EMBC_OK;
 }

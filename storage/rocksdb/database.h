@@ -49,6 +49,7 @@ embc_status database_add_file(struct database *, size_t count, uint64_t bytes, u
                               struct sst_file **, embc_error *);
 /* The same for a file that no database has yet. */
 embc_status database_write_file(struct sst_registry *, size_t count, uint64_t bytes,
+                                uint64_t sequence,
                                 struct stored_row (*row_at)(void *context, size_t), void *context,
                                 struct sst_file **, embc_error *);
 

@@ -74,6 +74,7 @@ class IndexCollector final : public rocksdb::TablePropertiesCollector {
         if (index.size)
             (*properties)[CHANGE_PROPERTY].assign(static_cast<char *>(index.data), index.size);
         free(index.data);
+        builder_ = nullptr; /* RocksDB 7 calls this again once the file is closed */
         return Status::OK();
     }
     rocksdb::UserCollectedProperties GetReadableProperties() const override {

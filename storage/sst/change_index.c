@@ -73,7 +73,8 @@ struct change_output {
 
 static bool begin_page(struct change_output *out, const struct change_list *list) {
     out->page_start = out->size;
-    out->page = (struct change_page){.newest = list->newest, .uniform = list->oldest == list->newest};
+    out->page =
+        (struct change_page){.newest = list->newest, .uniform = list->oldest == list->newest};
     if (out->size + CHANGE_PAGE_BYTES <= out->capacity)
         return true;
     out->capacity += out->capacity / 4 + CHANGE_PAGE_BYTES;

@@ -1,6 +1,7 @@
-/* Writes a new SST file: the table that RocksDB produces, then our hash index and the directory of the
- * change index, then a copy of the table's footer, with which RocksDB's tools can still read the file. All calls come from one
- * thread. Functions that return an int give 0 or an errno value. */
+/* Writes a new SST file: the table that RocksDB produces, then our hash index and the directory of
+ * the change index, then a copy of the table's footer, with which RocksDB's tools can still read
+ * the file. All calls come from one thread. Functions that return an int give 0 or an errno value.
+ */
 #ifndef EMBC_STORAGE_SST_SST_WRITER_H
 #define EMBC_STORAGE_SST_SST_WRITER_H
 

@@ -241,6 +241,35 @@ static void a_model_opens_only_for_its_owner(void **state) {
     }
 }
 
+static void changes_are_exact_after_any_checkpoint_and_compaction(void **state) {
+    enum { ROUNDS = 12 };
+    struct store_trial *trial = *state;
+    static struct stamps held[ROUNDS];
+    uint64_t sequences[ROUNDS];
+    assert_ok(trial, store_trial_open(trial));
+    for (int round = 0; round < ROUNDS; round++) {
+        static const uint32_t sizes[] = {4000, 1, 60, 2};
+        struct store_view *view;
+        assert_ok(trial, store_trial_put_some(trial, sizes[round % 4]));
+        sequences[round] = trial->sequence;
+        assert_ok(trial, store_trial_cut(trial, round % 4 == 2 ? 30 : 0));
+        held[round] = trial->checkpoint;
+        assert_ok(trial, store_trial_commit(trial, "s"));
+        if (round == 6)
+            reopen_at(trial, &held[round]);
+        if (round % 4 == 3) {
+            assert_ok(trial, store_compact(trial->store, &trial->error));
+            store_end_compaction(trial->store);
+        }
+        assert_ok(trial, store_trial_cut(trial, 0));
+        assert_ok(trial, store_view_checkpoint(trial->store, &view, &trial->error));
+        for (int parent = 0; parent <= round; parent++)
+            assert_ok(trial, store_trial_check_changes(trial, view, &trial->checkpoint,
+                                                       &held[parent], sequences[parent]));
+        view_close(view);
+    }
+}
+
 static void a_second_daemon_is_refused(void **state) {
     struct store_trial *trial = *state;
     assert_ok(trial, store_trial_open(trial));
@@ -257,6 +286,7 @@ int main(void) {
         STORE_TEST(an_expired_row_does_not_uncover_an_older_version),
         STORE_TEST(compaction_drops_absences_only_once_they_are_dead),
         STORE_TEST(dropping_gives_the_space_back),
+        STORE_TEST(changes_are_exact_after_any_checkpoint_and_compaction),
         STORE_TEST(a_view_outlives_its_snapshot),
         STORE_TEST(reads_take_turns_with_a_few_descriptors),
         STORE_TEST(files_of_rising_keys_are_merged),

@@ -82,6 +82,7 @@ embc_status store_trial_open(struct store_trial *trial) {
         TRY(storage_open(&options, &trial->storage, &trial->error));
     struct store_opening opening = {.name = "m", .create = true};
     TRY(store_open(trial->storage, &opening, &trial->store, &trial->error));
+    store_set_sequence(trial->store, ++trial->sequence);
     memset(&trial->now, 0, sizeof trial->now);
     if (opening.catalog.size) {
         assert_int_equal(opening.catalog.size, sizeof trial->now);
@@ -151,6 +152,7 @@ static embc_status put_around_cut(struct store_trial *trial, uint32_t count) {
 
 embc_status store_trial_cut(struct store_trial *trial, uint32_t count) {
     store_begin_checkpoint(trial->store);
+    store_set_sequence(trial->store, ++trial->sequence);
     trial->checkpoint = trial->now;
     embc_status status = put_around_cut(trial, count);
     if (status != EMBC_OK)
@@ -159,7 +161,8 @@ embc_status store_trial_cut(struct store_trial *trial, uint32_t count) {
 }
 
 embc_status store_trial_commit(struct store_trial *trial, const char *snapshot) {
-    struct catalog catalog = {&trial->checkpoint, sizeof trial->checkpoint, trial->last_stamp, 1};
+    struct catalog catalog = {&trial->checkpoint, sizeof trial->checkpoint, trial->last_stamp,
+                              .format = 1};
     return store_commit(trial->store, &catalog, snapshot, true, &trial->error);
 }
 
@@ -201,12 +204,11 @@ embc_status store_trial_check_reads(struct store_trial *trial) {
     return EMBC_OK;
 }
 
-static embc_status check_table(struct store_trial *trial, struct store_view *view, uint32_t table,
-                               const uint64_t *stamps) {
+static embc_status check_rest(struct store_trial *trial, struct store_view *view, uint32_t table,
+                              const uint64_t *stamps, const uint64_t *earlier) {
     struct stored_row row;
-    TRY(view_seek(view, table + 1, &trial->error));
     for (uint32_t index = 0; index < trial->keys; index++) {
-        if (!stamps[index])
+        if (stamps[index] == (earlier ? earlier[index] : 0))
             continue;
         TRY(view_next(view, &row, &trial->error));
         assert_int_equal(row.table, table + 1);
@@ -222,14 +224,33 @@ static embc_status check_table(struct store_trial *trial, struct store_view *vie
     return EMBC_OK;
 }
 
+embc_status store_trial_check_changes(struct store_trial *trial, struct store_view *view,
+                                      const struct stamps *stamps, const struct stamps *earlier,
+                                      uint64_t sequence) {
+    embc_status status = EMBC_OK;
+    view_lock(view);
+    for (uint32_t table = 0; table < TRIAL_TABLES && status == EMBC_OK; table++) {
+        status = view_seek_changes(view, table + 1, row_bytes[table], sequence, &trial->error);
+        if (status == EMBC_OK)
+            status = check_rest(trial, view, table, stamps->of[table],
+                                earlier ? earlier->of[table] : NULL);
+    }
+    view_unlock(view);
+    return status;
+}
+
 embc_status store_trial_check_view(struct store_trial *trial, struct store_view *view,
                                    const struct stamps *stamps) {
     embc_status status = EMBC_OK;
     for (uint32_t table = TRIAL_TABLES; table-- > 0 && status == EMBC_OK;) {
         view_lock(view);
-        status = check_table(trial, view, table, stamps->of[table]);
+        status = view_seek(view, table + 1, &trial->error);
+        if (status == EMBC_OK)
+            status = check_rest(trial, view, table, stamps->of[table], NULL);
         view_unlock(view);
     }
+    if (status == EMBC_OK)
+        status = store_trial_check_changes(trial, view, stamps, NULL, 0);
     view_close(view);
     return status;
 }

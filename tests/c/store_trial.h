@@ -28,6 +28,7 @@ struct store_trial {
     struct store *store;
     uint32_t keys; /* of each table that are in use */
     uint64_t random, last_stamp;
+    uint64_t sequence; /* of the rows that are put now; each checkpoint raises it */
     struct stamps now, checkpoint;
     sem_t room;
     embc_error error;
@@ -68,5 +69,9 @@ embc_status store_trial_commit(struct store_trial *, const char *snapshot);
 embc_status store_trial_check_reads(struct store_trial *);
 embc_status store_trial_check_view(struct store_trial *, struct store_view *,
                                    const struct stamps *);
+/* The view's changes must be just those since `earlier`, whose checkpoint had that number. */
+embc_status store_trial_check_changes(struct store_trial *, struct store_view *,
+                                      const struct stamps *, const struct stamps *earlier,
+                                      uint64_t sequence);
 
 #endif
