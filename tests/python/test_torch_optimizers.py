@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import embcache
+from embcache.torch import Embedding, Optimizer, key_of
 from harness.training import train
 
 ROWS, DIM = 40, 19
@@ -108,3 +109,17 @@ def test_updates_far_below_one_ulp_add_up_in_weights_and_state(client):
     # Noise that steps shared would move a few values all the way, and arrays would move together.
     assert rows["sum"].std() < 0.03
     assert abs(np.corrcoef(rows["sum"].ravel(), rows["weight"].ravel())[0, 1]) < 0.05
+
+
+def test_ftrl_takes_its_hyperparameters_from_the_group_and_string_ids_serve_as_keys(client):
+    tables = [client.table(name, dim=8, optimizer="ftrl", init="zeros") for name in "ab"]
+    module, keys = Embedding(tables[0]), key_of(["alice", "bob"])
+    optimizer = Optimizer(module, lr=0.1, l1=0.5, ftrl_beta=1.0)
+    optimizer.param_groups[0]["l2"] = 0.25
+    gradient = torch.linspace(-1, 1, 16).view(2, 8)
+    module(keys).backward(gradient)
+    optimizer.step()
+    batch = client.lookup([embcache.Feature(tables[1], keys, pooling="none")])
+    client.step([(batch, [gradient])], lr=0.1, l1=0.5, l2=0.25, ftrl_beta=1.0)
+    ours, direct = (table.read(embcache.key_of(["alice", "bob"]))["weight"] for table in tables)
+    assert (ours == direct).all() and 0 < (ours == 0).sum() < 16

@@ -10,6 +10,7 @@ from ._checkpoints import Checkpoints
 from ._collections import EmbeddingBagCollection, EmbeddingCollection, TableConfig
 from ._combined import Combined
 from ._convert import convert
+from ._keys import key_of
 from ._modules import Embedding, EmbeddingBag
 from ._optimizer import Optimizer, clip_grad_norm_, dense_parameters
 from ._prefetch import Prefetcher
@@ -29,6 +30,7 @@ __all__ = [
     "clip_grad_norm_",
     "convert",
     "dense_parameters",
+    "key_of",
     "shard_of",
     "snapshot_on_save",
     "warm_start",
