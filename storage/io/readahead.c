@@ -16,9 +16,10 @@ enum {
 
 /* The double buffer of one file. */
 struct readahead_stream {
-    uint64_t identity; /* of the file; 0 while the stream is free */
-    uint64_t last_use; /* by the readahead's clock */
-    uint64_t miss_end; /* where the last read ended, if the chunks did not hold it; else 0 */
+    uint64_t identity;   /* of the file; 0 while the stream is free */
+    uint64_t last_use;   /* by the readahead's clock */
+    uint64_t miss_end;   /* where the last read ended, if the chunks did not hold it; else 0 */
+    uint64_t served_end; /* where the last read that they did hold ended */
     char *memory;
     uint32_t chunk_bytes;
     unsigned front; /* which chunk is being used; the other follows it in the file */
@@ -71,7 +72,16 @@ void readahead_use(struct readahead *ahead) {
     in_use = ahead;
 }
 
-/* A file that has no stream takes over the least recently used one. */
+/* Takes smaller chunks as the budget runs low, so that many views can share it. */
+static uint32_t chunk_bytes_for(const struct readahead *ahead, const struct file *file) {
+    uint64_t left = READAHEAD_BUDGET_BYTES - min_u64(held_bytes, READAHEAD_BUDGET_BYTES);
+    uint64_t wanted = min_u64(min_u64(file_size(file) / 8, MAX_CHUNK_BYTES),
+                              min_u64(left, MOST_BYTES_EACH) / 2 / ahead->count);
+    return (uint32_t)max_u64(wanted / MIN_CHUNK_BYTES, 1) * MIN_CHUNK_BYTES;
+}
+
+/* A file that has no stream takes over the least recently used one, and its memory if that suits.
+ */
 static struct readahead_stream *stream_of(struct readahead *ahead, const struct file *file) {
     uint64_t identity = file_identity(file);
     struct readahead_stream *oldest = ahead->streams;
@@ -82,18 +92,17 @@ static struct readahead_stream *stream_of(struct readahead *ahead, const struct 
         if (stream->last_use < oldest->last_use)
             oldest = stream;
     }
-    free_stream(ahead, oldest);
-    oldest->identity = identity;
+    if (oldest->chunk_bytes != chunk_bytes_for(ahead, file))
+        free_stream(ahead, oldest);
+    ring_wait(ahead->ring, oldest->chunks, 2);
+    *oldest = (struct readahead_stream){
+        .identity = identity, .memory = oldest->memory, .chunk_bytes = oldest->chunk_bytes};
     return oldest;
 }
 
-/* Takes smaller chunks as the budget runs low, so that many views can share it. */
 static bool allocate_chunks(struct readahead *ahead, struct readahead_stream *stream,
                             const struct file *file) {
-    uint64_t left = READAHEAD_BUDGET_BYTES - min_u64(held_bytes, READAHEAD_BUDGET_BYTES);
-    uint64_t wanted = min_u64(min_u64(file_size(file) / 8, MAX_CHUNK_BYTES),
-                              min_u64(left, MOST_BYTES_EACH) / 2 / ahead->count);
-    uint32_t chunk = (uint32_t)max_u64(wanted / MIN_CHUNK_BYTES, 1) * MIN_CHUNK_BYTES;
+    uint32_t chunk = chunk_bytes_for(ahead, file);
     if (atomic_fetch_add(&held_bytes, 2 * chunk) + 2 * chunk <= READAHEAD_BUDGET_BYTES)
         stream->memory = memory_map(2 * chunk);
     if (stream->memory)
@@ -114,21 +123,17 @@ static void fetch(struct readahead *ahead, struct readahead_stream *stream, stru
         file_start_read(file, ahead->ring, chunk);
 }
 
-/* Copies the read from the chunks, and refills each chunk that it leaves behind. Returns false if
- * the chunks do not hold all of the read, as after an error. */
+/* Copies the read from the chunks. Returns false if they do not hold all of it, as after an error.
+ * Only a read that follows the last one refills the chunk that it leaves behind: after a piece of
+ * the index that lies a little ahead, RocksDB comes back. */
 static bool serve(struct readahead *ahead, struct readahead_stream *stream, struct file *file,
-                  const struct file_read *read) {
+                  struct file_read *read) {
     uint64_t offset = read->offset, end = offset + read->size;
     uint64_t start = stream->chunks[stream->front].offset, size = stream->chunk_bytes;
-    if (offset < start || end > start + 2 * size)
+    if (!stream->chunks[0].size || offset < start || end > start + 2 * size)
         return false;
     while (offset < end) {
-        struct io_transfer *chunk = &stream->chunks[stream->front];
-        if (offset >= chunk->offset + size) {
-            fetch(ahead, stream, file, stream->front, chunk->offset + 2 * size);
-            stream->front ^= 1;
-            continue;
-        }
+        struct io_transfer *chunk = &stream->chunks[stream->front ^ (offset >= start + size)];
         if (chunk->pending)
             ring_wait(ahead->ring, chunk, 1);
         uint64_t skip = offset - chunk->offset;
@@ -138,6 +143,13 @@ static bool serve(struct readahead *ahead, struct readahead_stream *stream, stru
         memcpy(read->buffer + (offset - read->offset), (char *)chunk->buffer + skip, part);
         offset += part;
     }
+    if (end >= start + size && read->offset == stream->served_end) {
+        fetch(ahead, stream, file, stream->front, start + 2 * size);
+        stream->front ^= 1;
+    }
+    stream->served_end = end;
+    stream->miss_end = 0;
+    read->error = 0;
     return true;
 }
 
@@ -155,20 +167,20 @@ void readahead_read(struct file_read *read) {
     }
     struct readahead_stream *stream = stream_of(ahead, file);
     stream->last_use = ++ahead->clock;
-    if (serve(ahead, stream, file, read)) {
-        stream->miss_end = 0;
-        read->error = 0;
+    if (serve(ahead, stream, file, read))
         return;
-    }
     /* Between data blocks, RocksDB reads pieces of its index from the end of the file, so one miss
-     * says nothing. The chunks move only when a miss begins where the miss before it ended. */
-    bool moved = stream->miss_end && stream->miss_end == read->offset;
+     * says nothing. The chunks move only for a miss at the file's start, or where the last ended.
+     */
+    bool moved = !read->offset || stream->miss_end == read->offset;
     stream->miss_end = read->offset + read->size;
     if (moved && (stream->memory || allocate_chunks(ahead, stream, file))) {
-        uint64_t start = stream->miss_end / IO_PAGE_BYTES * IO_PAGE_BYTES;
+        uint64_t start = read->offset / IO_PAGE_BYTES * IO_PAGE_BYTES;
         stream->front = 0;
         fetch(ahead, stream, file, 0, start);
         fetch(ahead, stream, file, 1, start + stream->chunk_bytes);
+        if (serve(ahead, stream, file, read))
+            return;
     }
     file_read(read, 1);
 }
