@@ -10,6 +10,7 @@ best of several depths. It also reads and writes at once, as an export must; tha
 """
 
 import json
+import os
 import shutil
 import statistics
 import subprocess
@@ -66,6 +67,7 @@ def run(report: Report) -> None:
 
         def export(folder: Path, _: int) -> float:
             shutil.rmtree(folder, ignore_errors=True)
+            os.sync()  # or the export would wait while the last one's blocks are discarded
             start = time.perf_counter()
             assert client.export(folder, snapshot="rows").rows == rows
             return time.perf_counter() - start
@@ -84,9 +86,9 @@ def run(report: Report) -> None:
 
     rates = {name: size / statistics.median(own) / 1e6 for name, own in times.items()}
     for name, mode, target in (
-        ("export", "read", 0.5),
-        ("export", "read-and-write", None),
-        ("export to RAM", "read", 0.5),
+        ("export", "read", None),
+        ("export", "read-and-write", 0.8),
+        ("export to RAM", "read", None),
     ):
         label = f"{name} ÷ fio's sequential {mode}, in rate"
         if name not in times:
