@@ -12,7 +12,7 @@ crashes: test-packages
 faults: test-packages
 	EMBCACHE_FAULT_STRIDE=1 $(MAKE) VARIANT=asan build/asan/tests/storage_faults_test.run
 	EMBCACHE_FAULT_STRIDE=1 $(LONG_PYTEST) tests/python/test_faults.py tests/python/test_damage.py \
-		-k 'nth or every_reader or portable or goes_round'
+		tests/python/test_imports.py -k 'nth or every_reader or portable or goes_round'
 
 # With EMBCACHE_SPACE_FS=ext4, as root, it runs on loop mounts in place of tmpfs.
 space: test-packages
