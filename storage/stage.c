@@ -1,5 +1,5 @@
 /* Writing a stage's files. It is an external merge sort that has nothing to merge while keys rise:
- * rows gather in one batch while a thread sorts and writes the other, and the newest runs are
+ * rows gather in one batch while threads sort and write the others, and the newest runs are
  * merged when there are too many. */
 #include "storage/stage.h"
 
@@ -18,8 +18,18 @@ enum {
     SPACE_PAUSE_NS = 100 * 1000 * 1000,
 };
 
+/* A writer is slower than a disk, so several share the work where their buffers matter little. */
+static unsigned count_batches(uint64_t batch_bytes) {
+    return batch_bytes < 4 * WRITE_BUFFER_BYTES ? 2 : MOST_STAGED_BATCHES;
+}
+
 uint64_t stage_memory_bound(uint64_t batch_bytes) {
-    return 2 * batch_bytes + WRITE_BUFFER_BYTES + DATABASE_BYTES;
+    uint64_t count = count_batches(batch_bytes);
+    return count * batch_bytes + (count - 1) * WRITE_BUFFER_BYTES + DATABASE_BYTES;
+}
+
+static bool comes_before(struct sortable_row a, struct sortable_row b) {
+    return a.table == b.table ? a.key < b.key : a.table < b.table;
 }
 
 static void empty_batch(struct staged_batch *batch) {
@@ -34,17 +44,20 @@ static void empty_batch(struct staged_batch *batch) {
 embc_status stage_open(struct store *store, uint64_t batch_bytes, uint64_t sequence,
                        struct store_stage **out, embc_error *error) {
     struct store_stage *stage = memory_new(1, sizeof *stage);
-    char *memory = stage ? memory_map(2 * batch_bytes) : NULL;
+    unsigned count = count_batches(batch_bytes);
+    char *memory = stage ? memory_map(count * batch_bytes) : NULL;
     if (!memory) {
         free(stage);
         return FAIL_NO_MEMORY(error, "an import");
     }
-    *stage = (struct store_stage){
-        store,
-        batch_bytes,
-        sequence,
-        {{.stage = stage, .memory = memory}, {.stage = stage, .memory = memory + batch_bytes}},
-        .filling = stage->batches};
+    *stage = (struct store_stage){.store = store,
+                                  .batch_bytes = batch_bytes,
+                                  .sequence = sequence,
+                                  .filling = stage->batches,
+                                  .batch_count = count};
+    for (unsigned i = 0; i < count; i++)
+        stage->batches[i] =
+            (struct staged_batch){.stage = stage, .memory = memory + i * batch_bytes};
     empty_batch(stage->filling);
     *out = stage;
     return EMBC_OK;
@@ -84,16 +97,25 @@ static embc_status claim_space(struct staged_batch *batch, embc_error *error) {
 struct sorted_rows {
     const char *memory;
     const struct sortable_row *rows;
+    size_t count;
 };
 
 static uint64_t bytes_in_batch(const struct stored_row *row) {
     return round_up(sizeof *row + row->size, PLACE_BYTES);
 }
 
+static const char *place_of(const struct sorted_rows *sorted, size_t at) {
+    return sorted->memory + (size_t)sorted->rows[at].place * PLACE_BYTES;
+}
+
 static struct stored_row row_at(void *context, size_t at) {
+    enum { AHEAD = 4, LINE_BYTES = 64 };
     const struct sorted_rows *sorted = context;
-    return *(const struct stored_row *)(sorted->memory +
-                                        (size_t)sorted->rows[at].place * PLACE_BYTES);
+    const struct stored_row *row = (const struct stored_row *)place_of(sorted, at);
+    const char *later = place_of(sorted, min_u64(at + AHEAD, sorted->count - 1));
+    for (uint64_t offset = 0; offset < min_u64(bytes_in_batch(row), KIB); offset += LINE_BYTES)
+        prefetch_line(later + offset);
+    return *row;
 }
 
 /* The sort is stable, so the last of equal keys is the newest. */
@@ -103,6 +125,7 @@ static struct sortable_row *list_distinct(const struct staged_batch *batch,
         const struct stored_row *row = (const struct stored_row *)(batch->memory + at);
         rows[i] = (struct sortable_row){row->key, row->table, (uint32_t)(at / PLACE_BYTES)};
         at += bytes_in_batch(row);
+        prefetch_line(batch->memory + at + 16 * bytes_in_batch(row));
     }
     rows = batch->rising ? rows : sort_rows(rows, batch->rows);
     *count = 0;
@@ -113,32 +136,19 @@ static struct sortable_row *list_distinct(const struct staged_batch *batch,
     return rows;
 }
 
-static embc_status add_file(struct store_stage *stage, struct sst_file *file,
-                            struct sortable_row first, struct sortable_row last) {
-    struct entry_key first_key = entry_key_of(first.table, first.key);
-    if (!live_files_add(&stage->files, file, NOT_IN_MANIFEST))
-        return FAIL_NO_MEMORY(&stage->error, "an import");
-    if (!stage->run_count || !entry_key_before(&stage->runs[stage->run_count - 1].last, &first_key))
-        stage->runs[stage->run_count++] = (struct staged_run){.first_file = stage->files.count - 1};
-    stage->runs[stage->run_count - 1].last = entry_key_of(last.table, last.key);
-    stage->runs[stage->run_count - 1].bytes += sst_file_metadata(file).size;
-    return EMBC_OK;
-}
-
 static embc_status write_rows(struct staged_batch *batch, struct sortable_row *rows) {
-    struct store_stage *stage = batch->stage;
-    size_t count;
-    struct sorted_rows sorted = {batch->memory, list_distinct(batch, rows, &count)};
-    struct sst_file *file;
-    TRY(claim_space(batch, &stage->error));
-    TRY(database_write_file(stage->store->registry, count, batch->used_bytes, stage->sequence,
-                            row_at, &sorted, &file, &stage->error));
+    struct store *store = batch->stage->store;
+    struct sorted_rows sorted = {.memory = batch->memory};
+    sorted.rows = list_distinct(batch, rows, &sorted.count);
+    batch->first = sorted.rows[0];
+    batch->last = sorted.rows[sorted.count - 1];
+    TRY(claim_space(batch, &batch->error));
+    TRY(database_write_file(store->registry, sorted.count, batch->used_bytes,
+                            batch->stage->sequence, row_at, &sorted, &batch->file, &batch->error));
     fault_point("stage.written");
-    embc_status status = add_file(stage, file, sorted.rows[0], sorted.rows[count - 1]);
-    sst_file_unref(file);
-    stage->store->rows_written += count;
-    stage->store->progress++;
-    return status;
+    store->rows_written += sorted.count;
+    store->progress++;
+    return EMBC_OK;
 }
 
 static void *write_batch(void *argument) {
@@ -148,38 +158,49 @@ static void *write_batch(void *argument) {
     if (rows)
         write_rows(batch, rows);
     else
-        (void)FAIL_NO_MEMORY(&batch->stage->error, "sorting rows");
+        (void)FAIL_NO_MEMORY(&batch->error, "sorting rows");
     free(rows);
     give_space_back(batch);
     return NULL;
 }
 
-static embc_status await_writer(struct store_stage *stage, embc_error *error) {
-    if (stage->writing)
-        pthread_join(stage->writer, NULL);
-    stage->writing = false;
-    if (stage->error.status != EMBC_OK)
-        return FAIL(error, stage->error.status, "%s", stage->error.message);
+/* ---- The ring of batches ---- */
+
+static embc_status add_file(struct store_stage *stage, const struct staged_batch *batch,
+                            embc_error *error) {
+    if (batch->error.status != EMBC_OK)
+        return FAIL(error, batch->error.status, "%s", batch->error.message);
+    if (!live_files_add(&stage->files, batch->file, NOT_IN_MANIFEST))
+        return FAIL_NO_MEMORY(error, "an import");
+    if (!stage->run_count || !comes_before(stage->runs[stage->run_count - 1].last, batch->first))
+        stage->runs[stage->run_count++] = (struct staged_run){.first_file = stage->files.count - 1};
+    stage->runs[stage->run_count - 1].last = batch->last;
+    stage->runs[stage->run_count - 1].bytes += sst_file_metadata(batch->file).size;
     return EMBC_OK;
 }
 
-/* Call it with no writer running. */
-static embc_status start_writer(struct store_stage *stage, embc_error *error) {
-    if (!stage->filling->rows)
-        return EMBC_OK;
-    int number = pthread_create(&stage->writer, NULL, write_batch, stage->filling);
+/* Has the filling batch written, and goes on to the oldest, once that is done. */
+static embc_status turn_ring(struct store_stage *stage, embc_error *error) {
+    struct staged_batch *batch = stage->filling;
+    int number = batch->rows ? pthread_create(&batch->writer, NULL, write_batch, batch) : 0;
     if (number)
         return FAIL(error, EMBC_NO_MEMORY, "cannot start a thread: %s", strerror(number));
-    stage->writing = true;
-    stage->filling = &stage->batches[stage->filling == stage->batches];
-    empty_batch(stage->filling);
-    return EMBC_OK;
+    batch->writing = batch->rows > 0;
+    batch = stage->filling = &stage->batches[(batch - stage->batches + 1) % stage->batch_count];
+    embc_status status = EMBC_OK;
+    if (batch->writing) {
+        pthread_join(batch->writer, NULL);
+        status = add_file(stage, batch, error);
+        sst_file_unref(batch->file);
+    }
+    empty_batch(batch);
+    return status;
 }
 
 embc_status stage_finish(struct store_stage *stage, embc_error *error) {
-    TRY(await_writer(stage, error));
-    TRY(start_writer(stage, error));
-    return await_writer(stage, error);
+    for (unsigned i = 0; i < stage->batch_count; i++)
+        TRY(turn_ring(stage, error));
+    return EMBC_OK;
 }
 
 /* ---- Taking rows ---- */
@@ -193,8 +214,7 @@ static bool takes(const struct staged_batch *batch, const struct stored_row *row
 }
 
 static bool rises(const struct staged_batch *batch, const struct stored_row *row) {
-    struct entry_key key = entry_key_of(row->table, row->key);
-    return entry_key_before(&batch->last, &key);
+    return comes_before(batch->last, (struct sortable_row){row->key, row->table, 0});
 }
 
 static void append(struct staged_batch *batch, const struct stored_row *row) {
@@ -205,7 +225,7 @@ static void append(struct staged_batch *batch, const struct stored_row *row) {
     batch->used_bytes += bytes_in_batch(row);
     batch->rows++;
     batch->rising &= rises(batch, row);
-    batch->last = entry_key_of(row->table, row->key);
+    batch->last = (struct sortable_row){row->key, row->table, 0};
 }
 
 static embc_status copy_in_order(struct store_stage *stage, struct database_cursor *cursor,
@@ -215,20 +235,18 @@ static embc_status copy_in_order(struct store_stage *stage, struct database_curs
         TRY(database_cursor_next(cursor, &row, error));
         if (!row.table)
             return stage_finish(stage, error);
-        if (!takes(stage->filling, &row, true)) {
-            TRY(await_writer(stage, error));
-            TRY(start_writer(stage, error));
-        }
+        if (!takes(stage->filling, &row, true))
+            TRY(turn_ring(stage, error));
         append(stage->filling, &row);
     }
 }
 
 /* It takes the newest runs, for as long as they weigh half as much as the one before them. */
 static embc_status merge_runs(struct store_stage *stage, embc_error *error) {
-    TRY(await_writer(stage, error));
+    TRY(stage_finish(stage, error));
     unsigned first = stage->run_count - 2;
     for (uint64_t bytes = stage->runs[first].bytes + stage->runs[first + 1].bytes;
-         first && (2 * bytes >= stage->runs[first - 1].bytes || first >= MOST_STAGED_RUNS - 1);)
+         first && (2 * bytes >= stage->runs[first - 1].bytes || first >= MOST_STAGED_RUNS - 2);)
         bytes += stage->runs[--first].bytes;
     size_t kept = stage->runs[first].first_file;
     struct live_files inputs = {.items = stage->files.items + kept,
@@ -251,10 +269,8 @@ static embc_status merge_runs(struct store_stage *stage, embc_error *error) {
 
 embc_status stage_put(struct store_stage *stage, const struct stored_row *row, embc_error *error) {
     if (!takes(stage->filling, row, rises(stage->filling, row))) {
-        TRY(await_writer(stage, error));
-        bool crowded = stage->run_count >= MOST_STAGED_RUNS - 1;
-        TRY(start_writer(stage, error));
-        if (crowded)
+        TRY(turn_ring(stage, error));
+        if (stage->run_count >= MOST_STAGED_RUNS)
             TRY(merge_runs(stage, error));
     }
     append(stage->filling, row);
@@ -273,10 +289,15 @@ void stage_drop_files(struct store_stage *stage) {
 void stage_close(struct store_stage *stage) {
     if (!stage)
         return;
-    await_writer(stage, NULL);
+    for (struct staged_batch *batch = stage->batches; batch < stage->batches + stage->batch_count;
+         batch++) {
+        if (batch->writing)
+            pthread_join(batch->writer, NULL);
+        sst_file_unref(batch->file);
+    }
     stage_call_off(stage);
     stage_drop_files(stage);
-    memory_unmap(stage->batches[0].memory, 2 * stage->batch_bytes);
+    memory_unmap(stage->batches[0].memory, stage->batch_count * stage->batch_bytes);
     space_update(stage->store);
     free(stage);
 }

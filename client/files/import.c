@@ -150,7 +150,9 @@ static embc_status attempt(struct import *import, bool *outrun, embc_error *erro
     if (!status)
         status = switch_in(import, error);
     if (import->stage)
-        channel_post(client, MESSAGE_CLOSE_STAGE, import->stage);
+        request_handle(client,
+                       &(struct request){.type = MESSAGE_CLOSE_STAGE, .handle = import->stage},
+                       NULL, NULL);
     import->stage = 0;
     *outrun = status == EMBC_CONFLICT;
     return status;

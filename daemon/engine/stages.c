@@ -4,7 +4,7 @@
 
 #include <inttypes.h>
 
-/* A batch is a 16th of server.request_memory within these bounds, and the filter a 16th of that. */
+/* A batch is a 32nd of server.request_memory within these bounds, and the filter a 16th of that. */
 #define SMALLEST_BATCH_BYTES (256 * KIB)
 #define LARGEST_BATCH_BYTES (32 * MIB)
 
@@ -39,7 +39,7 @@ embc_status import_stage_create(struct served_model *served, struct import_stage
     stage->references = 1;
     served->store_users++;
     uint64_t batch_bytes =
-        round_up(min_u64(max_u64(served->engine->budget.limit / 16, SMALLEST_BATCH_BYTES),
+        round_up(min_u64(max_u64(served->engine->budget.limit / 32, SMALLEST_BATCH_BYTES),
                          LARGEST_BATCH_BYTES),
                  KIB);
     TRY(import_stage_charge(stage, stage_memory_bound(batch_bytes) + batch_bytes / 16, error));

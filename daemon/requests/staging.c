@@ -34,13 +34,22 @@ static embc_status open_stage(struct job *job) {
 const struct job_kind open_stage_request = {"open stage", open_stage, 0, sizeof(struct staging),
                                             end_staging};
 
-static embc_status close_stage(struct job *job) {
-    import_stage_release(handles_remove(&job->connection->stages, job->request.handle));
-    return job_finish(job);
+static embc_status delete_files(struct job *job) {
+    struct import_stage *stage = ((struct staging *)job)->stage;
+    stage_close(stage->rows);
+    stage->rows = NULL;
+    return EMBC_OK;
 }
 
-const struct job_kind close_stage_request = {
-    .name = "close stage", .start = close_stage, .flags = JOB_GIVES_BACK};
+/* It answers once the next import can have the disk space. One that has ended is no error. */
+static embc_status close_stage(struct job *job) {
+    struct staging *staging = (struct staging *)job;
+    staging->stage = handles_remove(&job->connection->stages, job->request.handle);
+    return staging->stage ? job_offload(job, delete_files, job_conclude) : job_finish(job);
+}
+
+const struct job_kind close_stage_request = {"close stage", close_stage, JOB_GIVES_BACK | JOB_LONG,
+                                             sizeof(struct staging), end_staging};
 
 /* ---- STAGE_TABLE ---- */
 

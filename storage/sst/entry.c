@@ -2,15 +2,6 @@
 
 #include <xxhash.h>
 
-struct entry_key entry_key_of(uint32_t table, uint64_t key) {
-    struct entry_key made;
-    table = htobe32(table);
-    key = htobe64(key);
-    memcpy(made.bytes, &table, sizeof table);
-    memcpy(made.bytes + sizeof table, &key, sizeof key);
-    return made;
-}
-
 static uint32_t header_checksum(struct entry_key key, struct entry_header header) {
     char covered[sizeof key + offsetof(struct entry_header, checksum)];
     memcpy(mempcpy(covered, &key, sizeof key), &header, sizeof covered - sizeof key);

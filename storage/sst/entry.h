@@ -58,7 +58,15 @@ static inline bool entry_key_before(const struct entry_key *a, const struct entr
     return be64toh(left) < be64toh(right);
 }
 
-struct entry_key entry_key_of(uint32_t table, uint64_t key);
+static inline struct entry_key entry_key_of(uint32_t table, uint64_t key) {
+    struct entry_key made;
+    table = htobe32(table);
+    key = htobe64(key);
+    memcpy(made.bytes, &table, sizeof table);
+    memcpy(made.bytes + sizeof table, &key, sizeof key);
+    return made;
+}
+
 struct entry_header entry_header_of(const struct stored_row *);
 /* Decodes RocksDB's key and value. The row's `bytes` point into the value. */
 struct stored_row entry_row(const char *key, const char *value, size_t value_bytes);

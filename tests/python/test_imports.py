@@ -17,7 +17,7 @@ from harness.disks import disk_bytes
 from harness.player import scan_all
 from harness.training import counting_table, counts, everything, ones, train, unpooled
 
-# Its batches have 512 KiB, so a few MiB of rows make a bulk load.
+# Its batches have 256 KiB, so a few MiB of rows make a bulk load.
 SMALL = {"cache.size": "1MiB", "server.request_memory": "8MiB"}
 STRIDE = int(os.environ.get("EMBCACHE_FAULT_STRIDE", "0"))
 

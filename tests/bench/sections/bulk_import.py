@@ -4,8 +4,8 @@ A matrix of 1.5 GB (dim 128, fp32) goes from a safetensors file in the page cach
 with row-wise Adagrad. The time ends when the commit after it is durable. Bytes written are those of
 the daemon's process, by the kernel's count, until no compaction is due.
 
-fio writes a new file of the matrix's size with direct I/O in 1 MiB blocks over io_uring, at the best
-of several depths, and syncs it.
+fio writes a new file of the matrix's size with direct I/O in 1 MiB blocks over io_uring, at the
+best of several depths, and syncs it.
 """
 
 import re
