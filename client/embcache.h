@@ -173,6 +173,9 @@ typedef struct embc_table_details {
     const embc_option *options;
     size_t option_count;
     uint64_t waiting; /* keys that admit_after still keeps from having a row */
+    /* If it has been altered, the values that it was declared with, as embc_alter() names them. */
+    const embc_option *first_options;
+    size_t first_option_count;
 } embc_table_details;
 
 /* Lists that table, or with NULL all of them. The options are freed with the list. */

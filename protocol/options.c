@@ -14,6 +14,12 @@ const struct option_set table_options = {
      OPTION_RULE(struct table_spec, max_rows, FIELD_COUNT),
      OPTION_RULE(struct table_spec, per_row_step, FIELD_FLAG)}};
 
+const struct option_set retention_options = {
+    "an alteration",
+    {OPTION_RULE(struct retention, ttl_steps, FIELD_COUNT),
+     OPTION_RULE(struct retention, admit_after, FIELD_POSITIVE),
+     OPTION_RULE(struct retention, max_rows, FIELD_COUNT)}};
+
 const struct option_set table_state = {
     "a table's state",
     {OPTION_RULE(struct table_info, waiting, FIELD_COUNT),

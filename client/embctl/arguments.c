@@ -20,6 +20,10 @@ static const struct {
     [OPTION_INTERVAL] = {"interval", 0, "SECONDS", "between two looks (default 1)"},
     [OPTION_COUNT] = {"count", 0, "N", "stop watching after N looks"},
     [OPTION_STATE] = {"state", 0, NULL, "show the optimizer's state too"},
+    [OPTION_KEYS] = {"keys", 0, "FILE", "these keys, one on each line; - is standard input"},
+    [OPTION_TTL_STEPS] = {"ttl-steps", 0, "N", "expire rows that N steps did not change, or none"},
+    [OPTION_MAX_ROWS] = {"max-rows", 0, "N", "expire the oldest rows beyond N, or none"},
+    [OPTION_ADMIT_AFTER] = {"admit-after", 0, "N", "give a key a row from its Nth step"},
     [OPTION_FROM] = {"from", 0, "FOLDER", "restore this backup"},
     [OPTION_REPLACE] = {"replace", 0, NULL, "replace what exists"},
     [OPTION_YES] = {"yes", 'y', NULL, "do not ask; needed where there is no terminal"},
@@ -42,8 +46,8 @@ static const struct {
     [OPTION_VERSION] = {"version", 'V', NULL, "print the release"},
 };
 
-static embc_status parse_count(const struct arguments *arguments, enum option_id id, uint64_t least,
-                               uint64_t *count, embc_error *error) {
+embc_status parse_count(const struct arguments *arguments, enum option_id id, uint64_t least,
+                        uint64_t *count, embc_error *error) {
     const char *text = arguments->given[id];
     if (!text)
         return EMBC_OK;
@@ -183,7 +187,7 @@ static void print_entry(const char *lead, const char *name, const char *rest, co
     printf("%*s%s\n", width < 36 ? 36 - width : 1, "", help);
 }
 
-static void print_options(const char *heading, unsigned which) {
+static void print_options(const char *heading, uint64_t which) {
     if (which)
         printf("\n%s:\n", heading);
     for (enum option_id id = 0; id < OPTION_END; id++) {

@@ -11,6 +11,10 @@ enum option_id {
     OPTION_INTERVAL,
     OPTION_COUNT,
     OPTION_STATE,
+    OPTION_KEYS,
+    OPTION_TTL_STEPS,
+    OPTION_MAX_ROWS,
+    OPTION_ADMIT_AFTER,
     OPTION_FROM,
     OPTION_REPLACE,
     OPTION_YES,
@@ -34,7 +38,7 @@ enum option_id {
     OPTION_END,
 };
 
-#define TAKES(option) (1u << (option))
+#define TAKES(option) (UINT64_C(1) << (option))
 
 struct run;
 
@@ -43,7 +47,7 @@ struct command {
     const char *operands;
     size_t least_operands;
     size_t most_operands;
-    unsigned options; /* those that it takes, as a mask of TAKES() bits */
+    uint64_t options; /* those that it takes, as a mask of TAKES() bits */
     embc_status (*perform)(struct run *, embc_error *);
     const char *summary;
     const char *details;
@@ -68,6 +72,10 @@ struct arguments {
 embc_status arguments_parse(int argc, char **argv, const struct command *commands,
                             struct arguments *, embc_error *error);
 void arguments_free(struct arguments *);
+
+/* Parses an option's value, and leaves `count` alone if the option was not given. */
+embc_status parse_count(const struct arguments *, enum option_id, uint64_t least, uint64_t *count,
+                        embc_error *error);
 
 /* Parses a key: in decimal, where it may be negative, or in hex after "0x". */
 embc_status parse_key(const char *text, uint64_t *key, embc_error *error);

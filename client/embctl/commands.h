@@ -33,6 +33,11 @@ embc_status command_restore(struct run *, embc_error *);
 embc_status command_drop(struct run *, embc_error *);
 embc_status command_verify(struct run *, embc_error *);
 
+/* retention.c */
+embc_status command_delete(struct run *, embc_error *);
+embc_status command_alter(struct run *, embc_error *);
+embc_status command_compact(struct run *, embc_error *);
+
 /* files.c */
 embc_status command_export(struct run *, embc_error *);
 embc_status command_import(struct run *, embc_error *);

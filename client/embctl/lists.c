@@ -32,6 +32,7 @@ static json_t *describe_table(const struct table_info *table) {
     const struct table_spec *spec = &table->spec;
     json_t *object = json_pack("{ss}", "name", table->name);
     json_object_set_new(object, "rows", json_integer(integer(table->rows)));
+    json_object_set_new(object, "waiting", json_integer(integer(table->waiting)));
     json_object_set_new(object, "step", json_integer(integer(table->step)));
     json_object_set_new(object, "dim", json_integer(spec->dim));
     json_object_set_new(object, "optimizer", json_string(embc_optimizer_name(spec->optimizer)));

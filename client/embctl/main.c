@@ -31,6 +31,18 @@ static const struct command commands[] = {
      "print rows",
      "Prints rows. A key is in decimal, where it may be negative, or in hex after 0x.\n"
      "A row that does not exist shows its initial value."},
+    {"delete", "TABLE [KEY]...", 1, SIZE_MAX, TAKES(OPTION_KEYS) | TAKES(OPTION_YES),
+     command_delete, "remove rows",
+     "Removes the rows of these keys, and commits. A key that has no row is no error.\n"
+     "Their bytes stay on disk until embctl compact."},
+    {"alter", "TABLE", 1, 1,
+     TAKES(OPTION_TTL_STEPS) | TAKES(OPTION_MAX_ROWS) | TAKES(OPTION_ADMIT_AFTER), command_alter,
+     "change which rows a table keeps",
+     "Changes a table's settings from its next step on, and commits. Those not named stay, and\n"
+     "no row that has expired comes back."},
+    {"compact", "", 0, 0, 0, command_compact, "erase removed rows from the disk",
+     "Commits, and rewrites the model's files without deleted, expired and dropped rows.\n"
+     "Snapshots, forks and open scans keep the rows that they have. Training goes on."},
     {"commit", "", 0, 0, 0, command_commit, "make all steps so far durable",
      "Makes all steps so far durable. Training goes on."},
     {"snapshots", "", 0, 0, 0, command_snapshots, "list a model's snapshots",

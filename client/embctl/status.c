@@ -69,6 +69,8 @@ static void print_model(const json_t *now) {
            count_of(now, "committed_step_count"),
            seconds_figure(number_of(now, "commit_age_seconds")).text,
            count_figure(count_of(now, "dirty_rows")).text);
+    if (count_of(now, "waiting_keys"))
+        printf("Admission    %s keys wait\n", count_figure(count_of(now, "waiting_keys")).text);
     if (json_object_get(now, "model_cache_bytes"))
         printf("Its rows     %s in the cache, %s in the RAM tier\n",
                bytes_figure(count_of(now, "model_cache_bytes")).text,
@@ -127,6 +129,9 @@ static const struct flow own_flows[] = {
     {"evictions", "evictions", EVENTS, NULL},
     {"rows read", "rows_read", EVENTS, NULL},
     {"rows written", "rows_written", EVENTS, NULL},
+    {"rows admitted", "rows_admitted", EVENTS, NULL},
+    {"rows expired", "rows_expired", EVENTS, NULL},
+    {"rows deleted", "rows_deleted", EVENTS, NULL},
     {"waiting for reads", "fill_seconds", SECONDS, NULL},
     {0},
 };

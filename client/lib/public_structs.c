@@ -48,12 +48,19 @@ embc_table_info *public_infos(const struct table_info *tables, size_t count) {
 /* The options follow the list, in the same allocation. */
 embc_table_details *public_details(const struct table_info *tables, size_t count) {
     embc_table_details *details =
-        calloc(count + 1, sizeof *details + MOST_OPTIONS * sizeof(embc_option));
+        calloc(count + 1, sizeof *details + 2 * MOST_OPTIONS * sizeof(embc_option));
     for (size_t i = 0; details && i < count; i++) {
-        embc_option *options = (embc_option *)(details + count) + i * MOST_OPTIONS;
+        embc_option *options = (embc_option *)(details + count) + 2 * i * MOST_OPTIONS;
+        embc_option *first = options + MOST_OPTIONS;
         details[i] = (embc_table_details){
-            public_info(&tables[i]), options,
-            options_list_all(&table_options, &tables[i].spec, options), tables[i].waiting};
+            .info = public_info(&tables[i]),
+            .options = options,
+            .option_count = options_list_all(&table_options, &tables[i].spec, options),
+            .waiting = tables[i].waiting,
+            .first_options = first,
+            .first_option_count =
+                tables[i].altered ? options_list_all(&retention_options, &tables[i].first, first)
+                                  : 0};
     }
     return details;
 }

@@ -138,12 +138,6 @@ embc_status embc_describe(const embc_table *table, embc_table_info *info, embc_e
     return EMBC_OK;
 }
 
-static const struct option_set retention_options = {
-    "an alteration",
-    {OPTION_RULE(struct retention, ttl_steps, FIELD_COUNT),
-     OPTION_RULE(struct retention, admit_after, FIELD_COUNT),
-     OPTION_RULE(struct retention, max_rows, FIELD_COUNT)}};
-
 embc_status embc_alter(const embc_table *table, const embc_option *options, size_t option_count,
                        embc_error *error) {
     struct request request = {.type = MESSAGE_ALTER};
@@ -155,6 +149,7 @@ embc_status embc_alter(const embc_table *table, const embc_option *options, size
         alter->named.admit_after |= strcmp(options[i].name, "admit_after") == 0;
         alter->named.max_rows |= strcmp(options[i].name, "max_rows") == 0;
     }
+    alter->values.admit_after += !alter->values.admit_after;
     return request_table(table->client, &request, &(struct table_info){0}, error);
 }
 

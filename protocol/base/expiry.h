@@ -20,7 +20,8 @@ struct expiry {
     uint64_t deletions; /* the deletions up to this serial number are forgotten */
 };
 
-/* SplitMix64's output function, so no two keys have the same rank. It is part of the format. */
+/* SplitMix64, so no two keys have the same rank. The constant makes it independent of the key's
+ * shard. It is part of the format. */
 static inline uint64_t key_rank(uint64_t key) {
     key += UINT64_C(0x9e3779b97f4a7c15);
     key = (key ^ key >> 30) * UINT64_C(0xbf58476d1ce4e5b9);

@@ -87,6 +87,32 @@ def test_the_help_the_man_page_and_the_docs_have_every_command_and_option():
     assert embctl("--version").stdout == f"embctl {embcache.__version__}\n"
 
 
+def test_delete_alter_and_compact_are_durable_and_refuse_bad_input(daemon, client, tmp_path):
+    def ask(*arguments, **options):
+        return embctl("-s", daemon.socket, *arguments, **options)
+
+    train(client, counting_table(client, "t"), range(-5, 5))
+    keys = tmp_path / "keys.txt"
+    for content, message in ((b"1\nid\n", "line 2"), ("1".encode("utf-16"), "UTF-8")):
+        keys.write_bytes(content)
+        assert message in ask("delete", "t", "--keys", keys, "-y", status=1).stderr
+    assert "--yes" in ask("delete", "t", 1, status=2).stderr
+    assert "--keys" in ask("delete", "t", status=2).stderr
+    assert "--admit-after" in ask("alter", "t", "--admit-after", 0, status=2).stderr
+    assert len(client.open_table("t")) == 10
+
+    keys.write_bytes("\ufeff2\r\n\r\n -3 \r\n0x4".encode())
+    ask("delete", "t", -1, 99, "--keys", keys, "-y")
+    ask("alter", "t", "--max-rows", 50, "--ttl-steps", 7, "--admit-after", 2)
+    ask("alter", "t", "--ttl-steps", "none")
+    daemon.kill()
+    daemon.start()
+    assert "at step 1." in ask("compact").stdout
+    table = daemon.connect().open_table("t")
+    assert counts(table, range(-5, 5)).tolist() == [1, 1, 0, 1, 0, 1, 1, 0, 1, 0]
+    assert (table.spec.max_rows, table.spec.ttl_steps, table.spec.admit_after) == (50, 0, 2)
+
+
 def test_wrong_usage_exits_with_2_and_names_the_cause():
     for line, message in {
         "": "a command is needed",

@@ -135,7 +135,7 @@ def mix_placements(socket, folder):
         types = {"small": "data_parallel", "big": "row_wise", "whole": "table_wise"}
         constraints = {name: ParameterConstraints([kind]) for name, kind in types.items()}
         planner = EmbeddingShardingPlanner(Topology(size, "cpu"), constraints=constraints)
-        sharders = [Sharder(client)]
+        sharders = [Sharder(client, max_rows=10 * ROWS)]
         plan = planner.collective_plan(model, sharders, dist.group.WORLD)
         ours = DistributedModelParallel(model, plan=plan, sharders=sharders)
         names = {table.name for table in client.tables() if not table.name.startswith("embcache")}
@@ -158,6 +158,12 @@ def mix_placements(socket, folder):
                 checkpoints.save()
         checkpoints.restore()
         assert_same(ours(batch_for(50 + rank, True, weighted)), loss)
+
+        ours.module.bags.delete("whole", range(rank, ROWS, size))
+        ours.module.rows.alter("big", admit_after=2)
+        tables = {table.name: table for table in client.tables()}
+        assert tables["big"].rows > tables["whole"].rows == 0
+        assert (tables["rows.big"].admit_after, tables["rows.big"].max_rows) == (2, 10 * ROWS)
 
 
 def take_every_table_or_refuse_by_name(socket):

@@ -96,6 +96,8 @@ class CTableDetails(ctypes.Structure):
         ("options", POINTER(COption)),
         ("option_count", c_size_t),
         ("waiting", c_uint64),
+        ("first_options", POINTER(COption)),
+        ("first_option_count", c_size_t),
     ]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime
 import functools
 import itertools
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any, NamedTuple
 
 from embcache._arguments import choice, flag, real, whole
@@ -31,7 +31,7 @@ def _names(enumeration: str) -> list[str]:
 
 @dataclass(frozen=True)
 class TableSpec:
-    """What a table was declared with: the keyword arguments of ``Client.table()``."""
+    """What a table is declared with: the keyword arguments of ``Client.table()``."""
 
     dim: int
     optimizer: str
@@ -168,6 +168,11 @@ def table_info(details: CTableDetails) -> TableInfo:
         rows=info.rows,
         waiting=details.waiting,
     )
+
+
+def first_spec(details: CTableDetails) -> TableSpec:
+    options = details.first_options[: details.first_option_count]
+    return replace(spec_of(table_info(details)), **{o.name.decode(): o.count for o in options})
 
 
 def model_info(info: CModelInfo) -> ModelInfo:

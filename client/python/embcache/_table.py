@@ -13,7 +13,15 @@ from embcache._arguments import address, floats, integers, whole
 from embcache._connection import Local
 from embcache._errors import InvalidError
 from embcache._native import MAX_STATES, CRowBuffers, CRows, CTableDetails, named_options
-from embcache._records import MAX_ADMIT_AFTER, TableInfo, spec_of, table_info, traits_of
+from embcache._records import (
+    MAX_ADMIT_AFTER,
+    TableInfo,
+    TableSpec,
+    first_spec,
+    spec_of,
+    table_info,
+    traits_of,
+)
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -85,6 +93,11 @@ class Table(Local):
     def describe(self) -> TableInfo:
         function = self._lib.describe_details
         return self._connection.items(function, CTableDetails, table_info, self._handle)[0]
+
+    def first_spec(self) -> TableSpec:
+        """What the table was declared with, before any ``alter()``."""
+        function = self._lib.describe_details
+        return self._connection.items(function, CTableDetails, first_spec, self._handle)[0]
 
     def read(self, keys: ArrayLike, *, stamps: bool = False) -> dict[str, NDArray[Any]]:
         """``"weight"`` and each state array, as float32, and ``"stamps"`` if asked for.

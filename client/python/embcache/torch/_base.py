@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import embcache
+from embcache._arguments import integers
+from embcache._table import Alterations, checked_alterations
 
 from ._bags import Bags
 from ._lookup import Source, Unsharded, fetch
@@ -124,6 +127,25 @@ class CachedModule(nn.Module):
         self._check_shards()
         outputs = fetch(self._source, features, self.device, self._after_backward)
         return outputs if self.dtype == torch.float32 else [out.to(self.dtype) for out in outputs]
+
+    def _delete(self, proxy: Proxy, keys: Any) -> None:
+        self._check_shards()
+        ranks = self._ranks
+        given = ranks.together(lambda: integers(keys, "keys").view(np.int64))
+        every = np.concatenate(ranks.gather(given))
+        ranks.together(lambda: proxy.table.delete(every[proxy.owns(every)]))
+
+    def _alter(self, proxies: Sequence[Proxy], changes: Alterations) -> None:
+        ranks = self._ranks
+        values = ranks.gather(ranks.together(lambda: checked_alterations(changes)))
+        if any(other != values[0] for other in values):
+            raise embcache.ConflictError(f"the ranks ask for different alterations: {values}")
+
+        def alter() -> None:
+            for proxy in proxies:
+                proxy.table.alter(**changes)
+
+        ranks.together(alter)
 
     def _check_replicas(self, wrapper: DistributedDataParallel) -> None:
         replicas = wrapper.process_group.size()

@@ -20,6 +20,8 @@ from typing import Any
 from torch import nn
 
 import embcache
+from embcache._records import spec_of
+from embcache._table import Alterations
 
 from ._base import proxies_of_one_model
 from ._dense_state import DenseState, Stateful
@@ -42,6 +44,7 @@ class _Manifest:
     owners: dict[str, int] = dataclasses.field(default_factory=dict)  # of tables that are whole
     by_rank: list[str] | None = None  # the parts of the dense state that differ between ranks
     frozen: list[str] = dataclasses.field(default_factory=list)  # parameters that were left out
+    altered: dict[str, Alterations] = dataclasses.field(default_factory=dict)  # over `tables`
 
 
 class Checkpoints:
@@ -109,7 +112,7 @@ class Checkpoints:
         shards = ranks.gather(ranks.together(self._steps))
         _check_in_step([tables for _, tables in shards])
         folder: Path = self.directory / self._on_first_rank(self._begin)
-        specs = {name: dataclasses.asdict(table.spec) for name, table in self._tables().items()}
+        specs, altered = ranks.together(self._declarations)
 
         def save_shard() -> None:
             if not folder.is_dir():
@@ -122,7 +125,9 @@ class Checkpoints:
         ranks.together(save_shard)
         by_rank, frozen = self._dense.save(folder, progress)
         counts = [count for count, _ in shards]
-        manifest = _Manifest(_FORMAT, counts, specs, portable, self._owners(), by_rank, frozen)
+        manifest = _Manifest(
+            _FORMAT, counts, specs, portable, self._owners(), by_rank, frozen, altered
+        )
         self._on_first_rank(lambda: _complete(folder, manifest))
         self._prune()
         return folder
@@ -177,6 +182,18 @@ class Checkpoints:
 
     def _tables(self) -> dict[str, embcache.Table]:
         return {proxy.table.name: proxy.table for proxy in self._proxies}
+
+    def _declarations(self) -> tuple[dict[str, dict[str, Any]], dict[str, Alterations]]:
+        """What each table was declared with, and what those that were altered have now."""
+        specs, altered = {}, {}
+        for name, table in self._tables().items():
+            first, now = table.first_spec(), spec_of(table.describe())
+            specs[name] = dataclasses.asdict(first)
+            if now != first:
+                altered[name] = Alterations(
+                    ttl_steps=now.ttl_steps, max_rows=now.max_rows, admit_after=now.admit_after
+                )
+        return specs, altered
 
     def _owners(self) -> dict[str, int]:
         return {p.table.name: p.owner for p in self._proxies if p.owner is not None}
@@ -234,8 +251,12 @@ class Checkpoints:
         for name, table in self._tables().items():
             if name not in manifest.tables:
                 raise embcache.NotFoundError(f'checkpoint {folder} has no table "{name}"')
+            saved_last = {**manifest.tables[name], **manifest.altered.get(name, {})}
+            if saved_last.items() <= dataclasses.asdict(table.spec).items():
+                continue
+            first = table.first_spec()
             for field, saved in manifest.tables[name].items():
-                if (ours := getattr(table.spec, field)) != saved:
+                if (ours := getattr(first, field)) != saved:
                     raise embcache.ConflictError(
                         f'table "{name}" has {field} {ours}, but in {folder} it has {field} {saved}'
                     )
@@ -299,11 +320,11 @@ class Checkpoints:
 
         def replace_rows() -> dict[str, int]:
             for table in self._tables().values():
-                if table.step or len(table):
-                    table.drop()
+                table.drop()
             relabel_shard(client, self._proxies)
             for proxy, folders in exports.items():
-                client.table(proxy.table.name, **manifest.tables[proxy.table.name])
+                table = client.table(proxy.table.name, **manifest.tables[proxy.table.name])
+                table.alter(**manifest.altered.get(table.name, {}))
                 for folder in folders:
                     client.import_(folder, table=proxy.table.name, keep=proxy.owns)
             return {name: client.open_table(name).step for name in self._tables()}

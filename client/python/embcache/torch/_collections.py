@@ -6,18 +6,22 @@ import collections
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 import embcache
+from embcache._table import Alterations
 
 from ._bags import Bags, check_weights, integers, read_bags
 from ._base import CachedModule, Device
 from ._jagged import Jagged, find_feature, full_batch
 from ._proxy import Proxy
 from ._tracing import eager, leaf
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 Self = TypeVar("Self", bound="Collection")
 
@@ -159,6 +163,24 @@ class Collection(CachedModule):
     @property
     def tables(self) -> dict[str, embcache.Table]:
         return {proxy.table.name: proxy.table for proxy in self._proxies.values()}
+
+    def delete(self, table: str, keys: Any) -> None:
+        """As ``Table.delete()``. All ranks call it, and each may name the keys of any shard."""
+        self._delete(self._proxy_named(table), keys)
+
+    def alter(self, table: str | None = None, **changes: Unpack[Alterations]) -> None:
+        """As ``Table.alter()``, for that table or else for all. All ranks call it alike."""
+        every = list(self._proxies.values())
+        self._alter(every if table is None else [self._proxy_named(table)], changes)
+
+    def _proxy_named(self, table: str) -> Proxy:
+        """By the name of its config, or else by the table's own."""
+        proxies = self._proxies.values()
+        named = {proxy.table.name: proxy for proxy in proxies}
+        named |= {config.name: proxy for config, proxy in zip(self._configs, proxies, strict=True)}
+        if table not in named:
+            raise embcache.NotFoundError(f"this collection has no cached table {table!r}")
+        return named[table]
 
     def _read(self, features: Any) -> Iterator[Bags]:
         raise NotImplementedError

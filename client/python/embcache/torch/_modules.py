@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 import embcache
+from embcache._table import Alterations
 
 from ._bags import Bags, integers, read_bags, unnest
 from ._base import CachedModule, Device
 from ._pretrained import write_weights
 from ._tracing import eager, leaf
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 Self = TypeVar("Self", bound="_OneTable")
 
@@ -88,6 +92,14 @@ class _OneTable(CachedModule):
             write_weights(module._proxies["rows"], embeddings)
         return module
 
+    def delete(self, keys: Any) -> None:
+        """As ``Table.delete()``. All ranks call it, and each may name the keys of any shard."""
+        self._delete(self._proxies["rows"], keys)
+
+    def alter(self, **changes: Unpack[Alterations]) -> None:
+        """As ``Table.alter()``. All ranks call it alike."""
+        self._alter([self._proxies["rows"]], changes)
+
     def _check_padding(self, embeddings: torch.Tensor) -> None:
         """Raises if the padding row of these weights could not be kept."""
 
@@ -146,10 +158,12 @@ class Embedding(_OneTable):
             self._check_padding_lasts()
 
     def _check_padding_lasts(self) -> None:
-        if self.table.spec.ttl_steps and self._proxies["rows"].requires_grad:
+        spec = self.table.spec
+        if (spec.ttl_steps or spec.max_rows) and self._proxies["rows"].requires_grad:
+            option = "ttl_steps" if spec.ttl_steps else "max_rows"
             raise embcache.InvalidError(
-                f'the padding row of table "{self.table.name}" is never updated, so ttl_steps '
-                "would turn it to zeros; make it zeros, or declare the table without ttl_steps"
+                f'the padding row of table "{self.table.name}" is never updated, so {option} '
+                f"would turn it to zeros; make it zeros, or declare the table without {option}"
             )
 
 

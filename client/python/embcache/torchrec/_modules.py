@@ -7,7 +7,7 @@ distribution is our prefetch, and the rest is our forward().
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torchrec
@@ -18,9 +18,14 @@ from torchrec.distributed.types import LazyNoWait, NoWait, NullShardedModuleCont
 from torchrec.modules.embedding_modules import get_embedding_names_by_table
 from torchrec.optim.fused import EmptyFusedOptimizer, FusedOptimizerModule
 
+import embcache
+from embcache._table import Alterations
 from embcache.torch._collections import Collection
 
 from ._optimizer import Fused, InBackward
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class ShardedCollection(ShardedModule, FusedOptimizerModule):  # type: ignore[misc]
@@ -67,6 +72,19 @@ class ShardedCollection(ShardedModule, FusedOptimizerModule):  # type: ignore[mi
     @property
     def unsharded_module_type(self) -> type[nn.Module]:
         return self._original_type
+
+    def delete(self, table: str, keys: Any) -> None:
+        """As the collections of embcache.torch do."""
+        self._ours().delete(table, keys)
+
+    def alter(self, table: str | None = None, **changes: Unpack[Alterations]) -> None:
+        """As the collections of embcache.torch do."""
+        self._ours().alter(table, **changes)
+
+    def _ours(self) -> Collection:
+        if self.cached is None:
+            raise embcache.NotFoundError("all tables of this collection are data_parallel")
+        return self.cached
 
     def sharded_parameter_names(self, prefix: str = "") -> Iterator[str]:
         return (f"{prefix}.{name}" if prefix else name for name in self._optimizer.params)

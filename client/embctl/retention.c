@@ -1,0 +1,132 @@
+/* delete, alter and compact: what decides how long rows stay. */
+#include "client/embctl/commands.h"
+#include "client/files/file.h"
+#include "client/files/lists.h"
+#include "protocol/base/util.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+
+struct key_list {
+    uint64_t *keys;
+    size_t count;
+};
+
+static embc_status add_key(struct key_list *list, const char *text, embc_error *error) {
+    if (!list_grow(&list->keys, list->count, sizeof *list->keys))
+        return FAIL_NO_MEMORY(error, "keys");
+    return parse_key(text, &list->keys[list->count++], error);
+}
+
+static embc_status add_line(struct key_list *list, char *line, size_t length, embc_error *error) {
+    if (strlen(line) < length)
+        return FAIL(error, EMBC_INVALID, "it has a NUL byte; save the file as UTF-8 text");
+    while (length && isspace((unsigned char)line[length - 1]))
+        line[--length] = '\0';
+    line += strncmp(line, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
+    line += strspn(line, " \t");
+    return *line ? add_key(list, line, error) : EMBC_OK;
+}
+
+static embc_status read_keys(const char *path, struct key_list *list, embc_error *error) {
+    FILE *in = strcmp(path, "-") == 0 ? stdin : fopen(path, "re");
+    if (!in)
+        return file_failure("open", error);
+    char *line = NULL;
+    size_t capacity = 0, number = 0;
+    embc_status status = EMBC_OK;
+    for (ssize_t length; !status && (length = getline(&line, &capacity, in)) >= 0; number++)
+        status = add_line(list, line, (size_t)length, error);
+    if (status)
+        error_set(error, status, "line %zu: %s", number, error->message);
+    else if (!feof(in))
+        status = file_failure("read", error);
+    free(line);
+    if (in != stdin)
+        fclose(in);
+    return status;
+}
+
+static embc_status delete_keys(struct run *run, struct key_list *list, embc_error *error) {
+    const struct arguments *arguments = &run->arguments;
+    const char *name = arguments->operands[0], *path = arguments->given[OPTION_KEYS];
+    if (!path && arguments->operand_count == 1)
+        return MISUSE(run, error, "delete needs keys, or --keys FILE");
+    for (size_t i = 1; i < arguments->operand_count; i++)
+        if (add_key(list, arguments->operands[i], error))
+            return MISUSE(run, error, "%s", error->message);
+    if (path)
+        TRY(file_blame(path, read_keys(path, list, error), error));
+    embc_table *table;
+    TRY(run_connect(run, REACH_MODEL, error));
+    TRY(embc_open_table(run->client, name, &table, error));
+    TRY(run_confirm(run, error, "delete the rows of %zu keys from table \"%s\" of model \"%s\"",
+                    list->count, name, run->model));
+    meter_start(&run->meter, "deleting");
+    TRY(embc_delete(table, list->keys, list->count, error));
+    TRY(embc_commit(run->client, NULL, error));
+    run_report(
+        run,
+        json_pack("{ss ss sI}", "model", run->model, "table", name, "keys", integer(list->count)),
+        "Deleted %zu keys from table \"%s\". Their bytes stay on disk until embctl compact.",
+        list->count, name);
+    return EMBC_OK;
+}
+
+embc_status command_delete(struct run *run, embc_error *error) {
+    struct key_list list = {0};
+    embc_status status = delete_keys(run, &list, error);
+    free(list.keys);
+    return status;
+}
+
+embc_status command_alter(struct run *run, embc_error *error) {
+    static const struct {
+        enum option_id id;
+        const char *name;
+    } settings[] = {{OPTION_TTL_STEPS, "ttl_steps"},
+                    {OPTION_MAX_ROWS, "max_rows"},
+                    {OPTION_ADMIT_AFTER, "admit_after"}};
+    embc_option options[COUNT_OF(settings)];
+    size_t count = 0;
+    for (size_t i = 0; i < COUNT_OF(settings); i++) {
+        enum option_id id = settings[i].id;
+        if (!run->arguments.given[id])
+            continue;
+        options[count] = (embc_option){.name = settings[i].name, .kind = EMBC_OPTION_COUNT};
+        bool lifts = id != OPTION_ADMIT_AFTER && strcasecmp(run->arguments.given[id], "none") == 0;
+        if (!lifts && parse_count(&run->arguments, id, id == OPTION_ADMIT_AFTER,
+                                  &options[count].count, error))
+            return MISUSE(run, error, "%s", error->message);
+        count++;
+    }
+    if (!count)
+        return MISUSE(run, error, "alter needs --ttl-steps, --max-rows or --admit-after");
+    const char *name = run->arguments.operands[0];
+    embc_table *table;
+    TRY(run_connect(run, REACH_MODEL, error));
+    TRY(embc_open_table(run->client, name, &table, error));
+    meter_start(&run->meter, "altering");
+    TRY(embc_alter(table, options, count, error));
+    TRY(embc_commit(run->client, NULL, error));
+    run_report(run, json_pack("{ss ss}", "model", run->model, "table", name),
+               "Altered table \"%s\", from its next step on.", name);
+    return EMBC_OK;
+}
+
+embc_status command_compact(struct run *run, embc_error *error) {
+    uint64_t step_count;
+    TRY(run_connect(run, REACH_MODEL, error));
+    meter_start(&run->meter, "compacting");
+    TRY(embc_compact(run->client, &step_count, error));
+    embc_snapshot_info *snapshots;
+    size_t count;
+    TRY(embc_snapshots(run->client, &snapshots, &count, error));
+    free(snapshots);
+    run_report(run,
+               json_pack("{ss sI sI}", "model", run->model, "step_count", integer(step_count),
+                         "snapshots", integer(count)),
+               "Compacted model \"%s\" at step %" PRIu64 ".%s", run->model, step_count,
+               count ? " Its snapshots keep the rows that they have." : "");
+    return EMBC_OK;
+}
