@@ -43,7 +43,7 @@ extern const struct option_set table_options;      /* of struct table_spec */
 extern const struct option_set step_options;       /* of struct hyperparameters */
 extern const struct option_set connection_options; /* of struct hello_request */
 extern const struct option_set table_state;        /* of struct table_info, from `waiting` on */
-extern const struct option_set retention_options; /* of struct retention */
+extern const struct option_set retention_options;  /* of struct retention */
 
 /* Sets the fields that the options name, and leaves the others. A name may come once. */
 embc_status options_apply(const struct option_set *, const embc_option *options, size_t count,

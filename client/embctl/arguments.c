@@ -1,5 +1,7 @@
 #include "client/embctl/arguments.h"
 
+#include "client/embcache.h"
+
 #include <ctype.h>
 #include <errno.h>
 #include <getopt.h>
@@ -20,6 +22,7 @@ static const struct {
     [OPTION_INTERVAL] = {"interval", 0, "SECONDS", "between two looks (default 1)"},
     [OPTION_COUNT] = {"count", 0, "N", "stop watching after N looks"},
     [OPTION_STATE] = {"state", 0, NULL, "show the optimizer's state too"},
+    [OPTION_TEXT] = {"text", 0, NULL, "each key is a string id, as key_of() takes it"},
     [OPTION_KEYS] = {"keys", 0, "FILE", "these keys, one on each line; - is standard input"},
     [OPTION_TTL_STEPS] = {"ttl-steps", 0, "N", "expire rows that N steps did not change, or none"},
     [OPTION_MAX_ROWS] = {"max-rows", 0, "N", "expire the oldest rows beyond N, or none"},
@@ -73,7 +76,12 @@ static embc_status parse_seconds(const struct arguments *arguments, enum option_
     return EMBC_OK;
 }
 
-embc_status parse_key(const char *text, uint64_t *key, embc_error *error) {
+embc_status parse_key(const struct arguments *arguments, const char *text, uint64_t *key,
+                      embc_error *error) {
+    if (arguments->given[OPTION_TEXT]) {
+        *key = embc_key_of(text, strlen(text));
+        return EMBC_OK;
+    }
     bool negative = text[0] == '-';
     int base = strncasecmp(text, "0x", 2) == 0 ? 16 : 10;
     char *end;

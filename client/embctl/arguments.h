@@ -11,6 +11,7 @@ enum option_id {
     OPTION_INTERVAL,
     OPTION_COUNT,
     OPTION_STATE,
+    OPTION_TEXT,
     OPTION_KEYS,
     OPTION_TTL_STEPS,
     OPTION_MAX_ROWS,
@@ -77,8 +78,9 @@ void arguments_free(struct arguments *);
 embc_status parse_count(const struct arguments *, enum option_id, uint64_t least, uint64_t *count,
                         embc_error *error);
 
-/* Parses a key: in decimal, where it may be negative, or in hex after "0x". */
-embc_status parse_key(const char *text, uint64_t *key, embc_error *error);
+/* Parses a key: in decimal, where it may be negative, or in hex after "0x". With --text, it
+ * is a string id. */
+embc_status parse_key(const struct arguments *, const char *text, uint64_t *key, embc_error *error);
 
 /* Prints the help of one command, or with NULL that of all. */
 void print_help(const struct command *commands, const struct command *command);

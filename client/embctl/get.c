@@ -59,7 +59,7 @@ static embc_status read_rows(struct run *run, struct fetched_rows *reading, embc
     if (!keys)
         return FAIL_NO_MEMORY(error, "keys");
     for (size_t i = 0; i < reading->count; i++)
-        if (parse_key(operands[i + 1], &keys[i], error))
+        if (parse_key(&run->arguments, operands[i + 1], &keys[i], error))
             return MISUSE(run, error, "%s", error->message);
     embc_table *table;
     TRY(run_connect(run, REACH_SNAPSHOT, error));

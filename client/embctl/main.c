@@ -27,12 +27,12 @@ static const struct command commands[] = {
      "error from its next call. The steps that it has made stay."},
     {"tables", "", 0, 0, TAKES(OPTION_SNAPSHOT), command_tables, "list a model's tables",
      "Lists the model's tables. With --json, it gives all that each was declared with."},
-    {"get", "TABLE KEY...", 2, SIZE_MAX, TAKES(OPTION_STATE) | TAKES(OPTION_SNAPSHOT), command_get,
-     "print rows",
+    {"get", "TABLE KEY...", 2, SIZE_MAX,
+     TAKES(OPTION_STATE) | TAKES(OPTION_TEXT) | TAKES(OPTION_SNAPSHOT), command_get, "print rows",
      "Prints rows. A key is in decimal, where it may be negative, or in hex after 0x.\n"
      "A row that does not exist shows its initial value."},
-    {"delete", "TABLE [KEY]...", 1, SIZE_MAX, TAKES(OPTION_KEYS) | TAKES(OPTION_YES),
-     command_delete, "remove rows",
+    {"delete", "TABLE [KEY]...", 1, SIZE_MAX,
+     TAKES(OPTION_KEYS) | TAKES(OPTION_TEXT) | TAKES(OPTION_YES), command_delete, "remove rows",
      "Removes the rows of these keys, and commits. A key that has no row is no error.\n"
      "Their bytes stay on disk until embctl compact."},
     {"alter", "TABLE", 1, 1,

@@ -4,10 +4,10 @@
 #include "client/files/lists.h"
 #include "protocol/base/util.h"
 
-#include <ctype.h>
 #include <inttypes.h>
 
 struct key_list {
+    const struct arguments *arguments;
     uint64_t *keys;
     size_t count;
 };
@@ -15,16 +15,18 @@ struct key_list {
 static embc_status add_key(struct key_list *list, const char *text, embc_error *error) {
     if (!list_grow(&list->keys, list->count, sizeof *list->keys))
         return FAIL_NO_MEMORY(error, "keys");
-    return parse_key(text, &list->keys[list->count++], error);
+    return parse_key(list->arguments, text, &list->keys[list->count++], error);
 }
 
 static embc_status add_line(struct key_list *list, char *line, size_t length, embc_error *error) {
     if (strlen(line) < length)
         return FAIL(error, EMBC_INVALID, "it has a NUL byte; save the file as UTF-8 text");
-    while (length && isspace((unsigned char)line[length - 1]))
+    /* Spaces may be part of a string id. */
+    const char *blanks = list->arguments->given[OPTION_TEXT] ? "\r\n" : "\r\n\t ";
+    while (length && strchr(blanks, line[length - 1]))
         line[--length] = '\0';
     line += strncmp(line, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
-    line += strspn(line, " \t");
+    line += strspn(line, blanks);
     return *line ? add_key(list, line, error) : EMBC_OK;
 }
 
@@ -74,7 +76,7 @@ static embc_status delete_keys(struct run *run, struct key_list *list, embc_erro
 }
 
 embc_status command_delete(struct run *run, embc_error *error) {
-    struct key_list list = {0};
+    struct key_list list = {.arguments = &run->arguments};
     embc_status status = delete_keys(run, &list, error);
     free(list.keys);
     return status;

@@ -7,9 +7,11 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+
 import embcache
 from harness.daemon import StartFailed
-from harness.ledger import History, Job
+from harness.ledger import SPREAD, History, Job
 
 # Each named point, and the latest visit of it at which to kill.
 POINTS = {
@@ -45,6 +47,9 @@ POINTS = {
     "commit_unacknowledged": 3,
     "restore_promoted": 1,
     "restore_closed": 1,
+    "compact_rewritten": 1,
+    "compact_committed": 1,
+    "recount_scanning": 1,
 }
 # A point can be out of reach, as when there is nothing to sweep.
 MOST_ACTIONS = 40
@@ -68,8 +73,8 @@ class Promise:
         """Finds which it is. `step` is None for a snapshot that is not there."""
         matches = [h for h in self.allowed if (h and h.steps) == step]
         assert matches, f"it is at step {step}, not one of {[h and h.steps for h in self.allowed]}"
-        # After a restore, two histories can be of one length.
-        for history in matches:
+        # After a restore, a delete or an alteration, two histories can be of one length.
+        for number, history in enumerate(matches, 1):
             try:
                 history = history and history.worked_out()
                 if history:
@@ -77,7 +82,7 @@ class Promise:
                 self.keep(history)
                 return history
             except AssertionError:
-                if history is None or history.seeds == matches[-1].seeds:
+                if history is None or number == len(matches):
                     raise
 
 
@@ -85,7 +90,12 @@ class Campaign:
     def __init__(self, daemon, seed, power=None):
         self.daemon, self.power = daemon, power
         self.random = random.Random(seed)
-        self.job = Job(rows=448, batch=64, dims=(("sgd", 1024), ("adagrad", 128)))
+        self.job = Job(
+            rows=448,
+            batch=64,
+            dims=(("sgd", 1024), ("adagrad", 128)),
+            retention={"admit_after": 2, "max_rows": 300, "ttl_steps": 0},
+        )
         self.now = History(self.job)
         self.commit = Promise(self.now)
         self.snapshots = {name: Promise(None) for name in "ab"}
@@ -145,6 +155,10 @@ class Campaign:
         return point if f"fault: {point} " in daemon.log else "a random time"
 
     def check(self, client):
+        # The kill may have come between a step that was committed and the look at its outcome.
+        last = self.commit.allowed[-1]
+        if last.steps and last.steps == client.step_count:
+            self.job.note_sizes(client, last.seeds[-1])
         self.now = self.commit.settle(client.step_count, lambda history: history.check(client))
         steps = {snapshot.name: snapshot.step_count for snapshot in client.snapshots()}
         for name, promise in self.snapshots.items():
@@ -155,6 +169,7 @@ class Campaign:
 
     def work(self, client, point):
         actions = [self.save, self.save, self.save_while_training, self.snapshot, self.restore]
+        actions += [self.delete, self.alter, self.compact]
         if point and point.startswith(("snapshot", "restore")):
             actions += [self.snapshot, self.restore] * 2
         for _ in range(2 if point and point.startswith("open") else MOST_ACTIONS):
@@ -172,6 +187,22 @@ class Campaign:
     def save(self, client):
         self.commit.allow(self.now)
         assert client.commit() == self.now.steps
+        self.commit.keep(self.now)
+
+    def delete(self, client):
+        keys = np.array(self.random.sample(range(self.job.rows), 100), np.uint64) * SPREAD
+        self.job.bounded_table(client).delete(keys)
+        self.now = self.now.edit("delete", keys=keys)
+
+    def alter(self, client):
+        choices = {"admit_after": [1, 2, 3], "max_rows": [0, 100, 300], "ttl_steps": [0, 0, 12]}
+        changes = {name: self.random.choice(values) for name, values in choices.items()}
+        self.job.bounded_table(client).alter(**changes)
+        self.now = self.now.edit("alter", **changes)
+
+    def compact(self, client):
+        self.commit.allow(self.now)
+        assert client.compact() == self.now.steps
         self.commit.keep(self.now)
 
     def save_while_training(self, client):

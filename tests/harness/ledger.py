@@ -3,11 +3,13 @@
 Gradients are small integers, so that the SGD weights and the Adagrad sums are exact.
 """
 
-from dataclasses import dataclass, replace
+import copy
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 import embcache
+from harness import reference
 from harness.player import scan_all
 
 SPREAD = np.uint64(0x9E3779B97F4A7C15)
@@ -20,6 +22,16 @@ class Job:
     rows: int = 2048
     batch: int = 192
     dims: tuple = (("sgd", 256), ("adagrad", 64))
+    # The options of one more table, which follows the reference, and which History.edit() is for.
+    retention: dict | None = None
+    # By a step's seed, how many rows and waiting keys it left in that table.
+    sizes: dict = field(default_factory=dict)
+
+    def bounded_table(self, owner):
+        """Declares that table on a client or on a reference model."""
+        return owner.table(
+            "bounded", dim=self.dims[-1][1], optimizer="sgd", init="zeros", **self.retention
+        )
 
     def tables(self, client):
         return [
@@ -38,8 +50,17 @@ class Job:
     def train(self, client, tables, seed):
         rows, gradients = self.draw(seed)
         keys = rows.astype(np.uint64) * SPREAD
+        if self.retention:
+            tables, gradients = [*tables, self.bounded_table(client)], [*gradients, gradients[-1]]
         batch = client.lookup([embcache.Feature(t, keys, None, pooling="none") for t in tables])
-        return client.step([(batch, gradients)], lr=1.0)
+        step = client.step([(batch, gradients)], lr=1.0)
+        if self.retention:
+            self.note_sizes(client, seed)
+        return step
+
+    def note_sizes(self, client, seed):
+        info = self.bounded_table(client).describe()
+        self.sizes.setdefault(seed, (info.rows, info.waiting))
 
 
 @dataclass(frozen=True)
@@ -50,6 +71,8 @@ class History:
     seeds: tuple = ()
     known: tuple = ()
     known_steps: int = 0
+    bounded: reference.Table | None = None  # likewise
+    edits: tuple = ()  # of that table, and not worked out: (step count, method, arguments)
 
     @property
     def steps(self):
@@ -57,6 +80,9 @@ class History:
 
     def then(self, seed):
         return replace(self, seeds=(*self.seeds, seed))
+
+    def edit(self, method, **arguments):
+        return replace(self, edits=(*self.edits, (self.steps, method, arguments)))
 
     def until(self, step):
         assert self.known_steps <= step <= self.steps
@@ -80,7 +106,41 @@ class History:
                     gradient = gradient / np.sqrt(table["sum"][rows])
                 table["weight"][rows] -= gradient
                 table["stamps"][rows] = step + 1
-        return replace(self, known=tuple(tables), known_steps=self.steps)
+        bounded = self.work_out_bounded() if job.retention else None
+        return replace(self, known=tuple(tables), known_steps=self.steps, bounded=bounded, edits=())
+
+    def work_out_bounded(self):
+        job = self.job
+        table = (
+            job.bounded_table(reference.Model())
+            if self.bounded is None
+            else copy.copy(self.bounded)
+        )
+        for step in range(self.known_steps, self.steps + 1):
+            for _, method, arguments in (edit for edit in self.edits if edit[0] == step):
+                getattr(table, method)(**arguments)
+            if step < self.steps:
+                rows, gradients = job.draw(self.seeds[step])
+                keys = rows.astype(np.uint64) * SPREAD
+                table.update(keys, gradients[-1], reference.Hyperparameters(lr=1.0))
+                table.bound(*job.sizes[self.seeds[step]])
+        return table
+
+    def check_bounded(self, client, snapshot, keys):
+        table, expected = self.job.bounded_table(client), self.worked_out().bounded
+        scanned = scan_all(table, snapshot=snapshot)
+        assert np.array_equal(
+            np.asarray(scanned.get("keys", [])).astype(np.uint64), expected.keys()
+        )
+        if scanned:
+            assert np.array_equal(scanned["weight"], expected.read(expected.keys())["weight"])
+        if snapshot is None:
+            info = table.describe()
+            assert (info.rows, info.waiting) == (len(expected), len(expected.waiting))
+            assert all(
+                getattr(info, name) == getattr(expected, name) for name in self.job.retention
+            )
+            reference.assert_same_bits(table.read(keys), expected.read(keys))
 
     def check(self, client, snapshot=None):
         """Every row must be right, in a scan and (but for a snapshot) when read by its key."""
@@ -99,6 +159,8 @@ class History:
             if snapshot is None:
                 assert (table.step, len(table)) == (self.steps, len(exists))
                 compare(table.read(keys), expected, slice(None))
+        if self.job.retention:
+            self.check_bounded(client, snapshot, keys)
 
 
 def compare(rows, expected, which):

@@ -60,8 +60,8 @@ class Player:
         return {
             "step count": self.client.step_count,
             **{f"steps of {table.name}": table.step for table in tables},
-            # With expiry the count may lag, by an amount that depends on the cache.
-            **{f"rows of {table.name}": table.rows for table in tables if not table.ttl_steps},
+            **{f"rows of {table.name}": table.rows for table in tables},
+            **{f"waiting keys of {table.name}": table.waiting for table in tables},
         }
 
     def declare(self, name, spec):
@@ -105,6 +105,18 @@ class Player:
 
     def write(self, name, keys, arrays):
         self.client.open_table(name).write(keys, **arrays)
+        return self.counts()
+
+    def delete(self, name, keys):
+        self.client.open_table(name).delete(keys)
+        return self.counts()
+
+    def alter(self, name, changes):
+        self.client.open_table(name).alter(**changes)
+        return self.counts()
+
+    def compact(self):
+        self.client.compact()
         return self.counts()
 
     def scan(self, name, since, snapshot):
@@ -160,11 +172,9 @@ class Checker:
             assert answer == {
                 "step count": self.model.step_count,
                 **{f"steps of {table.name}": table.step for table in tables},
-                **{f"rows of {table.name}": len(table) for table in tables if not table.ttl_steps},
+                **{f"rows of {table.name}": len(table) for table in tables},
+                **{f"waiting keys of {table.name}": len(table.waiting) for table in tables},
             }
-            for info in self.player.client.tables():
-                table = self.model.tables[info.name]
-                assert info.rows >= len(table), "the count may lag, but never be short"
 
     def work(self, work):
         return [(self.tickets[ticket], gradients) for ticket, gradients in work.items()]
@@ -190,11 +200,19 @@ class Checker:
         for name in norms.keys() | expected.keys():
             assert norms[name] == pytest.approx(expected.get(name, 0), rel=1e-4, abs=1e-9)
 
-    def step(self, _, work, per_table):
+    def step(self, counts, work, per_table):
         for name, keys in self.model.step(self.work(work), per_table).items():
-            rows = self.player.read(name, keys)
-            reference.assert_rows_close(rows, self.model.tables[name], keys, tolerance=2e-5)
-            self.model.tables[name].write(keys, **rows)
+            table, rows = self.model.tables[name], self.player.read(name, keys)
+            table.bound(counts[f"rows of {name}"], counts[f"waiting keys of {name}"])
+            reference.assert_rows_close(rows, table, keys, tolerance=2e-5)
+            admitted = np.isin(keys, table.keys())
+            table.write(keys[admitted], **{array: rows[array][admitted] for array in rows})
+
+    def delete(self, _, name, keys):
+        self.model.tables[name].delete(keys)
+
+    def alter(self, _, name, changes):
+        self.model.tables[name].alter(**changes)
 
     def read(self, rows, name, keys):
         reference.assert_same_bits(rows, self.model.tables[name].read(keys))
@@ -214,7 +232,7 @@ class Checker:
     def commit(self, _):
         self.committed = self.model.copy()
 
-    restart = commit
+    restart = compact = commit
 
     def snapshot(self, _, name, replace):
         self.committed = self.snapshots[name] = self.model.copy()

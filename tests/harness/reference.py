@@ -31,6 +31,14 @@ def as_keys(keys):
     return np.array([int(key) % 2**64 for key in keys], np.uint64)
 
 
+def rank_of(keys):
+    """The order in which keys with one stamp expire: SplitMix64."""
+    mixed = as_keys(keys) + np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed = (mixed ^ mixed >> np.uint64(shift)) * np.uint64(factor)
+    return mixed ^ mixed >> np.uint64(31)
+
+
 def round_to(values, dtype):
     """To the nearest value of `dtype`, ties to even, as float32."""
     values = np.asarray(values, np.float32)
@@ -79,9 +87,13 @@ class Table:
     initial_accumulator: float = 0.0
     ttl_steps: int = 0
     per_row_step: bool = False
+    admit_after: int = 1
+    max_rows: int = 0
 
     def __post_init__(self):
         self.step = 0
+        self.ttl_in_force = self.ttl_steps  # alter() reaches it only with the next step
+        self.waiting = {}  # each such key's count and stamp
         # The rows that were ever changed, expired ones too, in the order of their keys.
         self.stored_keys = np.zeros(0, np.uint64)
         self.stamps = np.zeros(0, np.int64)
@@ -107,7 +119,7 @@ class Table:
 
     @property
     def alive(self):
-        return self.step - self.stamps < (self.ttl_steps or np.inf)
+        return self.step - self.stamps < (self.ttl_in_force or np.inf)
 
     def keys(self):
         """Of the rows that exist, sorted as unsigned."""
@@ -141,11 +153,64 @@ class Table:
         self.arrays = {
             name: np.concatenate([rows[name][::-1], old])[kept] for name, old in self.arrays.items()
         }
+        self._stop_waiting(keys)
+
+    def _keep(self, kept):
+        self.stored_keys, self.stamps = self.stored_keys[kept], self.stamps[kept]
+        self.arrays = {name: array[kept] for name, array in self.arrays.items()}
+
+    def _stop_waiting(self, keys):
+        gone = set(keys.tolist())
+        self.waiting = {key: entry for key, entry in self.waiting.items() if key not in gone}
+
+    def delete(self, keys):
+        self._keep(~np.isin(self.stored_keys, as_keys(keys)))
+        self._stop_waiting(as_keys(keys))
+
+    def alter(self, **changes):
+        self._keep(self.alive)
+        vars(self).update({name: value or 0 for name, value in changes.items()})
+
+    def _count_step(self, keys):
+        """Raises the step count, and says which of the step's keys have a row now."""
+        counts = np.array([self.waiting.get(key, (0,))[0] + 1 for key in keys.tolist()], int)
+        admitted = np.isin(keys, self.keys()) | (counts >= self.admit_after)
+        self.step += 1
+        self.ttl_in_force = self.ttl_steps
+        waiting = self.waiting | {
+            key: (count, self.step) for key, count in zip(keys.tolist(), counts.tolist())
+        }
+        ttl = self.ttl_steps or np.inf
+        self.waiting = {key: entry for key, entry in waiting.items() if self.step - entry[1] < ttl}
+        return admitted
+
+    def bound(self, rows, waiting):
+        """After a step, leaves the newest rows and waiting keys: as many as the daemon has left.
+
+        max_rows allows a range of numbers, and this holds the daemon to that range.
+        """
+        self._keep(self.alive)
+        self._keep(~self._expired(self.stored_keys, self.stamps, rows))
+        keys = as_keys(self.waiting)
+        stamps = np.array([stamp for _, stamp in self.waiting.values()], np.int64)
+        self._stop_waiting(keys[self._expired(keys, stamps, waiting)])
+
+    def _expired(self, keys, stamps, left):
+        bound, own = self.max_rows or np.inf, np.sum(stamps == self.step)
+        if len(keys) <= bound:
+            assert left == len(keys), f"{self} has {left} keys"
+        else:
+            assert max(own, min(0.9 * bound, bound - 4)) <= left <= max(own, bound), (self, left)
+        expired = np.zeros(len(keys), bool)
+        expired[np.lexsort((rank_of(keys), stamps))[: len(keys) - left]] = True
+        return expired
 
     def update(self, keys, g, h):
-        """One step, for distinct `keys` with summed gradients `g`."""
-        rows = {name: values.astype(np.float64) for name, values in self.read(keys).items()}
-        self.step += 1
+        """One step, for distinct `keys` with summed gradients `g`. With max_rows, call bound()."""
+        rows = self.read(keys)
+        admitted = self._count_step(keys)
+        keys, g = keys[admitted], g[admitted]
+        rows = {name: values[admitted].astype(np.float64) for name, values in rows.items()}
         lr = h.lr / (1 + (self.step - 1) * h.lr_decay)
         w = rows["weight"]
         if h.decay_mode == "l2":

@@ -36,6 +36,7 @@ class Writer:
         self.odds = {
             **{self.train: 30, self.hold_ticket: 8, self.evaluate: 5, self.release: 1},
             **{self.read: 3, self.write: 4, self.scan: 2, self.declare: 1.5, self.drop: 0.7},
+            **{self.delete: 3, self.alter: 2, self.compact: 0.7},
             **{self.commit: 1, self.snapshot: 1.5, self.restore: 1},
             **({self.restart: 0.7, self.crash: 0.7} if restarts else {}),
         }
@@ -103,6 +104,13 @@ class Writer:
         )
         return always | {name: value for name, value in sometimes.items() if self.chance(0.3)}
 
+    def retention(self):
+        return dict(
+            ttl_steps=self.pick([0, 0, 0, 0, 1, 4, 15]),
+            admit_after=self.pick([1, 1, 1, 1, 2, 3]),
+            max_rows=self.pick([0, 0, 0, 0, 0, 6, 150, 1000]),
+        )
+
     def declare(self):
         # Few names, so that a dropped or rolled-back table comes back in another shape.
         free = [name for name in (f"täble {i}" for i in range(9)) if name not in self.tables]
@@ -118,8 +126,8 @@ class Writer:
             init_scale=self.pick([0.01, 0.3]),
             seed=self.pick([0, 7, 2**63 + 5]),
             initial_accumulator=self.pick([0.0, 0.1]) if "adagrad" in self.optimizers[0] else 0.0,
-            ttl_steps=self.pick([0, 0, 0, 0, 1, 4, 15]),
         )
+        spec |= self.retention()
         spec["per_row_step"] = "adam" in spec["optimizer"] and self.chance(0.4)
         name = self.pick(free)
         self.tables = self.tables | {name: spec}
@@ -176,6 +184,19 @@ class Writer:
         if self.tables[name]["per_row_step"] and self.chance(0.6):
             arrays["step"] = self.random.integers(3000, size=len(keys)).astype(np.float32)
         self.emit("write", name=name, keys=keys, arrays=arrays)
+
+    def delete(self):
+        name = self.pick(self.tables)
+        keys = np.concatenate([self.keys(name) for _ in range(self.pick([1, 4]))])
+        self.emit("delete", name=name, keys=keys)
+
+    def alter(self):
+        changes = {name: value for name, value in self.retention().items() if self.chance(0.6)}
+        self.emit("alter", name=self.pick(self.tables), changes=changes)
+
+    def compact(self):
+        self.committed = self.tables
+        self.emit("compact")
 
     def scan(self):
         snapshot = self.pick([None, None, *self.snapshots])

@@ -103,13 +103,17 @@ def test_delete_alter_and_compact_are_durable_and_refuse_bad_input(daemon, clien
 
     keys.write_bytes("\ufeff2\r\n\r\n -3 \r\n0x4".encode())
     ask("delete", "t", -1, 99, "--keys", keys, "-y")
+    client.open_table("t").write(embcache.key_of(["zoë ", "7"]), np.ones((2, 64)))
+    assert "changed at step 1" in ask("get", "t", "--text", "7").stdout
+    ask("delete", "t", "--text", "7", "--keys", "-", "-y", stdin=None, input="zoë \r\n")
+    assert len(client.open_table("t")) == 6
     ask("alter", "t", "--max-rows", 50, "--ttl-steps", 7, "--admit-after", 2)
     ask("alter", "t", "--ttl-steps", "none")
     daemon.kill()
     daemon.start()
     assert "at step 1." in ask("compact").stdout
     table = daemon.connect().open_table("t")
-    assert counts(table, range(-5, 5)).tolist() == [1, 1, 0, 1, 0, 1, 1, 0, 1, 0]
+    assert counts(table, range(-5, 5)) == [1, 1, 0, 1, 0, 1, 1, 0, 1, 0]
     assert (table.spec.max_rows, table.spec.ttl_steps, table.spec.admit_after) == (50, 0, 2)
 
 

@@ -23,7 +23,7 @@ TIERED = {"cache.size": "1MiB", "cache.host_size": "1MiB", "server.threads": 2}
 DEEP = {"cache.size": "1MiB", "server.threads": 32, "server.request_memory": "64MiB"}
 # In a test build, every pass then stops after each of its tasks, and other work runs between.
 SHORT_TURNS = {"EMBC_FAULT_SABOTAGE": "turns"}
-COMMITS = ("commit", "snapshot", "restore", "restart")
+COMMITS = ("commit", "compact", "snapshot", "restore", "restart")
 
 
 def prefetcher(seed):
