@@ -69,7 +69,7 @@ static embc_status find_client(struct run *run, uint64_t id, json_t **found, emb
 embc_status command_disconnect(struct run *run, embc_error *error) {
     const char *text = run->arguments.operands[0];
     uint64_t id;
-    if (*text == '-' || parse_key(text, &id, error))
+    if (*text == '-' || parse_key(&run->arguments, text, &id, error))
         return MISUSE(run, error, "a client is a number from embctl clients, not \"%s\"", text);
     json_t *client;
     TRY(find_client(run, id, &client, error));
