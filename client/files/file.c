@@ -8,7 +8,12 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/uio.h>
 #include <unistd.h>
+
+#ifndef RWF_DONTCACHE
+#define RWF_DONTCACHE 0x80
+#endif
 
 #define MAX_TEXT_BYTES GIB
 
@@ -50,8 +55,14 @@ embc_status file_open(const char *path, int *file, uint64_t *size, embc_error *e
 }
 
 embc_status file_read(int file, void *bytes, size_t size, uint64_t offset, embc_error *error) {
+    int flags = RWF_DONTCACHE;
     for (size_t done = 0; done < size;) {
-        ssize_t count = pread(file, (char *)bytes + done, size - done, (off_t)(offset + done));
+        struct iovec rest = {(char *)bytes + done, size - done};
+        ssize_t count = preadv2(file, &rest, 1, (off_t)(offset + done), flags);
+        if (count < 0 && flags) { /* only Linux 6.14 and some file systems have it */
+            flags = 0;
+            continue;
+        }
         if (count == 0)
             return FAIL(error, EMBC_CORRUPT, "it is cut short");
         if (count < 0 && errno != EINTR)

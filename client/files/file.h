@@ -22,6 +22,7 @@ embc_status file_open(const char *path, int *file, uint64_t *size, embc_error *e
 /* Reads a whole file of UTF-8, adds a NUL, and names the file in its errors. Free `*text`. */
 embc_status file_read_text(const char *path, char **text, size_t *size, embc_error *error);
 
+/* What was not in the page cache does not stay there: a checkpoint may be larger than the RAM. */
 embc_status file_read(int file, void *bytes, size_t size, uint64_t offset, embc_error *error);
 embc_status file_write(int file, const void *bytes, size_t size, uint64_t offset,
                        embc_error *error);
