@@ -138,7 +138,7 @@ bool parser_boolean(struct parser *parser) {
 }
 
 bool parser_sees(struct parser *parser, char bracket) {
-    return peek(parser) == bracket;
+    return peek(parser) == (unsigned char)bracket;
 }
 
 bool parser_null(struct parser *parser) {

@@ -76,7 +76,7 @@ void readahead_use(struct readahead *ahead) {
 static uint32_t chunk_bytes_for(const struct readahead *ahead, const struct file *file) {
     uint64_t left = READAHEAD_BUDGET_BYTES - min_u64(held_bytes, READAHEAD_BUDGET_BYTES);
     uint64_t wanted = min_u64(min_u64(file_size(file) / 8, MAX_CHUNK_BYTES),
-                              min_u64(left, MOST_BYTES_EACH) / 2 / ahead->count);
+                              min_u64(left, MOST_BYTES_EACH) / 2 / max_u64(ahead->count, 1));
     return (uint32_t)max_u64(wanted / MIN_CHUNK_BYTES, 1) * MIN_CHUNK_BYTES;
 }
 
