@@ -10,18 +10,18 @@
 
 /* ---- Comparing ---- */
 
-struct awaited_read {
+struct blocking_read {
     struct store_read read;
     sem_t done;
 };
 
 static void on_read(struct store_read *read) {
-    sem_post(&CONTAINER_OF(read, struct awaited_read, read)->done);
+    sem_post(&CONTAINER_OF(read, struct blocking_read, read)->done);
 }
 
 static embc_status read_now(struct store *store, struct row_read *rows, uint32_t count,
                             embc_error *error) {
-    struct awaited_read awaited = {.read = {.rows = rows, .count = count, .done = on_read}};
+    struct blocking_read awaited = {.read = {.rows = rows, .count = count, .done = on_read}};
     sem_init(&awaited.done, 0, 0);
     store_read(store, &awaited.read);
     while (sem_wait(&awaited.done)) {

@@ -168,6 +168,7 @@ static embc_status admit(struct job *job) {
         return job_wait(job, "an import to be switched in, or a publisher to take its view");
     TRY(validate_request(&job->request, &job->error));
     job->admitted = true;
+    holds_note_request(job);
     return job_next(job, job->kind->start);
 }
 

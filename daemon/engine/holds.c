@@ -28,6 +28,15 @@ bool is_held_back(const struct job *job) {
                       ((flags & JOB_CHANGES) && served->step_holds && is_held_at_step(served)));
 }
 
+void holds_note_request(const struct job *job) {
+    if ((job->kind->flags & JOB_CHANGES) && job->request.type != MESSAGE_STEP)
+        job->served->edited_before_step = job->served->model.step_count + 1;
+}
+
+bool is_past_its_step(const struct served_model *served) {
+    return served->edited_before_step == served->model.step_count + 1;
+}
+
 /* A job that waits for the turn has changed nothing yet, and cannot while the caller has it. */
 bool hold_requests(struct job *job, unsigned flags) {
     job->served->held_flags = flags;

@@ -26,7 +26,7 @@ enum job_flag {
     JOB_LONG = 16,         /* its client is told of progress */
     JOB_SALVAGES = 32,     /* it is served on a damaged model, too */
     JOB_GIVES_BACK = 64,   /* it only frees something, so it is served on a stale connection too */
-    JOB_CHANGES = 1 << 12, /* it changes the model without its turn: see holds.h */
+    JOB_CHANGES = 1 << 12, /* it changes the model: see holds.h */
     JOB_READS_ROWS = 1 << 13, /* it looks at the tables, or at rows in the cache */
     JOB_HINT = 128,           /* it changes no result, so it may run beside a request ... */
     JOB_BESIDE_HINTS = 256    /* ... that has this flag, whichever came first */

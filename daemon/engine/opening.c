@@ -67,6 +67,7 @@ static void start_serving(struct served_model *served) {
     served->committed_unix_ns = opening->asked.committed_unix_ns;
     served->committed_changes = served->model.changes;
     served->last_commit_ns = monotonic_ns();
+    served->edited_before_step = 0;
     history_open(&served->model, &served->opening.history);
     served->engine->open_models++;
     served->damage = opening->damage;

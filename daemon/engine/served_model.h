@@ -38,7 +38,8 @@ struct served_model {
     struct sweep purge;
     unsigned held_flags; /* see holds.h */
 
-    uint32_t step_holds; /* how many of its connections have one */
+    uint32_t step_holds;         /* how many of its connections have one */
+    uint64_t edited_before_step; /* the step after its last change that was no step, or 0 */
 
     uint64_t committed_changes; /* model.changes, as of the newest commit */
     uint64_t committed_step_count;

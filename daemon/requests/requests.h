@@ -47,7 +47,10 @@ extern const struct job_kind open_stage_request, stage_table_request, stage_rows
     close_stage_request;
 
 /* switch.c */
-extern const struct job_kind switch_request, hold_request;
+extern const struct job_kind switch_request;
+
+/* hold.c */
+extern const struct job_kind hold_request;
 
 /* snapshots.c */
 extern const struct job_kind list_snapshots_request, delete_snapshot_request, verify_request;

@@ -1,4 +1,4 @@
-/* SWITCH, which brings a stage into its model at once, and HOLD.
+/* SWITCH, which brings a stage into its model at once.
  *
  *  1. It takes the model's turn, so no checkpoint sees a part of it, and holds changes back.
  *  2. A checkpoint hands all dirty rows to the store. The cache now has only copies.
@@ -165,24 +165,6 @@ static void end_switch(struct job *job) {
     import_stage_release(stage_of(job));
 }
 
-const struct job_kind switch_request = {"import", start_switch, JOB_AFTER_ALL | JOB_LONG,
+const struct job_kind switch_request = {"import", start_switch,
+                                        JOB_CHANGES | JOB_AFTER_ALL | JOB_LONG,
                                         sizeof(struct switching), end_switch};
-
-/* ---- HOLD ---- */
-
-/* It answers within a second, so that the daemon never seems stuck. The hold stays. */
-static embc_status await_step(struct job *job) {
-    enum { PATIENCE_NS = 1000 * 1000 * 1000 };
-    TRY(job_wanted(job));
-    job->reply.handle = job->served->model.step_count;
-    if (job->reply.handle < job->request.handle && monotonic_ns() - job->began_ns < PATIENCE_NS)
-        return job_wait(job, "its model to reach a step");
-    return job_finish(job);
-}
-
-static embc_status start_hold(struct job *job) {
-    hold_at_step(job->connection, job->request.handle);
-    return job_next(job, await_step);
-}
-
-const struct job_kind hold_request = {.name = "hold", .start = start_hold};

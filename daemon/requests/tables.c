@@ -229,5 +229,5 @@ static embc_status start_drop(struct job *job) {
     return job_next(job, purge);
 }
 
-const struct job_kind drop_table_request = {"drop table", start_drop, JOB_AFTER_ALL | JOB_LONG,
-                                            sizeof(struct drop), NULL};
+const struct job_kind drop_table_request = {
+    "drop table", start_drop, JOB_CHANGES | JOB_AFTER_ALL | JOB_LONG, sizeof(struct drop), NULL};

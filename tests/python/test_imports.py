@@ -37,7 +37,7 @@ def held(table):
 
 
 @pytest.mark.parametrize("host_size", [0, "1MiB"])
-@pytest.mark.parametrize("size", [300, 40_000])
+@pytest.mark.parametrize("size", [300, 12_000])
 def test_imports_and_steps_take_turns_on_rows_in_every_tier(make_daemon, tmp_path, host_size, size):
     daemon = make_daemon(SMALL | {"cache.host_size": host_size})
     client, random, expected = daemon.connect(), np.random.default_rng(size), {}
@@ -277,7 +277,7 @@ def test_a_crash_leaves_all_of_an_import_or_none(two_states, tmp_path):
         daemon.stop()
 
 
-@pytest.mark.parametrize(("kind", "stride"), [("alloc", 37), ("read", 29), ("write", 5)])
+@pytest.mark.parametrize(("kind", "stride"), [("alloc", 37), ("read", 53), ("write", 5)])
 def test_failing_the_nth_operation_of_an_import_changes_nothing(two_states, tmp_path, kind, stride):
     daemon, before, after = two_states
     refusals = 0

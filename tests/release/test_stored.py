@@ -69,6 +69,16 @@ def test_export(kept, today):
     assert now_and_later(today) == kept.last
 
 
+def test_the_release_opens_a_store_that_got_a_bulk_import_today(kept, today):
+    today.start({"server.request_memory": "8MiB"})  # for many small files
+    TODAY.job(today, ["call", "import_", kept.folder / "export"])
+    assert today.connect().stats()["pending_compaction_bytes"] == 0
+    today.stop()
+    with RELEASE.daemon() as daemon:
+        shutil.copytree(today.store, daemon.store)
+        assert RELEASE.job(daemon.start(), CONTENTS, GO_ON, CONTENTS) == kept.last
+
+
 @pytest.mark.parametrize("kind", ["snapshot", "portable"])
 def test_torch_checkpoint(today, tmp_path, kind):
     with RELEASE.daemon() as daemon:
