@@ -11,6 +11,7 @@
 #include <string.h>
 
 #define BLOCK_BYTES (2 * MIB)
+#define RESERVED_BLOCKS 32
 #define ALIGNMENT (64 * KIB) /* enough for direct I/O with any sector or page */
 
 /* A stream's first block begins with zeros, up to the stream's start. They lie over the end of the
@@ -35,8 +36,11 @@ embc_status spool_add_stream(struct spool *spool, uint64_t start, uint64_t most_
     char *blocks = memory_map(STREAM_BLOCKS * block_bytes);
     if (!blocks)
         return FAIL_NO_MEMORY(error, "rows");
-    spool->streams[spool->stream_count++] = (struct spool_stream){
-        .start = start, .end = start, .blocks = blocks, .block_bytes = block_bytes};
+    spool->streams[spool->stream_count++] = (struct spool_stream){.start = start,
+                                                                  .end = start,
+                                                                  .limit = start + most_bytes,
+                                                                  .blocks = blocks,
+                                                                  .block_bytes = block_bytes};
     return EMBC_OK;
 }
 
@@ -55,6 +59,9 @@ static embc_status write_block(int file, const struct spool_stream *stream, uint
                                embc_error *error) {
     uint64_t offset = block_offset(stream, number);
     const char *block = block_memory(stream, number);
+    if (number % RESERVED_BLOCKS == 0) /* a write is faster if it need not find room too */
+        fallocate(file, 0, (off_t)offset,
+                  (off_t)min_u64(RESERVED_BLOCKS * BLOCK_BYTES, stream->limit - offset));
     if (file_write(file, block, stream->block_bytes, offset, NULL)) {
         /* Direct I/O calls a write that a limit cuts short invalid. This way tells the cause. */
         fcntl(file, F_SETFL, fcntl(file, F_GETFL) & ~O_DIRECT);

@@ -14,6 +14,7 @@ enum { SPOOL_STREAMS = 8, STREAM_BLOCKS = 3 };
 struct spool_stream {
     uint64_t start; /* in the file */
     uint64_t end;   /* of what has been appended */
+    uint64_t limit; /* of `end` */
     char *blocks;   /* they take turns */
     size_t block_bytes;
     uint64_t filled;  /* counts the blocks that were handed to the thread */

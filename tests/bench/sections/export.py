@@ -7,6 +7,8 @@ RAM, which stands for another disk.
 
 fio reads a file of the same size with direct I/O in 1 MiB blocks over io_uring, at the
 best of several depths. It also reads and writes at once, as an export must; that rate is one way.
+There it writes over the blocks that its file already has. An export's files are new, and some disks
+take new blocks much more slowly, so fio is also timed reading that file while it writes a new one.
 """
 
 import json
@@ -37,6 +39,19 @@ def fio_seconds(path, size, mode, depth):
     output = subprocess.check_output([*command, f"--filename={path}"], text=True)
     job = json.loads(output[output.index("{") :])["jobs"][0]
     return size / job["read" if mode == "read" else "write"]["bw_bytes"]
+
+
+def fio_copy_seconds(path, size, depth):
+    new = path.with_name("fio-new")
+    common = f"--size={size} --bs=1m --direct=1 --ioengine=io_uring --end_fsync=1"
+    reader = [*f"--name=old --rw=read --iodepth={depth}".split(), f"--filename={path}"]
+    writer = [*"--name=new --rw=write --iodepth=4".split(), f"--filename={new}"]
+    command = ["fio", "--output-format=json", *common.split(), *reader, *writer]
+    output = subprocess.check_output(command, text=True)
+    new.unlink()
+    os.sync()
+    jobs = json.loads(output[output.index("{") :])["jobs"]
+    return max(job[way]["runtime"] for job in jobs for way in ("read", "write")) / 1000
 
 
 def load(client, rows):
@@ -79,6 +94,7 @@ def run(report: Report) -> None:
             "export": partial(export, folder),
             "read": lambda _: fio_seconds(peer, size, "read", depth),
             "read-and-write": lambda _: fio_seconds(peer, size, "readwrite", depth),
+            "copy to a new file": lambda _: fio_copy_seconds(peer, size, depth),
         }
         if shutil.disk_usage(elsewhere).free > 2 * size:
             contenders["export to RAM"] = partial(export, Path(elsewhere, "export"))
@@ -88,6 +104,7 @@ def run(report: Report) -> None:
     for name, mode, target in (
         ("export", "read", None),
         ("export", "read-and-write", 0.8),
+        ("export", "copy to a new file", None),
         ("export to RAM", "read", None),
     ):
         label = f"{name} ÷ fio's sequential {mode}, in rate"
