@@ -75,8 +75,10 @@ static embc_status hold_still(struct store_stage *stage, struct level_sizes *lev
     writeback_seal(storage->buffer, &store->backlog);
     embc_status status = batch_writer_drain(store, error);
     store->switching = stage->holding = status == EMBC_OK;
+    database_hurry(store->database, true);
     while (store->switching && store->workers)
         storage_wait(storage, UINT64_MAX);
+    database_hurry(store->database, false);
     *levels = store->levels;
     *room_bytes = space_room_bytes(store);
     pthread_mutex_unlock(&storage->lock);

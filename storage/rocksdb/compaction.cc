@@ -172,7 +172,8 @@ embc_status compact_ranges(database *self, const rocksdb::CompactionOptions &opt
     for (const auto &range : ranges) {
         if (!range.newer_bytes && !may_expire(range, active_watermarks))
             continue;
-        if (bytes && (newer_bytes > job->enough_bytes || bytes + range.bytes > job->most_bytes))
+        if (bytes && (self->hurried || newer_bytes > job->enough_bytes ||
+                      bytes + range.bytes > job->most_bytes))
             break;
         self->done_key = range.last_key;
         TRY(compact_files(self, options, range.files, range.output, error));
@@ -208,6 +209,10 @@ void set_up_compaction(database *self) {
 }
 
 } // namespace embc
+
+void database_hurry(database *self, bool hurried) {
+    self->hurried = hurried;
+}
 
 embc_status database_compact(database *self, const compaction *job, const watermarks *limits,
                              progress_hook progress, embc_error *error) {

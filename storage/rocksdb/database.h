@@ -68,6 +68,9 @@ uint64_t database_table_bytes(struct database *, uint32_t table);
 embc_status database_compact(struct database *, const struct compaction *,
                              const struct watermarks *, struct progress_hook, embc_error *);
 
+/* While it is hurried, a compaction of several key ranges ends after the one in hand. */
+void database_hurry(struct database *, bool hurried);
+
 /* In place of a table: a cursor then goes through all. */
 enum { ALL_TABLES = 0 };
 

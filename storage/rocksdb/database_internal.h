@@ -8,6 +8,7 @@
 
 #include <rocksdb/db.h>
 
+#include <atomic>
 #include <mutex>
 
 /* Members are destroyed from the last to the first, so `db` goes before what it uses. */
@@ -17,6 +18,7 @@ struct database {
     std::mutex publish_lock; /* keeps an older list of files from replacing a newer one */
     std::shared_ptr<embc::FileSystem> files;
     std::string done_key; /* ends the range that a bottommost compaction took last */
+    std::atomic<bool> hurried;
     std::unique_ptr<rocksdb::Env> env;
     rocksdb::Options options;
     std::unique_ptr<rocksdb::DB> db;
