@@ -4,7 +4,7 @@ SPACE_SEEDS ?= 0:40
 LONG_PYTEST = .venv/bin/python -m pytest -q -rP --timeout=0 --numprocesses=$(shell nproc) \
 	--dist=worksteal
 
-.PHONY: crashes faults space test-rocksdb
+.PHONY: crashes faults space levelling test-rocksdb
 # KILLS kills, and as many power losses.
 crashes: test-packages
 	EMBCACHE_KILLS=$(KILLS) $(LONG_PYTEST) tests/python/test_crashes.py -k campaign
@@ -17,6 +17,9 @@ faults: test-packages
 # With EMBCACHE_SPACE_FS=ext4, as root, it runs on loop mounts in place of tmpfs.
 space: test-packages
 	EMBCACHE_SPACE_SEEDS=$(SPACE_SEEDS) $(LONG_PYTEST) -rf tests/python/test_space.py
+
+levelling: test-packages
+	EMBCACHE_LEVELLING=10 $(LONG_PYTEST) tests/python/test_erasure.py -k level_off
 
 test-rocksdb: test-packages
 	@configs/setup debian

@@ -39,12 +39,10 @@ class Rows:
     def advance(self, step):
         self.step = step
         if self.ttl:
-            live = step - self.stamps < self.ttl
-            self.keys, self.values, self.stamps = (
-                self.keys[live],
-                self.values[live],
-                self.stamps[live],
-            )
+            self.keep(step - self.stamps < self.ttl)
+
+    def keep(self, live):
+        self.keys, self.values, self.stamps = self.keys[live], self.values[live], self.stamps[live]
 
     def check(self, scanned):
         assert np.array_equal(scanned.get("keys", []), self.keys)
@@ -91,6 +89,12 @@ class Tenant:
     def advance(self, name, steps):
         self.rows[name].advance(self.rows[name].step + steps)
         self.table(name).advance(self.rows[name].step)
+
+    def erase(self, name, keys):
+        self.table(name).delete(keys)
+        self.rows[name].keep(~np.isin(self.rows[name].keys, keys))
+        self.client.compact()
+        self.committed = copy.deepcopy(self.rows)
 
     def drop(self, name):
         self.table(name).drop()

@@ -59,6 +59,18 @@ def test_full_rewrites_never_fail_on_three_times_the_rows(tmp_path, rows, dim, c
         assert "failed" not in daemon.log
 
 
+def test_compact_rewrites_a_whole_model_on_three_times_its_rows(tmp_path):
+    rows, random = 30_000, np.random.default_rng(0)
+    size = bound(rows * (4 * 256 + ROW_OVERHEAD))
+    with daemon_on(tmp_path, size, {"cache.size": "4MiB"}) as (daemon, _):
+        tenant = Tenant(daemon).add("t", 256)
+        for turn in range(4 if LONG else 2):
+            tenant.train("t", random.permutation(rows))
+            tenant.erase("t", np.arange(turn, rows, 100))
+            assert disk_bytes(tenant.folder) < 1.1 * tenant.live_bytes
+        tenant.check()
+
+
 def fill_with(tenant, name, error=embcache.StorageError, cause="No space left"):
     with pytest.raises(error, match=cause):
         for start in range(0, 10**6, 200):
@@ -144,6 +156,10 @@ class Workload:
         self.tenant.drop(name)
         self.add(name)
 
+    def erase(self, name):
+        keys = self.tenant.rows[name].keys
+        self.tenant.erase(name, keys[self.random.random(len(keys)) < self.random.random() ** 3])
+
     def commit(self, _):
         self.tenant.commit()
 
@@ -178,7 +194,7 @@ class Workload:
 
     def act(self):
         actions = [self.grow, self.rewrite, self.rewrite_all, self.commit] * 3
-        actions += [self.hot_spot, self.expire, self.drop, self.commit_while_training]
+        actions += [self.hot_spot, self.expire, self.erase, self.drop, self.commit_while_training]
         actions += [self.snapshot, self.snapshot, self.scan]
         self.random.choice(actions)(self.random.choice(list(self.shares)))
 
