@@ -23,3 +23,8 @@ test-release: test-torch
 	@$(MAKE) -s all $(RELEASED)/build/shared-demo
 	@$(MAKE) -s VARIANT=check build/check/embcached
 	EMBCACHE_RELEASED=$(RELEASED) $(PYTEST) --timeout=900 tests/release
+
+# For the benchmarks that race today's daemon against the release's.
+.PHONY: released-daemon
+released-daemon: $(RELEASED)/built
+	@echo $(abspath $(RELEASED))/build/embcached
