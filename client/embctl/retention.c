@@ -6,19 +6,19 @@
 
 #include <inttypes.h>
 
-struct key_list {
+struct given_keys {
     const struct arguments *arguments;
     uint64_t *keys;
     size_t count;
 };
 
-static embc_status add_key(struct key_list *list, const char *text, embc_error *error) {
+static embc_status add_key(struct given_keys *list, const char *text, embc_error *error) {
     if (!list_grow(&list->keys, list->count, sizeof *list->keys))
         return FAIL_NO_MEMORY(error, "keys");
     return parse_key(list->arguments, text, &list->keys[list->count++], error);
 }
 
-static embc_status add_line(struct key_list *list, char *line, size_t length, embc_error *error) {
+static embc_status add_line(struct given_keys *list, char *line, size_t length, embc_error *error) {
     if (strlen(line) < length)
         return FAIL(error, EMBC_INVALID, "it has a NUL byte; save the file as UTF-8 text");
     /* Spaces may be part of a string id. */
@@ -30,7 +30,7 @@ static embc_status add_line(struct key_list *list, char *line, size_t length, em
     return *line ? add_key(list, line, error) : EMBC_OK;
 }
 
-static embc_status read_keys(const char *path, struct key_list *list, embc_error *error) {
+static embc_status read_keys(const char *path, struct given_keys *list, embc_error *error) {
     FILE *in = strcmp(path, "-") == 0 ? stdin : fopen(path, "re");
     if (!in)
         return file_failure("open", error);
@@ -49,7 +49,7 @@ static embc_status read_keys(const char *path, struct key_list *list, embc_error
     return status;
 }
 
-static embc_status delete_keys(struct run *run, struct key_list *list, embc_error *error) {
+static embc_status delete_keys(struct run *run, struct given_keys *list, embc_error *error) {
     const struct arguments *arguments = &run->arguments;
     const char *name = arguments->operands[0], *path = arguments->given[OPTION_KEYS];
     if (!path && arguments->operand_count == 1)
@@ -76,7 +76,7 @@ static embc_status delete_keys(struct run *run, struct key_list *list, embc_erro
 }
 
 embc_status command_delete(struct run *run, embc_error *error) {
-    struct key_list list = {.arguments = &run->arguments};
+    struct given_keys list = {.arguments = &run->arguments};
     embc_status status = delete_keys(run, &list, error);
     free(list.keys);
     return status;

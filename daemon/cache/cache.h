@@ -14,8 +14,8 @@
 #include "daemon/cache/ranking.h"
 #include "kernels/layout.h"
 #include "protocol/base/error.h"
+#include "protocol/base/expiry.h"
 #include "protocol/base/util.h"
-#include "storage/sst/row.h"
 
 enum { CHUNK_SLOTS = 64, CLASS_COUNT = MAX_SLOT_BYTES / MIN_SLOT_BYTES + 1 };
 

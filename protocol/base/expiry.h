@@ -1,10 +1,19 @@
-/* The order in which a table's keys expire, and how far that has got. The engine, compactions and
- * imports all decide by age_is_below(). */
+/* Keys that have no row, the order in which a table's keys expire, and how far that has got. The
+ * engine, compactions and imports all decide by age_is_below(). */
 #ifndef EMBC_EXPIRY_H
 #define EMBC_EXPIRY_H
 
 #include <stdbool.h>
 #include <stdint.h>
+
+enum { ABSENCE_COUNT_BITS = 20 };
+
+/* What is kept of a key that has no row. It hides the key's older entries, as a row does. */
+struct absence {
+    uint64_t count : ABSENCE_COUNT_BITS; /* of its steps so far, if it waits to be admitted */
+    /* The serial number of its last deletion, among those of its table and from 1, or else 0. */
+    uint64_t deletion : 64 - ABSENCE_COUNT_BITS;
+};
 
 /* A place in the order of expiry: by stamp, and then by the rank of the key. */
 struct age {

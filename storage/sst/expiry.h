@@ -2,7 +2,6 @@
 #ifndef EMBC_STORAGE_SST_EXPIRY_H
 #define EMBC_STORAGE_SST_EXPIRY_H
 
-#include "protocol/base/expiry.h"
 #include "storage/sst/row.h"
 
 /* The count of a key that waits, or 0 for any other entry and for one that has expired. */

@@ -3,19 +3,9 @@
 #ifndef EMBC_STORAGE_SST_ROW_H
 #define EMBC_STORAGE_SST_ROW_H
 
-#include <stdbool.h>
-#include <stdint.h>
+#include "protocol/base/expiry.h"
 
 enum { MOST_ROW_BYTES = (48 << 10) + 64 };
-
-enum { ABSENCE_COUNT_BITS = 20 };
-
-/* What is kept of a key that has no row. It hides the key's older entries, as a row does. */
-struct absence {
-    uint64_t count : ABSENCE_COUNT_BITS; /* of its steps so far, if it waits to be admitted */
-    /* The serial number of its last deletion, among those of its table and from 1, or else 0. */
-    uint64_t deletion : 64 - ABSENCE_COUNT_BITS;
-};
 
 /* An entry that is written, or that a scan gives: a row, or the absence of one. */
 struct stored_row {

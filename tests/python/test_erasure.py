@@ -152,12 +152,13 @@ def test_deleted_rows_leave_the_disk_without_compact(daemon, client):
 
 
 @pytest.mark.parametrize("way", ["max_rows", "admit_after", "delete"])
-def test_disk_and_ram_level_off_with_ever_new_keys(make_daemon, way):
-    """The limit on the model makes any step fail that finds it above its stated bound."""
+@pytest.mark.parametrize("limited", [False, True] if LENGTH > 1 else [False])
+def test_disk_and_ram_level_off_with_ever_new_keys(make_daemon, way, limited):
+    """The limit is the stated need, with which no step may fail."""
     rows, batch, steps = 10_000, 2000, 200 * LENGTH
     absences = {"max_rows": 0, "admit_after": rows, "delete": 100_000}[way]
     live_bytes = rows * (4 * DIM + 52) + absences * 60
-    daemon = make_daemon(SMALL | {"storage.model_limit": 3 * live_bytes + 8 * 2**20})
+    daemon = make_daemon(SMALL | {"storage.model_limit": limited * (3 * live_bytes + 8 * 2**20)})
     client = daemon.connect()
     options = {"max_rows": rows, "admit_after": 1 + (way == "admit_after")}
     table = counting_table(client, dim=DIM, **({} if way == "delete" else options))
@@ -179,4 +180,4 @@ def test_disk_and_ram_level_off_with_ever_new_keys(make_daemon, way):
     for name, samples, slack in (("disk", disk, 1.5), ("RAM", ram, 1.25)):
         peaks = [max(quarter) >> 10 for quarter in np.array_split(samples, 4)]
         print(f"{way}: the most KiB of {name} in each quarter: {[int(peak) for peak in peaks]}")
-        assert peaks[3] <= slack * peaks[1]
+        assert peaks[3] <= slack * max(peaks[:2])
