@@ -407,8 +407,13 @@ typedef struct embc_export_options {
 embc_status embc_export(embc_client *client, const char *folder, const embc_export_options *options,
                         embc_transfer *transfer, embc_error *error);
 
-/* Its option is the text "dtype", for the weights: "fp32" (the default), "bf16", "fp16", "int8" or
- * "int4". The last two need `weights_only`. */
+/* The text "dtype" is for the weights: "fp32" (the default), "bf16", "fp16", "int8" or
+ * "int4". The last two need `weights_only`.
+ *
+ * With one of two more texts it writes a delta, which has all that changed since its parent:
+ * "after", the folder or the manifest of an earlier export, or "after_snapshot", a snapshot or the
+ * one that a fork came from. EMBC_CONFLICT means that the parent is of another history, or older
+ * than the deletions that are still known. Export all then. */
 embc_status embc_export_with(embc_client *client, const char *folder,
                              const embc_export_options *options, const embc_option *named,
                              size_t named_count, embc_transfer *transfer, embc_error *error);
@@ -441,7 +446,10 @@ typedef struct embc_import_options {
  * [rows, dim] weights to the keys in the tensor "keys" beside them, or else to keys 0 to rows - 1.
  *
  * An import is atomic: lookups and commits see all of it or none, and one that fails changes
- * nothing. It may be larger than the cache, and it does not commit. */
+ * nothing. It may be larger than the cache, and it does not commit.
+ *
+ * A delta, or an export with `since_step`, gives EMBC_CONFLICT unless it continues from what the
+ * model last imported from its source. The last delta again changes nothing. */
 embc_status embc_import(embc_client *client, const char *path, const embc_import_options *options,
                         embc_transfer *transfer, embc_error *error);
 
@@ -469,6 +477,28 @@ embc_status embc_import_with(embc_client *client, const char *path,
 /* Reads and checks the files as an import would, without a daemon. */
 embc_status embc_check_files(const char *path, const embc_import_options *options,
                              embc_transfer *transfer, embc_error *error);
+
+/* A state of a model, as a link of a chain of exports. Two with the same source, history and
+ * sequence are the same state. */
+typedef struct embc_link {
+    uint64_t source; /* the model, with its forks; 0 for an export of the first release */
+    uint64_t history;
+    uint64_t sequence;
+    uint64_t step_count;
+    bool is_delta; /* only an export can be; the next two are then its parent's */
+    uint64_t parent_history;
+    uint64_t parent_sequence;
+    bool changed; /* the model has changed since it was in that state */
+} embc_link;
+
+/* That of an export, from its folder or its manifest. It needs no daemon. */
+embc_status embc_link_of(const char *path, embc_link *link, embc_error *error);
+
+/* The model's own, as of its last commit, snapshot, scan or export. */
+embc_status embc_position(embc_client *client, embc_link *link, embc_error *error);
+
+/* Lists the last export that the model has imported from each source. */
+embc_status embc_imported(embc_client *client, embc_link **links, size_t *count, embc_error *error);
 
 /* ---- String ids ---- */
 

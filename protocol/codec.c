@@ -150,6 +150,9 @@ static void staged_table_fields(struct cursor *c, struct staged_table_request *s
     spec_fields(c, &staged->table.spec);
     options_fields(c, &table_options, &staged->table.spec);
     cursor_u64(c, &staged->table.step);
+    options_fields(c, &table_state, &staged->table);
+    cursor_bool(c, &staged->adopts);
+    group_starts_fields(c, &staged->groups);
 }
 
 static void switch_fields(struct cursor *c, struct switch_request *request) {
@@ -157,7 +160,6 @@ static void switch_fields(struct cursor *c, struct switch_request *request) {
     cursor_u64(c, &request->step_count);
     cursor_bool(c, &request->whole);
     cursor_bool(c, &request->restores);
-    cursor_bool(c, &request->continues);
     import_marks_fields(c, &request->expected);
     import_marks_fields(c, &request->marks);
 }
@@ -227,6 +229,16 @@ static void request_fields(struct cursor *c, struct request *r) {
         cursor_u64(c, &r->entries.after_sequence);
         cursor_u64(c, &r->entries.after_deletions);
         rows_fields(c, &r->entries.rows);
+        return;
+    case MESSAGE_STAGE_ABSENT:
+        cursor_u64(c, &r->rows.scan);
+        cursor_u32(c, &r->rows.table);
+        cursor_u32(c, &r->rows.count);
+        extent_fields(c, &r->entries.absent);
+        return;
+    case MESSAGE_GROUPS:
+        cursor_u64(c, &r->rows.scan);
+        cursor_u32(c, &r->rows.table);
         return;
     case MESSAGE_HISTORY:
         cursor_u64(c, &r->history.scan);
@@ -403,6 +415,9 @@ static void answer_fields(struct cursor *c, struct reply *r) {
         if (r->type == MESSAGE_SCAN_ENTRIES)
             cursor_u32(c, &r->scanned.absent_count);
         return;
+    case MESSAGE_GROUPS:
+        group_starts_fields(c, &r->groups);
+        return;
     case MESSAGE_HISTORY:
         lineage_fields(c, &r->history.lineage);
         cursor_bool(c, &r->history.moved);
@@ -446,6 +461,7 @@ static void answer_fields(struct cursor *c, struct reply *r) {
     case MESSAGE_CREATE_MODEL:
     case MESSAGE_FORK:
     case MESSAGE_STAGE_ROWS:
+    case MESSAGE_STAGE_ABSENT:
     case MESSAGE_SWITCH:
     case MESSAGE_CLOSE_STAGE:
         return;
@@ -577,6 +593,8 @@ void request_clear(struct request *request) {
         free(request->step.gradients);
         free(request->step.tables);
         request->step = (struct step_request){0};
+    } else if (request->type == MESSAGE_STAGE_TABLE) {
+        group_starts_free(&request->staged_table.groups);
     } else if (request->type == MESSAGE_SWITCH) {
         free(request->switch_in.expected.items);
         free(request->switch_in.marks.items);
@@ -616,6 +634,8 @@ void reply_clear(struct reply *reply) {
     free(items_of(reply));
     if (reply->type == MESSAGE_HISTORY)
         lineage_free(&reply->history.lineage);
+    if (reply->type == MESSAGE_GROUPS)
+        group_starts_free(&reply->groups);
     reply->message = NULL;
     memset(&reply->hello, 0, sizeof *reply - offsetof(struct reply, hello));
 }

@@ -40,6 +40,24 @@ void lineage_free(struct lineage *lineage) {
     *lineage = (struct lineage){0};
 }
 
+static void age_fields(struct cursor *c, void *item) {
+    struct age *age = item;
+    cursor_u64(c, &age->stamp);
+    cursor_u64(c, &age->rank);
+}
+
+void group_starts_fields(struct cursor *c, struct group_starts *starts) {
+    for (int kind = 0; kind < 2; kind++)
+        cursor_array(c, &starts->counts[kind], &starts->ages[kind], sizeof(struct age), 16,
+                     age_fields);
+}
+
+void group_starts_free(struct group_starts *starts) {
+    free(starts->ages[0]);
+    free(starts->ages[1]);
+    *starts = (struct group_starts){0};
+}
+
 uint64_t mark_table(const char *name) {
     uint64_t hash = 0xcbf29ce484222325;
     for (; *name; name++)
@@ -55,14 +73,6 @@ struct import_mark *import_marks_find(const struct import_marks *marks, uint64_t
     return NULL;
 }
 
-void import_marks_remove(struct import_marks *marks, uint64_t table) {
-    uint32_t kept = 0;
-    for (uint32_t i = 0; i < marks->count; i++)
-        if (marks->items[i].table != table)
-            marks->items[kept++] = marks->items[i];
-    marks->count = kept;
-}
-
 static void mark_fields(struct cursor *c, void *item) {
     struct import_mark *mark = item;
     cursor_u64(c, &mark->source);
@@ -70,10 +80,11 @@ static void mark_fields(struct cursor *c, void *item) {
     position_fields(c, &mark->position);
     cursor_u64(c, &mark->step);
     cursor_u32(c, &mark->flags);
+    cursor_u64(c, &mark->key);
 }
 
 void import_marks_fields(struct cursor *c, struct import_marks *marks) {
-    cursor_array(c, &marks->count, &marks->items, sizeof *marks->items, 44, mark_fields);
+    cursor_array(c, &marks->count, &marks->items, sizeof *marks->items, 52, mark_fields);
     if (marks->count > MAX_IMPORT_MARKS)
         CURSOR_FAIL(c, EMBC_LIMIT,
                     "a model knows what it imported for %d tables and sources at most",

@@ -6,6 +6,7 @@
 #ifndef EMBC_HISTORY_H
 #define EMBC_HISTORY_H
 
+#include "protocol/base/expiry.h"
 #include "protocol/base/types.h"
 
 struct cursor;
@@ -54,8 +55,10 @@ struct import_mark {
     uint64_t source; /* 0 for the exports that have no history */
     uint64_t table;  /* from mark_table(), or 0 for the model */
     struct position position;
-    uint64_t step;  /* of that table or model, in the source */
-    uint32_t flags; /* the library's own */
+    uint64_t step; /* of that table or model, in the source */
+    /* These two are the library's own. */
+    uint32_t flags;
+    uint64_t key;
 };
 
 struct import_marks {
@@ -63,12 +66,20 @@ struct import_marks {
     struct import_mark *items;
 };
 
+/* Where the groups begin in which a table counts its rows, and its waiting keys, by age. They
+ * decide what max_rows lets expire, so a true copy of the table needs them. */
+struct group_starts {
+    uint32_t counts[2];
+    struct age *ages[2]; /* rising */
+};
+
+void group_starts_fields(struct cursor *, struct group_starts *);
+void group_starts_free(struct group_starts *);
+
 /* FNV-1a of the name, and never 0. */
 uint64_t mark_table(const char *name);
 /* NULL if there is none. */
 struct import_mark *import_marks_find(const struct import_marks *, uint64_t source, uint64_t table);
-/* Removes those of this table, from all sources. */
-void import_marks_remove(struct import_marks *, uint64_t table);
 void import_marks_fields(struct cursor *, struct import_marks *);
 
 #endif

@@ -50,6 +50,8 @@ enum message_type {
     MESSAGE_COMPACT = 36,      /* -> handle (the step count committed) */
     MESSAGE_HISTORY = 38,      /* history -> history */
     MESSAGE_SCAN_ENTRIES = 39, /* entries -> scanned */
+    MESSAGE_GROUPS = 40,       /* rows.scan and rows.table -> groups */
+    MESSAGE_STAGE_ABSENT = 41, /* entries.absent, with .rows as for STAGE_ROWS */
     MESSAGE_OPEN_STAGE = 42,   /* -> handle */
     MESSAGE_STAGE_TABLE = 43,  /* staged_table -> handle (its index in the stage) */
     MESSAGE_STAGE_ROWS = 44,   /* rows, with the stage in .scan and that index in .table */
@@ -149,7 +151,9 @@ struct alter_request {
 struct staged_table_request {
     uint64_t stage;
     enum table_action action;
-    struct table_info table; /* its name, spec and step count; the name alone to drop it */
+    struct table_info table; /* the name alone to drop it; its counts mean nothing */
+    bool adopts; /* the table takes those watermarks and these groups, and not those of its ttl */
+    struct group_starts groups;
 };
 
 struct switch_request {
@@ -157,7 +161,6 @@ struct switch_request {
     uint64_t step_count; /* the model's is raised to this */
     bool whole;          /* it is set to this, and the tables that were not staged are dropped */
     bool restores;       /* the model's other connections fail, as after a restore */
-    bool continues;      /* it is of deltas, so the tables that it drops end no source's chain */
     struct import_marks expected; /* it is refused unless the model still has these */
     struct import_marks marks;    /* those that it brings */
 };
@@ -269,6 +272,7 @@ struct reply {
             uint32_t count;
             embc_usage_info *items;
         } usage;
+        struct group_starts groups;
         uint64_t handle;
     };
 };

@@ -384,14 +384,26 @@ static embc_status check_step_count(uint64_t step, embc_error *error) {
 
 static embc_status check_staged_table(const struct staged_table_request *staged,
                                       embc_error *error) {
-    if (staged->action > TABLE_DROP)
+    const struct table_info *table = &staged->table;
+    if (staged->action > TABLE_FOLLOW)
         return FAIL(error, EMBC_INVALID,
-                    "a table is merged, replaced or dropped, and %u is none of those",
+                    "a table is merged, replaced, dropped or followed, and %u is none of those",
                     staged->action);
     TRY(check_step_count(staged->table.step, error));
-    return staged->action == TABLE_DROP
-               ? EMBC_OK
-               : validate_table(staged->table.name, &staged->table.spec, error);
+    if (staged->action == TABLE_DROP)
+        return EMBC_OK;
+    if (staged->adopts &&
+        (staged->action == TABLE_MERGE || !(table->spec.max_rows || table->altered)))
+        return FAIL(error, EMBC_INVALID,
+                    "only a table with max_rows, or one that was altered, adopts watermarks, and "
+                    "not in a plain merge");
+    if (age_before((struct age){table->step, 0},
+                   age_max(table->expiry.rows, table->expiry.waiting)))
+        return FAIL(error, EMBC_INVALID, "a watermark of table \"%s\" is beyond its step count",
+                    table->name);
+    struct table_spec first = first_spec(table);
+    TRY(validate_table(table->name, &first, error));
+    return validate_table(table->name, &table->spec, error);
 }
 
 embc_status validate_request(const struct request *request, embc_error *error) {
@@ -427,6 +439,7 @@ embc_status validate_request(const struct request *request, embc_error *error) {
     case MESSAGE_STAGE_ROWS:
         return check_rows(&request->rows, request->type, error);
     case MESSAGE_SCAN_ENTRIES:
+    case MESSAGE_STAGE_ABSENT:
         TRY(check_extent("absent keys", request->entries.absent, 8, true, error));
         return check_rows(&request->entries.rows, MESSAGE_SCAN, error);
     case MESSAGE_HISTORY:

@@ -32,6 +32,8 @@ static const struct {
     [OPTION_YES] = {"yes", 'y', NULL, "do not ask; needed where there is no terminal"},
     [OPTION_SNAPSHOT] = {"snapshot", 0, "NAME", "this snapshot, and not the model as it is now"},
     [OPTION_TABLE] = {"table", 't', "NAME", "this table alone"},
+    [OPTION_AFTER] = {"after", 0, "EXPORT", "a delta: only what changed since that export"},
+    [OPTION_AFTER_SNAPSHOT] = {"after-snapshot", 0, "NAME", "a delta since that snapshot"},
     [OPTION_SINCE] = {"since", 0, "STEP", "only rows stamped at or after this step of their table"},
     [OPTION_WEIGHTS_ONLY] = {"weights-only", 0, NULL, "without optimizer state and step counts"},
     [OPTION_SHARD_MIB] = {"shard-mib", 0, "N", "the most MiB of rows in a file (default 1024)"},

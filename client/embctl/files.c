@@ -68,11 +68,18 @@ static embc_status export(struct run *run, const char *snapshot, const char *fol
         .context = run,
     };
     const char *dtype = arguments->given[OPTION_DTYPE];
-    const embc_option named[] = {{"dtype", EMBC_OPTION_TEXT, .text = dtype ? dtype : "fp32"}};
+    const char *after = arguments->given[OPTION_AFTER];
+    const char *after_snapshot = arguments->given[OPTION_AFTER_SNAPSHOT];
+    if (!!after + !!after_snapshot + !!arguments->given[OPTION_SINCE] > 1)
+        return MISUSE(run, error, "give only one of --after, --after-snapshot and --since");
+    const embc_option named[] = {{"dtype", EMBC_OPTION_TEXT, .text = dtype ? dtype : "fp32"},
+                                 {after ? "after" : "after_snapshot", EMBC_OPTION_TEXT,
+                                  .text = after ? after : after_snapshot}};
     embc_transfer moved;
     TRY(run_connect(run, REACH_MODEL, error));
     meter_start(&run->meter, "opening a consistent view");
-    TRY(embc_export_with(run->client, folder, &options, named, COUNT_OF(named), &moved, error));
+    TRY(embc_export_with(run->client, folder, &options, named, 1 + (after || after_snapshot),
+                         &moved, error));
     report(run, &moved, NULL, verb, "to", folder);
     return EMBC_OK;
 }

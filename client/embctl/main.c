@@ -68,8 +68,9 @@ static const struct command commands[] = {
      "copy a snapshot out of the store",
      "Copies a snapshot into a new or empty folder, for restore --from. Training goes on."},
     {"export", "FOLDER", 1, 1,
-     TAKES(OPTION_SNAPSHOT) | TAKES(OPTION_TABLE) | TAKES(OPTION_SINCE) |
-         TAKES(OPTION_WEIGHTS_ONLY) | TAKES(OPTION_DTYPE) | TAKES(OPTION_SHARD_MIB),
+     TAKES(OPTION_SNAPSHOT) | TAKES(OPTION_TABLE) | TAKES(OPTION_AFTER) |
+         TAKES(OPTION_AFTER_SNAPSHOT) | TAKES(OPTION_SINCE) | TAKES(OPTION_WEIGHTS_ONLY) |
+         TAKES(OPTION_DTYPE) | TAKES(OPTION_SHARD_MIB),
      command_export, "write rows as safetensors files",
      "Writes one consistent view of the model as safetensors files, into a new or empty folder.\n"
      "Training goes on. --table may be given several times."},

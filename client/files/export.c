@@ -1,8 +1,10 @@
 /* embc_export(): a scan, written as shards and then a manifest. */
 #include "client/files/file.h"
-#include "client/files/manifest.h"
+#include "client/files/key_file.h"
+#include "client/files/parent.h"
 #include "client/files/progress.h"
 #include "client/files/writer.h"
+#include "client/lib/history.h"
 #include "protocol/base/util.h"
 #include "protocol/options.h"
 
@@ -10,6 +12,7 @@
 #include <errno.h>
 #include <libgen.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -19,9 +22,14 @@
 struct export {
     const char *folder;
     const embc_export_options *options;
-    const char *dtype;
+    const char *dtype, *after, *after_snapshot;
     enum packing packing;
     embc_scan *scan;
+    struct reply state;        /* the scan's history */
+    struct manifest parent;    /* of a delta */
+    const char *table;         /* the name of the one in hand */
+    struct absent_key *absent; /* [MOST_FILE_KEYS], of that table, for its next key file */
+    size_t absent_count;
     struct row_set rows; /* from the scan; none at a table's end */
     size_t rows_taken;
     struct manifest manifest; /* of the shards that are finished */
@@ -66,17 +74,48 @@ static embc_status check_empty(const char *path, embc_error *error) {
 }
 
 /* The number makes it unique; what is left of the table's name is for people. */
-static void name_shard(struct manifest_entry *entry, size_t number) {
+static void name_file(struct manifest_entry *entry, const char *kind, size_t number) {
     static const char plain[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_";
     char stem[49] = "";
     for (size_t i = 0; i < sizeof stem - 1 && entry->table[i]; i++)
         stem[i] = strchr(plain, entry->table[i]) ? entry->table[i] : '_';
-    snprintf(entry->file, sizeof entry->file, "%s-%05zu.safetensors", *stem ? stem : "_", number);
+    snprintf(entry->file, sizeof entry->file, "%s%s-%05zu.safetensors", *stem ? stem : "_", kind,
+             number);
+}
+
+static embc_status write_key_file(struct export *export, embc_error *error) {
+    struct manifest *manifest = &export->manifest;
+    struct manifest_entry entry = {.table = export->table, .rows = export->absent_count};
+    if (!entry.rows)
+        return EMBC_OK;
+    name_file(&entry, ".keys", manifest->key_file_count);
+    export->absent_count = 0;
+    export->transfer.bytes += key_file_bytes(entry.rows);
+    TRY(manifest_add_key_file(manifest, &entry, error));
+    embc_status status = key_file_write(
+        export->folder, &manifest->key_files[manifest->key_file_count - 1], export->absent, error);
+    manifest->key_file_count -= status != EMBC_OK;
+    return status;
+}
+
+static embc_status take_absent(struct export *export, embc_error *error) {
+    for (size_t i = 0; i < export->rows.absent_count; i++) {
+        if (!export->absent && !(export->absent = malloc(MOST_FILE_KEYS * sizeof *export->absent)))
+            return FAIL_NO_MEMORY(error, "keys");
+        export->absent[export->absent_count++] = export->rows.absent[i];
+        if (export->absent_count == MOST_FILE_KEYS)
+            TRY(write_key_file(export, error));
+    }
+    return EMBC_OK;
 }
 
 static embc_status next_rows(struct export *export, embc_error *error) {
     export->rows_taken = 0;
-    return scan_next(export->scan, &export->rows, error);
+    do {
+        TRY(scan_next(export->scan, &export->rows, error));
+        TRY(take_absent(export, error));
+    } while (!export->rows.count && export->rows.absent_count);
+    return EMBC_OK;
 }
 
 static embc_status fill_shard(struct export *export, struct writer *writer, const char *path,
@@ -98,7 +137,7 @@ static embc_status write_shard(struct export *export, const char *table, const s
                                uint64_t capacity, embc_error *error) {
     struct manifest *manifest = &export->manifest;
     struct manifest_entry entry = {.table = table};
-    name_shard(&entry, manifest->count);
+    name_file(&entry, "", manifest->count);
     char path[PATH_MAX];
     TRY(file_path(path, export->folder, entry.file, error));
     struct writer writer;
@@ -118,25 +157,37 @@ static embc_status write_shard(struct export *export, const char *table, const s
 
 /* Even a table without rows gets a shard, which declares it. */
 static embc_status export_table(struct export *export, const struct table_info *table,
-                                embc_error *error) {
+                                struct link_table *linked, embc_error *error) {
     const embc_export_options *options = export->options;
     struct shard shard = {.table = *table,
                           .step_count = export->manifest.step_count,
                           .since_step = options->since_step,
                           .state = !options->weights_only,
+                          .delta = export->manifest.link.is_delta,
                           .packing = export->packing};
     uint64_t row_bytes = shard_offset(&shard, shard_columns(&shard), 1) - SHARD_HEADER_BYTES;
     uint64_t shard_bytes = options->shard_bytes ? options->shard_bytes : DEFAULT_SHARD_BYTES;
     uint64_t most = max_u64(1, min_u64(shard_bytes, 1024 * GIB) / row_bytes);
     uint64_t rows_before = export->transfer.rows;
     export->watch.progress.table = table->name;
-    TRY(embc_scan_table(export->scan, table->name, shard.since_step, shard.state, error));
+    export->table = table->name;
+    struct entries_request wanted = {.rows.since_step = shard.since_step,
+                                     .waiting = shard.state,
+                                     .changes = shard.delta && !linked->whole};
+    if (wanted.changes) {
+        wanted.after_sequence = export->parent.link.position.sequence;
+        wanted.after_deletions = link_find_table(&export->parent.link, table->name)->info.deletions;
+    }
+    TRY(scan_entries(export->scan, table->name, shard_columns(&shard), &wanted, error));
     TRY(next_rows(export, error));
+    if ((linked->has_key = export->rows.count))
+        linked->key = export->rows.keys[0];
     do {
         uint64_t done = export->transfer.rows - rows_before;
         uint64_t capacity = done < table->rows ? min_u64(most, table->rows - done) : most;
         TRY(write_shard(export, table->name, &shard, capacity, error));
     } while (export->rows.count);
+    TRY(write_key_file(export, error));
     export->transfer.tables++;
     uint64_t done = export->transfer.rows - rows_before;
     return watch_advance(&export->watch, table->rows - min_u64(done, table->rows), error);
@@ -162,10 +213,99 @@ static embc_status check_choice(const embc_export_options *options, const struct
     return EMBC_OK;
 }
 
+/* ---- The link ---- */
+
+static const char *parent_name(const struct export *export) {
+    return export->after ? export->after : export->after_snapshot;
+}
+
+static const struct linked_table *find_linked(const struct lineage *lineage, const char *name) {
+    for (uint32_t i = 0; i < lineage->table_count; i++)
+        if (strcmp(lineage->tables[i].name, name) == 0)
+            return &lineage->tables[i];
+    return NULL;
+}
+
+static embc_status fetch_groups(struct export *export, struct link_table *table,
+                                embc_error *error) {
+    struct request request = {.type = MESSAGE_GROUPS,
+                              .rows = {.scan = scan_handle(export->scan), .table = table->info.id}};
+    struct reply reply;
+    TRY(request_reply(export->watch.client, &request, &reply, error));
+    table->groups = reply.groups;
+    return EMBC_OK;
+}
+
+/* An import of weights alone takes their stamps only where rows expire. */
+static embc_status link_table(struct export *export, const struct table_info *info,
+                              embc_error *error) {
+    struct link *link = &export->manifest.link;
+    const struct linked_table *linked = find_linked(&export->state.history.lineage, info->name);
+    const struct link_table *earlier = NULL;
+    if (!linked)
+        return FAIL(error, EMBC_PROTOCOL, "the scan's history lacks table \"%s\"", info->name);
+    if (link->is_delta)
+        TRY(parent_table(&export->parent.link, parent_name(export), info, linked, &earlier, error));
+    struct link_table *table = link_add_table(link, info->name);
+    if (!table)
+        return FAIL_NO_MEMORY(error, "a manifest");
+    table->info = *info;
+    table->serial = linked->serial;
+    table->whole = !earlier && !link->since_step;
+    table->unstamped = link->is_delta ? earlier && earlier->unstamped
+                                      : export->options->weights_only && !info->spec.ttl_steps &&
+                                            !has_own_watermarks(info);
+    return has_own_watermarks(info) ? fetch_groups(export, table, error) : EMBC_OK;
+}
+
+static embc_status link_drops_of(struct export *export, embc_error *error) {
+    const struct link *parent = &export->parent.link;
+    for (size_t i = 0; i < parent->table_count; i++) {
+        const char *name = parent->tables[i].info.name;
+        const struct linked_table *now = find_linked(&export->state.history.lineage, name);
+        if ((!now || now->serial != parent->tables[i].serial) && is_chosen(export->options, name) &&
+            !link_add_dropped(&export->manifest.link, name))
+            return FAIL_NO_MEMORY(error, "a manifest");
+    }
+    return EMBC_OK;
+}
+
+static embc_status make_link(struct export *export, const struct table_info *tables, size_t count,
+                             embc_error *error) {
+    struct link *link = &export->manifest.link;
+    struct lineage *lineage = &export->state.history.lineage;
+    TRY(history_fetch(export->watch.client, scan_handle(export->scan), NULL, &export->state,
+                      error));
+    *link = (struct link){.source = lineage->source,
+                          .position = lineage_position(lineage),
+                          .since_step = export->options->since_step,
+                          .is_delta = parent_name(export) != NULL,
+                          .parent = export->parent.link.position};
+    if (link->is_delta)
+        TRY(parent_check(&export->parent.link, parent_name(export), lineage, error));
+    for (size_t i = 0; i < count; i++)
+        if (is_chosen(export->options, tables[i].name))
+            TRY(link_table(export, &tables[i], error));
+    link->all_tables = link->table_count == count;
+    if (link->since_step) {
+        link->lineage =
+            (struct lineage){.branch_count = lineage->branch_count, .branches = lineage->branches};
+        lineage->branches = NULL;
+    }
+    return link_drops_of(export, error);
+}
+
+/* ---- The call ---- */
+
 static embc_status run(struct export *export, embc_error *error) {
     const embc_export_options *options = export->options;
     struct manifest *manifest = &export->manifest;
     TRY(packing_choose(export->dtype, !options->weights_only, &export->packing, error));
+    if (parent_name(export) && options->since_step)
+        return FAIL(error, EMBC_INVALID, "a delta has all that changed, so it takes no since");
+    if (parent_name(export))
+        TRY(parent_read(export->watch.client, export->after, export->after_snapshot,
+                        &export->parent, error));
     TRY(make_folder(export->folder, &export->made_folder, error));
     TRY(check_empty(export->folder, error));
     TRY(embc_scan_open(export->watch.client, options->snapshot, &export->scan, error));
@@ -179,10 +319,11 @@ static embc_status run(struct export *export, embc_error *error) {
         TRY(packing_check_dim(export->packing, tables[i].name, tables[i].spec.dim, error));
         export->watch.progress.total_rows += tables[i].rows;
     }
-    for (size_t i = 0; i < count; i++)
+    TRY(make_link(export, tables, count, error));
+    for (size_t i = 0, chosen = 0; i < count; i++)
         if (is_chosen(options, tables[i].name))
-            TRY(export_table(export, &tables[i], error));
-    manifest->whole = export->transfer.tables == count && !options->since_step &&
+            TRY(export_table(export, &tables[i], &manifest->link.tables[chosen++], error));
+    manifest->whole = manifest->link.all_tables && !parent_name(export) && !options->since_step &&
                       !options->weights_only && export->packing == PACKING_FP32;
     if (options->snapshot)
         snprintf(manifest->snapshot, sizeof manifest->snapshot, "%s", options->snapshot);
@@ -195,12 +336,17 @@ static void remove_all(const struct export *export) {
     for (size_t i = 0; i < export->manifest.count; i++)
         if (!file_path(path, export->folder, export->manifest.entries[i].file, NULL))
             unlink(path);
+    for (size_t i = 0; i < export->manifest.key_file_count; i++)
+        if (!file_path(path, export->folder, export->manifest.key_files[i].file, NULL))
+            unlink(path);
     if (export->made_folder)
         rmdir(export->folder);
 }
 
-static const struct option_set export_options = {"an export",
-                                                 {OPTION_RULE(struct export, dtype, FIELD_TEXT)}};
+static const struct option_set export_options = {
+    "an export",
+    {OPTION_RULE(struct export, dtype, FIELD_TEXT), OPTION_RULE(struct export, after, FIELD_TEXT),
+     OPTION_RULE(struct export, after_snapshot, FIELD_TEXT)}};
 
 embc_status embc_export(embc_client *client, const char *folder, const embc_export_options *options,
                         embc_transfer *transfer, embc_error *error) {
@@ -226,5 +372,8 @@ embc_status embc_export_with(embc_client *client, const char *folder,
         *transfer = export.transfer;
     embc_scan_close(export.scan);
     manifest_free(&export.manifest);
+    manifest_free(&export.parent);
+    reply_clear(&export.state);
+    free(export.absent);
     return status;
 }

@@ -4,7 +4,7 @@
 #define EMBC_IMPORT_PLAN_H
 
 #include "client/files/file.h"
-#include "client/files/manifest.h"
+#include "client/files/shard_expiry.h"
 #include "client/files/source.h"
 
 /* The arguments of embc_import_with(). */
@@ -22,11 +22,18 @@ struct import_input {
     const char *path;
     bool is_export;
     struct manifest manifest;
+    bool repeats; /* it is the delta that the model has imported last, and is passed over */
 };
 
 struct planned_table {
     struct table_info info; /* its step count is the highest that the files bring */
     enum table_action action;
+    /* Unless it is NULL, the table keeps up with its source, whose last link has it like this. */
+    const struct link_table *followed;
+    struct retention retention;
+    bool takes_watermarks;
+    bool adopts; /* as in struct staged_table_request */
+    struct shard_expiry shards;
 };
 
 /* One file on its way into one table. */
@@ -34,7 +41,10 @@ struct planned_file {
     const struct import_input *input;
     const struct manifest_entry *entry; /* NULL unless that is an export */
     uint32_t table;                     /* among the plan's */
-    bool exact;                         /* state, stamps and step counts come along */
+    bool exact;                         /* state comes along */
+    bool stamped;                       /* stamps and the table's step count do */
+    bool is_key_file;
+    bool is_planned; /* it has been opened before */
     uint64_t rows;
 };
 
@@ -48,7 +58,9 @@ struct import_plan {
     uint32_t table_count;
     struct planned_file *files; /* in order: of two rows with one key, the later wins */
     size_t file_count;
+    struct chain chain;
     uint64_t step_count; /* for the model, or 0 */
+    bool repeats;        /* all of its inputs do, so there is nothing to do */
     bool whole;          /* as in struct switch_request */
     embc_transfer transfer;
 };
@@ -57,8 +69,11 @@ struct import_plan {
 embc_status import_plan_make(const struct import_request *, struct import_plan *, embc_error *);
 void import_plan_free(struct import_plan *);
 
-/* Opens a file of the plan, and checks that it still fits. `path` receives the source's. Close the
- * source even after a failure. */
+/* The model's table of this name, or NULL. */
+const struct table_info *import_plan_known(const struct import_plan *, const char *name);
+
+/* Opens a shard or a foreign file of the plan, and checks that it still fits. `path` receives the
+ * source's. Close the source even after a failure. */
 embc_status import_plan_open(struct import_plan *, struct planned_file *, char path[PATH_MAX],
                              struct row_source *, embc_error *);
 

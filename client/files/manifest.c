@@ -2,6 +2,7 @@
 
 #include "client/files/file.h"
 #include "client/files/json.h"
+#include "client/files/lists.h"
 #include "client/files/shard.h"
 #include "client/lib/client.h"
 #include "protocol/base/util.h"
@@ -9,23 +10,72 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
-embc_status manifest_add(struct manifest *manifest, const struct manifest_entry *entry,
-                         embc_error *error) {
-    size_t count = manifest->count;
-    if ((count & (count - 1)) == 0) { /* the capacity doubles at each power of two */
-        void *entries = reallocarray(manifest->entries, 2 * count + 1, sizeof *entry);
-        if (!entries)
-            return FAIL_NO_MEMORY(error, "a manifest");
-        manifest->entries = entries;
-    }
-    manifest->entries[manifest->count++] = *entry;
+static embc_status add_entry(struct manifest_entry **entries, size_t *count,
+                             const struct manifest_entry *entry, embc_error *error) {
+    if (!list_grow(entries, *count, sizeof *entry))
+        return FAIL_NO_MEMORY(error, "a manifest");
+    (*entries)[(*count)++] = *entry;
     return EMBC_OK;
 }
 
-static embc_status parse_entry(struct parser *parser, struct manifest *manifest,
+embc_status manifest_add(struct manifest *manifest, const struct manifest_entry *entry,
+                         embc_error *error) {
+    return add_entry(&manifest->entries, &manifest->count, entry, error);
+}
+
+embc_status manifest_add_key_file(struct manifest *manifest, const struct manifest_entry *entry,
+                                  embc_error *error) {
+    return add_entry(&manifest->key_files, &manifest->key_file_count, entry, error);
+}
+
+static void print_entries(FILE *out, const char *key, const struct manifest_entry *entries,
+                          size_t count) {
+    fprintf(out, "  \"%s\": [", key);
+    for (const struct manifest_entry *entry = entries; count--; entry++) {
+        fputs(entry == entries ? "\n    {\"file\": " : ",\n    {\"file\": ", out);
+        print_json_string(out, entry->file);
+        fputs(", \"table\": ", out);
+        print_json_string(out, entry->table);
+        fprintf(out, ", \"rows\": %" PRIu64 ", \"checksum\": \"%016" PRIx64 "\"}", entry->rows,
+                entry->checksum);
+    }
+    fputs("\n  ]", out);
+}
+
+/* It covers what no shard repeats. It is of the values as we print them, so it still matches after
+ * another program has saved the manifest again. */
+static embc_status checksum_of(const struct manifest *manifest, uint64_t *checksum,
                                embc_error *error) {
+    char *text = NULL;
+    size_t size;
+    FILE *out = open_memstream(&text, &size);
+    if (!out)
+        return FAIL_NO_MEMORY(error, "a manifest");
+    link_print(out, &manifest->link);
+    print_entries(out, "", manifest->key_files, manifest->key_file_count);
+    if (manifest->link.is_delta)
+        print_entries(out, "", manifest->entries, manifest->count);
+    bool failed = ferror(out);
+    failed |= fclose(out) != 0;
+    if (!failed)
+        *checksum =
+            XXH3_64bits_withSeed(text, size, manifest->link.is_delta * manifest->step_count);
+    free(text);
+    return failed ? FAIL_NO_MEMORY(error, "a manifest") : EMBC_OK;
+}
+
+/* The first release would take a delta for an export of all, and would miss the key files. */
+static unsigned format_of(const struct manifest *manifest) {
+    return manifest->link.is_delta || manifest->key_file_count ? 2 : EXPORT_FORMAT;
+}
+
+/* ---- Reading ---- */
+
+static embc_status parse_entry(struct parser *parser, struct manifest_entry **entries,
+                               size_t *count, embc_error *error) {
     struct manifest_entry entry = {0};
     const char *file = "", *checksum = "";
     for (parser_enter(parser, '{'); parser_more(parser, '}');) {
@@ -48,23 +98,40 @@ static embc_status parse_entry(struct parser *parser, struct manifest *manifest,
     if (!*file || strchr(file, '/') || strlen(file) >= sizeof entry.file || !entry.table ||
         !*checksum || *end)
         return FAIL(error, EMBC_CORRUPT,
-                    "shard %zu needs a table, a checksum, and a file in the same folder",
-                    manifest->count);
+                    "shard %zu needs a table, a checksum, and a file in the same folder", *count);
     memcpy(entry.file, file, strlen(file) + 1);
-    return manifest_add(manifest, &entry, error);
+    return add_entry(entries, count, &entry, error);
+}
+
+static embc_status check_link(const struct manifest *manifest, uint64_t format,
+                              const uint64_t *stated, embc_error *error) {
+    const struct link *link = &manifest->link;
+    uint64_t checksum = 0;
+    if (format != format_of(manifest))
+        return FAIL(error, EMBC_CORRUPT,
+                    "it says that it is of export format %" PRIu64 ", and its contents are of %u",
+                    format, format_of(manifest));
+    if (!stated && format == EXPORT_FORMAT && !link->source)
+        return EMBC_OK;
+    TRY(checksum_of(manifest, &checksum, error));
+    if (!stated || *stated != checksum || !link->source)
+        return FAIL(error, EMBC_CORRUPT,
+                    "it is damaged: its history does not match its link_checksum");
+    return EMBC_OK;
 }
 
 embc_status manifest_parse(char *text, size_t size, struct manifest *manifest, embc_error *error) {
     manifest->text = text;
     struct parser parser = parser_open(text, size);
-    uint64_t format = 0, shard_count = UINT64_MAX;
+    uint64_t format = 0, shard_count = UINT64_MAX, checksum = 0;
+    bool has_checksum = false;
     for (parser_enter(&parser, '{'); parser_more(&parser, '}');) {
         const char *key = parser_key(&parser);
         if (strcmp(key, "embcache_format") == 0) {
-            if ((format = parser_count(&parser)) > EXPORT_FORMAT)
+            if ((format = parser_count(&parser)) > NEWEST_EXPORT_FORMAT)
                 return FAIL(error, EMBC_VERSION,
-                            "it is of export format %" PRIu64 ", and this release reads %d", format,
-                            EXPORT_FORMAT);
+                            "it is of export format %" PRIu64 ", and this release reads 1 to %d",
+                            format, NEWEST_EXPORT_FORMAT);
         } else if (strcmp(key, "step_count") == 0) {
             manifest->step_count = parser_count(&parser);
         } else if (strcmp(key, "whole") == 0) {
@@ -77,9 +144,15 @@ embc_status manifest_parse(char *text, size_t size, struct manifest *manifest, e
             shard_count = parser_count(&parser);
         } else if (strcmp(key, "shards") == 0) {
             for (parser_enter(&parser, '['); parser_more(&parser, ']');)
-                TRY(parse_entry(&parser, manifest, error));
+                TRY(parse_entry(&parser, &manifest->entries, &manifest->count, error));
+        } else if (strcmp(key, "key_files") == 0) {
+            for (parser_enter(&parser, '['); parser_more(&parser, ']');)
+                TRY(parse_entry(&parser, &manifest->key_files, &manifest->key_file_count, error));
+        } else if (strcmp(key, "link_checksum") == 0) {
+            checksum = parse_hex(&parser);
+            has_checksum = true;
         } else {
-            parser_skip(&parser);
+            TRY(link_parse_member(&parser, key, &manifest->link, error));
         }
     }
     TRY(parser_finish(&parser, error));
@@ -88,7 +161,7 @@ embc_status manifest_parse(char *text, size_t size, struct manifest *manifest, e
     if (shard_count != manifest->count)
         return FAIL(error, EMBC_CORRUPT, "it lists %zu shards, which is not its shard_count",
                     manifest->count);
-    return EMBC_OK;
+    return check_link(manifest, format, has_checksum ? &checksum : NULL, error);
 }
 
 embc_status manifest_read(const char *folder, struct manifest *manifest, embc_error *error) {
@@ -104,23 +177,49 @@ embc_status manifest_read(const char *folder, struct manifest *manifest, embc_er
     return file_blame(path, manifest_parse(text, size, manifest, error), error);
 }
 
-static void print(FILE *out, const struct manifest *manifest) {
+embc_status manifest_read_either(const char *path, struct manifest *manifest, embc_error *error) {
+    struct stat about;
+    char *text;
+    size_t size;
+    if (stat(path, &about) == 0 && S_ISDIR(about.st_mode))
+        return manifest_read(path, manifest, error);
+    TRY(file_read_text(path, &text, &size, error));
+    return file_blame(path, manifest_parse(text, size, manifest, error), error);
+}
+
+embc_status embc_link_of(const char *path, embc_link *link, embc_error *error) {
+    if (!path)
+        return FAIL(error, EMBC_INVALID, "the path is NULL");
+    struct manifest manifest = {0};
+    const struct link *own = &manifest.link;
+    embc_status status = manifest_read_either(path, &manifest, error);
+    if (!status)
+        *link = (embc_link){
+            own->source,   own->position.history, own->position.sequence, manifest.step_count,
+            own->is_delta, own->parent.history,   own->parent.sequence,   false};
+    manifest_free(&manifest);
+    return status;
+}
+
+/* ---- Writing ---- */
+
+embc_status manifest_print(FILE *out, const struct manifest *manifest, embc_error *error) {
+    uint64_t checksum = 0;
+    TRY(checksum_of(manifest, &checksum, error));
     fprintf(out, "{\n  \"embcache_format\": %d,\n  \"step_count\": %" PRIu64 ",\n  \"snapshot\": ",
-            EXPORT_FORMAT, manifest->step_count);
+            format_of(manifest), manifest->step_count);
     if (manifest->snapshot[0])
         print_json_string(out, manifest->snapshot);
     else
         fputs("null", out);
-    fprintf(out, ",\n  \"whole\": %s,\n  \"shard_count\": %zu,\n  \"shards\": [",
-            manifest->whole ? "true" : "false", manifest->count);
-    for (size_t i = 0; i < manifest->count; i++) {
-        const struct manifest_entry *entry = &manifest->entries[i];
-        fprintf(out, "%s\n    {\"file\": \"%s\", \"table\": ", i ? "," : "", entry->file);
-        print_json_string(out, entry->table);
-        fprintf(out, ", \"rows\": %" PRIu64 ", \"checksum\": \"%016" PRIx64 "\"}", entry->rows,
-                entry->checksum);
-    }
-    fputs("\n  ]\n}\n", out);
+    fprintf(out, ",\n  \"whole\": %s,\n", manifest->whole ? "true" : "false");
+    link_print(out, &manifest->link);
+    print_entries(out, "key_files", manifest->key_files, manifest->key_file_count);
+    fprintf(out, ",\n  \"link_checksum\": \"%016" PRIx64 "\",\n  \"shard_count\": %zu,\n", checksum,
+            manifest->count);
+    print_entries(out, "shards", manifest->entries, manifest->count);
+    fputs("\n}\n", out);
+    return EMBC_OK;
 }
 
 /* The shards' names are made durable before the manifest has its own. */
@@ -143,11 +242,12 @@ embc_status manifest_write(const char *folder, const struct manifest *manifest, 
     FILE *out = fopen(draft, "wxe");
     if (!out)
         return file_blame(draft, file_failure("create", error), error);
-    print(out, manifest);
+    embc_status status = manifest_print(out, manifest, error);
     bool failed = ferror(out);
-    embc_status status = fclose(out) || failed
-                             ? file_blame(draft, file_failure("write", error), error)
-                             : publish(folder, draft, path, error);
+    if (fclose(out) || failed)
+        status = file_blame(draft, file_failure("write", error), error);
+    if (!status)
+        status = publish(folder, draft, path, error);
     if (status)
         unlink(draft);
     return status;
@@ -161,5 +261,7 @@ void manifest_summarize(const struct manifest *manifest, embc_transfer *transfer
 
 void manifest_free(struct manifest *manifest) {
     free(manifest->entries);
+    free(manifest->key_files);
+    link_free(&manifest->link);
     free(manifest->text);
 }

@@ -56,7 +56,9 @@ static void print_metadata(FILE *out, const struct shard *shard) {
     embc_option options[MOST_OPTIONS];
     size_t option_count = options_list(&table_options, spec, options);
     fprintf(out, "\"__metadata__\":{\"" FORMAT_KEY "\":\"%d\",\"table\":",
-            option_count || shard->packing || spec->optimizer > EMBC_SPARSE_ADAM ? 2 : 1);
+            option_count || shard->packing || shard->delta || spec->optimizer > EMBC_SPARSE_ADAM
+                ? 2
+                : 1);
     print_json_string(out, shard->table.name);
     fprintf(out, ",\"dim\":\"%u\",\"optimizer\":\"%s\",\"dtype\":\"%s\",\"state_dtype\":\"%s\"",
             spec->dim, embc_optimizer_name(spec->optimizer), embc_dtype_name(spec->dtype),
@@ -66,6 +68,8 @@ static void print_metadata(FILE *out, const struct shard *shard) {
         fprintf(out, ",\"%s\":\"%" PRIu64 "\"", options[i].name, options[i].count);
     if (shard->packing)
         fprintf(out, ",\"weight_dtype\":\"%s\"", packing_name(shard->packing));
+    if (shard->delta)
+        fputs(",\"delta\":\"1\"", out);
     print_real(out, "init_scale", spec->init_scale);
     print_real(out, "initial_accumulator", spec->initial_accumulator);
     fprintf(out, ",\"seed\":\"%" PRIu64 "\",\"ttl_steps\":\"%" PRIu64 "\",\"step\":\"%" PRIu64 "\"",
@@ -192,6 +196,7 @@ embc_status shard_decode(const struct safetensors *file, struct shard *shard, em
     shard->state = count_field(&fields, "state", 10, 1);
     if (safetensors_metadata(file, "weight_dtype"))
         shard->packing = choice_field(&fields, "weight_dtype", packing_name);
+    shard->delta = safetensors_metadata(file, "delta") != NULL;
     shard->checksum = count_field(&fields, "checksum", 16, UINT64_MAX);
     const char *name = text_field(&fields, "table");
     if (fields.bad)
@@ -247,5 +252,5 @@ uint64_t digest_finish(const struct shard_digest *digest, const struct shard *sh
     }
     if (shard->packing)
         checksum = XXH3_64bits_withSeed(&shard->packing, sizeof shard->packing, checksum);
-    return checksum;
+    return shard->delta ? XXH3_64bits_withSeed("delta", strlen("delta"), checksum) : checksum;
 }

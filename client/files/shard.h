@@ -18,6 +18,7 @@ struct shard {
     uint64_t step_count;     /* the model's */
     uint64_t since_step;
     bool state;
+    bool delta;           /* it is part of one, and means nothing without its manifest */
     enum packing packing; /* of its weights */
     uint64_t checksum;
 };

@@ -123,16 +123,22 @@ static const struct option_set row_options = {
 embc_status embc_read_with(const embc_table *table, const uint64_t *keys, size_t count,
                            const embc_row_buffers *buffers, const embc_option *options,
                            size_t option_count, embc_error *error) {
-    struct row_set set = {
-        count, keys, buffers->weight, {buffers->states[0], buffers->states[1]}, buffers->stamps};
+    struct row_set set = {count,
+                          keys,
+                          buffers->weight,
+                          {buffers->states[0], buffers->states[1]},
+                          .stamps = buffers->stamps};
     TRY(options_apply(&row_options, options, option_count, &set, error));
     return rows_move(table, MESSAGE_READ, &set, error);
 }
 
 embc_status embc_write_with(const embc_table *table, const embc_rows *rows,
                             const embc_option *options, size_t option_count, embc_error *error) {
-    struct row_set set = {
-        rows->count, rows->keys, rows->weight, {rows->states[0], rows->states[1]}, rows->stamps};
+    struct row_set set = {rows->count,
+                          rows->keys,
+                          rows->weight,
+                          {rows->states[0], rows->states[1]},
+                          .stamps = rows->stamps};
     TRY(options_apply(&row_options, options, option_count, &set, error));
     return rows_move(table, MESSAGE_WRITE, &set, error);
 }

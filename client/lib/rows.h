@@ -24,6 +24,9 @@ struct row_set {
     const float *weight;
     const float *states[MAX_STATES];
     const uint64_t *stamps;
+    /* Only scan_entries() gives keys with no row, and perhaps no row beside them. */
+    size_t absent_count;
+    const struct absent_key *absent;
 };
 
 struct columns columns_of(const struct row_set *rows);
@@ -52,5 +55,11 @@ embc_status rows_move(const embc_table *table, enum message_type type, const str
 /* As embc_scan_tables() and embc_scan_next(). */
 const struct table_info *scan_tables(const embc_scan *scan, size_t *count);
 embc_status scan_next(embc_scan *scan, struct row_set *rows, embc_error *error);
+uint64_t scan_handle(const embc_scan *scan);
+
+/* As embc_scan_table(), for the columns before `end`, and the entries that `wanted` describes: all
+ * of it but the arrays and the count. */
+embc_status scan_entries(embc_scan *scan, const char *name, enum column end,
+                         const struct entries_request *wanted, embc_error *error);
 
 #endif

@@ -9,6 +9,7 @@
 struct scan_chunk {
     struct call *call; /* NULL if there is none */
     struct columns columns;
+    const struct absent_key *absent;
 };
 
 struct embc_scan {
@@ -18,8 +19,8 @@ struct embc_scan {
     embc_table_info *infos;      /* those tables, for the caller */
     embc_table_details *details; /* likewise */
     const struct table_info *table;
-    uint64_t since_step;
-    bool state;
+    struct request request; /* for each chunk of it, without the arrays */
+    enum column end;        /* of the columns that are wanted */
     bool finished;
     struct scan_chunk given;
     struct scan_chunk ahead;
@@ -33,20 +34,24 @@ static void chunk_drop(embc_scan *scan, struct scan_chunk *chunk) {
 
 static embc_status send_chunk(embc_scan *scan, struct call *call, embc_error *error) {
     const struct table_spec *spec = &scan->table->spec;
-    struct request request = {.type = MESSAGE_SCAN,
-                              .rows = {.table = scan->table->id,
-                                       .scan = scan->opening.reply.tables.scan,
-                                       .since_step = scan->since_step}};
-    size_t count = 0, row_bytes = 0;
-    while (count < (scan->state ? COLUMN_COUNT : COLUMN_STATES) && column_name(spec, count))
+    struct request request = scan->request;
+    request.rows.table = scan->table->id;
+    request.rows.scan = scan_handle(scan);
+    bool has_absent = request.type == MESSAGE_SCAN_ENTRIES;
+    size_t count = 0, row_bytes = has_absent * sizeof(struct absent_key);
+    while (count < scan->end && column_name(spec, count))
         row_bytes += column_bytes(spec, count++);
     request.rows.count = (uint32_t)buffers_chunk_rows(scan->client, row_bytes);
-    struct parcel parcels[COLUMN_COUNT];
+    struct parcel parcels[COLUMN_COUNT + 1];
     for (enum column column = 0; column < count; column++)
         parcels[column] = (struct parcel){.bytes = request.rows.count * column_bytes(spec, column),
                                           .extent = column_extent(&request.rows, column),
                                           .is_output = true};
-    TRY(buffers_place(scan->client, call, parcels, count, &call->staging, error));
+    parcels[count] = (struct parcel){.bytes = request.rows.count * sizeof(struct absent_key),
+                                     .extent = &request.entries.absent,
+                                     .is_output = true};
+    TRY(buffers_place(scan->client, call, parcels, count + has_absent, &call->staging, error));
+    scan->ahead.absent = parcels[count].staged;
     for (enum column column = 0; column < count; column++)
         scan->ahead.columns.arrays[column] = parcels[column].staged;
     return call_send(scan->client, call, &request, error);
@@ -98,6 +103,10 @@ uint64_t embc_scan_step_count(const embc_scan *scan) {
     return scan->opening.reply.tables.step_count;
 }
 
+uint64_t scan_handle(const embc_scan *scan) {
+    return scan->opening.reply.tables.scan;
+}
+
 const struct table_info *scan_tables(const embc_scan *scan, size_t *count) {
     *count = scan->opening.reply.tables.count;
     return scan->opening.reply.tables.items;
@@ -127,9 +136,17 @@ embc_status embc_scan_table(embc_scan *scan, const char *name, uint64_t since_st
     chunk_drop(scan, &scan->ahead);
     scan->visited[i] = true;
     scan->table = &tables[i];
-    scan->since_step = since_step;
-    scan->state = state;
+    scan->request = (struct request){.type = MESSAGE_SCAN, .rows.since_step = since_step};
+    scan->end = state ? COLUMN_COUNT : COLUMN_STATES;
     scan->finished = false;
+    return EMBC_OK;
+}
+
+embc_status scan_entries(embc_scan *scan, const char *name, enum column end,
+                         const struct entries_request *wanted, embc_error *error) {
+    TRY(embc_scan_table(scan, name, 0, false, error));
+    scan->request = (struct request){.type = MESSAGE_SCAN_ENTRIES, .entries = *wanted};
+    scan->end = end;
     return EMBC_OK;
 }
 
@@ -137,7 +154,7 @@ embc_status scan_next(embc_scan *scan, struct row_set *rows, embc_error *error) 
     *rows = (struct row_set){0};
     if (!scan->table)
         return FAIL(error, EMBC_INVALID, "call embc_scan_table() first");
-    while (!rows->count) {
+    while (!rows->count && !rows->absent_count) {
         chunk_drop(scan, &scan->given);
         if (scan->finished)
             break;
@@ -152,6 +169,8 @@ embc_status scan_next(embc_scan *scan, struct row_set *rows, embc_error *error) 
         if (!scan->finished) /* if this fails, the next call tries again and says why */
             read_ahead(scan, NULL);
         *rows = rows_of(&scan->given.columns, scan->given.call->reply.scanned.count);
+        rows->absent_count = scan->given.call->reply.scanned.absent_count;
+        rows->absent = scan->given.absent;
     }
     return EMBC_OK;
 }

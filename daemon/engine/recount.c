@@ -5,17 +5,6 @@
 #include "daemon/model/row_scan.h"
 #include "protocol/base/fault.h"
 
-#include <string.h>
-
-void retention_set(struct table_info *table, struct retention retention) {
-    struct retention present = retention_of(&table->spec);
-    if (!table->altered && memcmp(&present, &retention, sizeof present) != 0) {
-        table->altered = true;
-        table->first = present;
-    }
-    table->spec = with_retention(&table->spec, retention);
-}
-
 static embc_status count_keys(struct job *job) {
     struct store_view *view;
     TRY(store_view_checkpoint(job->served->model.store, &view, &job->error));

@@ -24,7 +24,4 @@ bool recount_holds(const struct job *, const struct table *);
 /* What its phase then returns. */
 embc_status recount_await(struct job *);
 
-/* Gives a record's info another retention, and notes what it was declared with. */
-void retention_set(struct table_info *, struct retention);
-
 #endif

@@ -35,12 +35,11 @@ void import_marks_add(struct import_marks *marks, const struct import_marks *add
     }
 }
 
-void import_marks_drop(struct import_marks *marks, const char *name, bool by_delta) {
+void import_marks_drop(struct import_marks *marks, const char *name) {
     uint64_t table = mark_table(name);
-    for (uint32_t i = 0; !by_delta && i < marks->count; i++) {
-        struct import_mark *mark = &marks->items[i];
-        if (!mark->table && import_marks_find(marks, mark->source, table))
-            mark->table = table;
-    }
-    import_marks_remove(marks, table);
+    uint32_t kept = 0;
+    for (uint32_t i = 0; i < marks->count; i++)
+        if (marks->items[i].table != table)
+            marks->items[kept++] = marks->items[i];
+    marks->count = kept;
 }

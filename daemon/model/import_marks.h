@@ -12,8 +12,7 @@ embc_status import_marks_prepare(struct import_marks *, const struct import_mark
 /* Each replaces that of its source and table. */
 void import_marks_add(struct import_marks *, const struct import_marks *added);
 
-/* For a table that has lost its rows. Unless a delta has asked for that, the sources of those rows
- * can no longer be continued as a whole either. */
-void import_marks_drop(struct import_marks *, const char *table, bool by_delta);
+/* For a table that has lost its rows. */
+void import_marks_drop(struct import_marks *, const char *table);
 
 #endif

@@ -124,5 +124,10 @@ embc_status row_count_rebuild(struct table_record *record, struct store_view *vi
         return FAIL_NO_MEMORY(error, "counting a table's rows");
     if (record->info.spec.max_rows)
         TRY(choose_groups(record, view, error));
+    return row_count_scan(record, view, error);
+}
+
+embc_status row_count_scan(struct table_record *record, struct store_view *view,
+                           embc_error *error) {
     return visit_all(&(struct table_pass){.record = record}, view, error);
 }

@@ -8,4 +8,7 @@
  * Free its groups afterwards, also after a failure. */
 embc_status row_count_rebuild(struct table_record *, struct store_view *, embc_error *);
 
+/* Slow. Adds the table's keys to a record that counts none yet. */
+embc_status row_count_scan(struct table_record *, struct store_view *, embc_error *);
+
 #endif

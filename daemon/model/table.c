@@ -47,6 +47,15 @@ void table_retire(struct table_registry *registry, struct table *table) {
     table_release(table);
 }
 
+void retention_set(struct table_info *table, struct retention retention) {
+    struct retention present = retention_of(&table->spec);
+    if (!table->altered && memcmp(&present, &retention, sizeof present) != 0) {
+        table->altered = true;
+        table->first = present;
+    }
+    table->spec = with_retention(&table->spec, retention);
+}
+
 void table_release(struct table *table) {
     if (--table->references)
         return;

@@ -38,6 +38,9 @@ embc_status table_create(struct table_registry *, struct model *, struct table_r
 /* Gives up its number and the model's reference, once no slot holds a row of it. */
 void table_retire(struct table_registry *, struct table *);
 
+/* Gives a record's info another retention, and notes what it was declared with. */
+void retention_set(struct table_info *, struct retention);
+
 void table_release(struct table *);
 
 /* Fails, with a message for the client, if it is dead. */

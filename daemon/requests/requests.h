@@ -37,7 +37,7 @@ extern const struct job_kind step_request, measure_request;
 extern const struct job_kind read_request, write_request, delete_request;
 
 /* scan.c */
-extern const struct job_kind open_scan_request, scan_request, close_scan_request;
+extern const struct job_kind open_scan_request, scan_request, groups_request, close_scan_request;
 
 /* history.c */
 extern const struct job_kind history_request;

@@ -45,9 +45,10 @@ static embc_status open_view(struct job *job) {
     scan->view = view;
     const struct catalog *tables = snapshot[0] ? &catalog : &served->checkpoint.catalog;
     embc_status status = catalog_decode(tables->bytes, tables->size, &scan->record, &job->error);
-    /* These are most of a catalog with expiry, and a scan has no use for them. */
+    /* Groups are most of a catalog with expiry, and those of a plain table follow from its ttl. */
     for (uint32_t i = 0; i < scan->record.table_count; i++)
-        row_count_free(&scan->record.tables[i]);
+        if (is_plain(&scan->record.tables[i].info))
+            row_count_free(&scan->record.tables[i]);
     if (status == EMBC_OK)
         status = lineage_of_catalog(tables, &scan->record, &scan->lineage, &job->error);
     free(catalog.bytes);
@@ -60,15 +61,24 @@ static int compare_ages(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
+static uint64_t scan_bytes(const struct scan *scan) {
+    uint64_t bytes =
+        view_memory_bound(scan->view) + scan->lineage.branch_count * sizeof(struct position);
+    for (uint32_t i = 0; i < scan->record.table_count; i++) {
+        struct age_groups *const *groups = scan->record.tables[i].groups;
+        bytes += sizeof(struct table_record) + sizeof(struct linked_table);
+        for (enum counted kind = 0; kind < COUNTED_KINDS; kind++)
+            bytes += groups[kind] ? groups[kind]->capacity * sizeof(struct age_group) : 0;
+    }
+    return bytes;
+}
+
 static embc_status opened(struct job *job) {
     struct scan *scan = ((struct scanning *)job)->scan;
     const struct model_record *record = &scan->record;
     TRY(job->status);
     TRY(job_wanted(job));
-    TRY(charge(job, scan,
-               view_memory_bound(scan->view) +
-                   record->table_count * (sizeof *record->tables + sizeof *scan->lineage.tables) +
-                   scan->lineage.branch_count * sizeof *scan->lineage.branches));
+    TRY(charge(job, scan, scan_bytes(scan)));
     struct table_info *items = job->reply.tables.items =
         memory_new(record->table_count, sizeof *items);
     if (!items)
@@ -213,6 +223,14 @@ static embc_status scanned(struct job *job) {
     return job_conclude(job);
 }
 
+static embc_status find_table(struct job *job, const struct scan *scan,
+                              const struct table_record **table) {
+    for (uint32_t i = 0; i < scan->record.table_count; i++)
+        if ((*table = &scan->record.tables[i])->info.id == job->request.rows.table)
+            return EMBC_OK;
+    return FAIL(&job->error, EMBC_NOT_FOUND, "this scan has no table %u", job->request.rows.table);
+}
+
 static embc_status start_scanning(struct job *job) {
     struct scanning *scanning = (struct scanning *)job;
     const struct rows_request *request = &job->request.rows;
@@ -220,11 +238,7 @@ static embc_status start_scanning(struct job *job) {
     TRY(scan_find(job, request->scan, &scan));
     if (scan->failed)
         return FAIL(&job->error, EMBC_INVALID, "this scan has failed, and cannot go on");
-    for (uint32_t i = 0; !scanning->table && i < scan->record.table_count; i++)
-        if (scan->record.tables[i].info.id == request->table)
-            scanning->table = &scan->record.tables[i];
-    if (!scanning->table)
-        return FAIL(&job->error, EMBC_NOT_FOUND, "this scan has no table %u", request->table);
+    TRY(find_table(job, scan, &scanning->table));
     TRY(check_client_can_copy(job, &scanning->table->info));
     TRY(row_arrays_resolve(job, &scanning->table->info, &scanning->arrays));
     TRY(buffers_array(job->connection, job->request.entries.absent,
@@ -241,6 +255,30 @@ static void end_scanning(struct job *job) {
 
 const struct job_kind scan_request = {"scan", start_scanning, JOB_USES_BUFFERS | JOB_LONG,
                                       sizeof(struct scanning), end_scanning};
+
+/* ---- GROUPS ---- */
+
+static embc_status list_groups(struct job *job) {
+    struct scan *scan;
+    const struct table_record *table;
+    struct group_starts *starts = &job->reply.groups;
+    TRY(scan_find(job, job->request.rows.scan, &scan));
+    TRY(find_table(job, scan, &table));
+    for (enum counted kind = 0; kind < COUNTED_KINDS && table->groups[kind]; kind++) {
+        const struct age_groups *groups = table->groups[kind];
+        if (!(starts->ages[kind] = memory_new(groups->count, sizeof(struct age))))
+            return FAIL_NO_MEMORY(&job->error, "a table's groups");
+        for (; starts->counts[kind] < groups->count; starts->counts[kind]++)
+            starts->ages[kind][starts->counts[kind]] = groups->items[starts->counts[kind]].start;
+    }
+    return job_finish(job);
+}
+
+static void end_listing(struct job *job) {
+    group_starts_free(&job->reply.groups);
+}
+
+const struct job_kind groups_request = {.name = "groups", .start = list_groups, .end = end_listing};
 
 /* ---- CLOSE_SCAN ---- */
 

@@ -1,5 +1,6 @@
 /* The requests that gather an import in a stage, beside the model and unseen by it. switch.c brings
  * it in. */
+#include "daemon/engine/buffers.h"
 #include "daemon/engine/stages.h"
 #include "daemon/requests/requests.h"
 #include "daemon/requests/row_arrays.h"
@@ -13,6 +14,7 @@ struct staging {
     struct import_stage *stage;
     struct staged_table *table;
     struct row_arrays arrays;
+    const struct absent_key *absent;
 };
 
 static void end_staging(struct job *job) {
@@ -55,7 +57,7 @@ const struct job_kind close_stage_request = {"close stage", close_stage, JOB_GIV
 
 static embc_status stage_table(struct job *job) {
     struct staging *staging = (struct staging *)job;
-    const struct staged_table_request *request = &job->request.staged_table;
+    struct staged_table_request *request = &job->request.staged_table;
     const struct table_spec *spec = &request->table.spec;
     if (!job_pass_gate(job, false))
         return EMBC_OK;
@@ -64,18 +66,21 @@ static embc_status stage_table(struct job *job) {
     if (tables->count == 2 * MAX_TABLES)
         return FAIL(&job->error, EMBC_LIMIT, "an import may name %d tables at most",
                     2 * MAX_TABLES);
-    TRY(import_stage_charge(staging->stage,
-                            spec->ttl_steps || spec->max_rows ? EXPIRING_TABLE_BYTES : TABLE_BYTES,
-                            &job->error));
+    TRY(import_stage_charge(
+        staging->stage,
+        (spec->ttl_steps || spec->max_rows ? EXPIRING_TABLE_BYTES : TABLE_BYTES) +
+            sizeof(struct age) * (request->groups.counts[0] + request->groups.counts[1]),
+        &job->error));
     job->reply.handle = tables->count;
-    TRY(staged_tables_append(tables, &request->table, request->action, &job->error));
+    TRY(staged_tables_append(tables, &request->table, request->action,
+                             request->adopts ? &request->groups : NULL, &job->error));
     return job_finish(job);
 }
 
 const struct job_kind stage_table_request = {"stage table", stage_table, 0, sizeof(struct staging),
                                              end_staging};
 
-/* ---- STAGE_ROWS ---- */
+/* ---- STAGE_ROWS and STAGE_ABSENT ---- */
 
 static embc_status put_rows(struct job *job) {
     struct staging *staging = (struct staging *)job;
@@ -94,6 +99,19 @@ static embc_status put_rows(struct job *job) {
     return EMBC_OK;
 }
 
+static embc_status put_absent(struct job *job) {
+    struct staging *staging = (struct staging *)job;
+    for (uint32_t i = 0; i < job->request.rows.count; i++) {
+        struct absent_key key = staging->absent[i];
+        struct stored_row entry;
+        TRY(staged_table_absence(staging->table, key.key, key.stamp, key.count, &entry,
+                                 &job->error));
+        TRY(stage_put(staging->stage->rows, &entry, &job->error));
+        staged_tables_note(&staging->stage->tables, staging->table, &entry);
+    }
+    return EMBC_OK;
+}
+
 static embc_status start_rows(struct job *job) {
     struct staging *staging = (struct staging *)job;
     const struct rows_request *request = &job->request.rows;
@@ -103,6 +121,12 @@ static embc_status start_rows(struct job *job) {
         return FAIL(&job->error, EMBC_NOT_FOUND, "this stage has no table %u that takes rows",
                     request->table);
     staging->table = &tables->items[request->table];
+    if (job->request.type == MESSAGE_STAGE_ABSENT) {
+        TRY(buffers_array(job->connection, job->request.entries.absent,
+                          request->count * sizeof *staging->absent, "absent keys", &staging->absent,
+                          &job->error));
+        return job_offload(job, put_absent, job_conclude);
+    }
     TRY(row_arrays_resolve(job, &staging->table->record.info, &staging->arrays));
     return job_offload(job, put_rows, job_conclude);
 }

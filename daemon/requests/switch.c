@@ -55,8 +55,8 @@ static void apply_marks(struct job *job) {
     if (request->whole)
         marks->count = 0;
     for (uint32_t i = 0; i < tables->count; i++)
-        if (tables->items[i].action != TABLE_MERGE)
-            import_marks_drop(marks, tables->items[i].record.info.name, request->continues);
+        if (tables->items[i].fresh || tables->items[i].action == TABLE_DROP)
+            import_marks_drop(marks, tables->items[i].record.info.name);
     import_marks_add(marks, &request->marks);
 }
 
@@ -123,8 +123,14 @@ static embc_status hold_lookups(struct job *job) {
 
 static embc_status prepare(struct job *job) {
     struct import_stage *stage = stage_of(job);
-    store_abandon_checkpoint(job->served->model.store);
-    TRY(staged_tables_count(&stage->tables, stage->rows, &job->error));
+    struct store_view *view = NULL;
+    if (stage->tables.needs_view)
+        TRY(store_view_checkpoint(job->served->model.store, &view, &job->error));
+    else
+        store_abandon_checkpoint(job->served->model.store);
+    embc_status status = staged_tables_count(&stage->tables, stage->rows, view, &job->error);
+    view_close(view);
+    TRY(status);
     return stage_prepare(stage->rows, &job->error);
 }
 

@@ -224,7 +224,7 @@ static embc_status start_drop(struct job *job) {
     TRY(model_need_table(&job->served->model, job->request.table.id, &table, &job->error));
     ((struct drop *)job)->store_id = table->record.store_id;
     job->served->model.changes++;
-    import_marks_drop(&job->served->model.history.record.marks, table->record.info.name, false);
+    import_marks_drop(&job->served->model.history.record.marks, table->record.info.name);
     served_kill_table(job->served, table);
     return job_next(job, purge);
 }

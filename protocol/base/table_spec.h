@@ -70,6 +70,7 @@ enum table_action {
     TABLE_MERGE = 0,   /* its rows go over those that the table has */
     TABLE_REPLACE = 1, /* the table gets its rows, declaration and step count, and keeps none */
     TABLE_DROP = 2,
+    TABLE_FOLLOW = 3, /* a merge that also brings its ttl_steps, admit_after and max_rows */
 };
 
 struct hyperparameters {

@@ -14,6 +14,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import embcache
+from harness.exports import exported, manifest
 from harness.player import scan_all
 from harness.training import counting_table, counts, everything, train, unpooled
 
@@ -36,18 +37,6 @@ def take_steps(client, numbers):
         batch = client.lookup([unpooled(t, random.integers(-900, 900, 300)) for t in chosen])
         gradients = [random.standard_normal(output.shape) for output in batch.outputs]
         client.step([(batch, gradients)], lr=0.05, lr_decay=0.1)
-
-
-def manifest(folder):
-    return json.loads((folder / "manifest.json").read_text())
-
-
-def exported(folder, table):
-    """A table's rows, as the safetensors library reads them."""
-    shards = [
-        load_file(folder / s["file"]) for s in manifest(folder)["shards"] if s["table"] == table
-    ]
-    return {name: np.concatenate([shard[name] for shard in shards]) for name in shards[0]}
 
 
 def test_the_safetensors_library_reads_every_row_and_the_declaration(client, tmp_path):

@@ -219,6 +219,8 @@ class Client(Local):
         *,
         snapshot: str | None = None,
         tables: Iterable[Table | str] | None = None,
+        after: PathLike | None = None,
+        after_snapshot: str | None = None,
         since: int = 0,
         state: bool = True,
         dtype: str = "fp32",
@@ -227,10 +229,12 @@ class Client(Local):
     ) -> Transfer:
         """Writes a consistent view, or a snapshot, as safetensors files into a new or empty folder.
 
+        With ``after``, an earlier export, or with ``after_snapshot``, it is a delta of all that has
+        changed since. ``ConflictError`` then means that only an export of all will do.
         ``since`` leaves out the rows with a lower stamp. ``dtype`` is that of the weights:
         "fp32", "bf16", "fp16", or without ``state`` "int8" or "int4". Training goes on meanwhile.
         """
-        chosen = snapshot, tables, since, state, dtype, shard_bytes, progress
+        chosen = snapshot, tables, after, after_snapshot, since, state, dtype, shard_bytes, progress
         return _files.export(self._connection, folder, *chosen)
 
     def import_(

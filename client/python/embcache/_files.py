@@ -76,6 +76,8 @@ def export(
     folder: PathLike,
     snapshot: str | None,
     tables: Iterable[Table | str] | None,
+    after: PathLike | None,
+    after_snapshot: str | None,
     since: int,
     state: bool,
     dtype: str,
@@ -93,7 +95,11 @@ def export(
         chosen = [tables] if isinstance(tables, Table | str) else listed(tables, "tables")
         options.tables = (ctypes.c_char_p * (len(chosen) + 1))(*map(_name, chosen))
         options.table_count = len(chosen)
-    named = named_options(dtype=text(dtype, "dtype"))
+    named = named_options(
+        dtype=text(dtype, "dtype"),
+        after=None if after is None else path(after, "after"),
+        after_snapshot=None if after_snapshot is None else text(after_snapshot, "after_snapshot"),
+    )
     return _transfer(connection, "export_with", path(folder, "folder"), options, *named)
 
 
