@@ -7,6 +7,7 @@
 #include "storage/sst/sst_check.h"
 
 #include <errno.h>
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -33,6 +34,9 @@ embc_status store_fork(struct store *store, const struct store_fork *fork, embc_
     struct directory *directory = &store->storage->directory;
     struct forking forking = {.snapshot = fork->name ? NULL : fork->snapshot};
     TRY(commits_read_snapshot(store->commits, fork->snapshot, &forking.manifest, error));
+    char *forked_from = forking.manifest.catalog.history.forked_from;
+    if (fork->name)
+        snprintf(forked_from, EMBC_MAX_NAME + 1, "%s", fork->snapshot);
     struct new_model model = {fork->owner_uid, fill_fork, &forking};
     embc_status status =
         fork->name ? directory_add_model(directory, fork->name, &model, error)

@@ -16,6 +16,7 @@ from harness.training import everything, unpooled
 
 SEEDS = range(*map(int, os.environ.get("EMBCACHE_DELTA_SEEDS", "0:1").split(":")))
 SMALL = {"cache.size": "1MiB", "storage.write_buffer_size": "1MiB"}
+SAMPLE = np.arange(-1500, 1500, 7)
 SPECS = {
     "plain": dict(dim=200, optimizer="adam"),
     "ttl": dict(dim=8, optimizer="adagrad", ttl_steps=9),
@@ -179,6 +180,11 @@ def test_a_chain_of_deltas_gives_exactly_the_source(make_daemon, tmp_path, seed)
 
         copy.import_(link, replace=not is_delta)
         assert everything(copy) == everything(source.client), number
+        for info in copy.tables():  # through the cache, which then has rows for the next import
+            reads = (
+                c.open_table(info.name).read(SAMPLE, stamps=True) for c in (copy, source.client)
+            )
+            np.testing.assert_equal(*reads)
         assert counted(copy) == counted(source.client)
         assert waiting(copy, tmp_path / "w") == waiting(source.client, tmp_path / "w")
         served.import_(light, replace=not is_delta)

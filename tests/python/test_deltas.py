@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import embcache
+from embcache._native import library
 from harness.exports import absent_keys, exported, manifest
 from harness.player import scan_all
 from harness.training import counting_table, counts, everything, push_out, train
@@ -35,6 +36,13 @@ def chain(client, tmp_path):
 
 def keys_of(client, name):
     return sorted(scan_all(client.open_table(name)).get("keys", np.arange(0)).tolist())
+
+
+def shard_of(keys, shards):
+    """As embcache.torch has it, without the wait for torch."""
+    owners = np.empty(len(keys), np.int64)
+    library().shard_of(keys.ctypes.data, len(keys), shards, owners.ctypes.data)
+    return owners
 
 
 def refused(copy, path, message, error=embcache.ConflictError, **options):
@@ -69,7 +77,10 @@ def test_a_delta_has_just_what_changed_whatever_the_stamps(make_daemon, tmp_path
     assert absent_keys(delta, "t") == {4: 0, 20000: 0}
     assert len(exported(delta, "idle")["keys"]) == 0
     assert manifest(delta)["parent"] == manifest(chain.links[0])["position"]
-    assert (manifest(delta)["embcache_format"], manifest(chain.links[0])["embcache_format"]) == (2, 1)
+    assert (manifest(delta)["embcache_format"], manifest(chain.links[0])["embcache_format"]) == (
+        2,
+        1,
+    )
     assert client.export(tmp_path / "nothing", after=delta).rows == 0
     copy = daemon.connect("copy")
     for link in chain.links:
@@ -257,7 +268,7 @@ def test_a_delta_must_continue_from_the_last_import(daemon, client, chain, tmp_p
     assert copy.import_(links[2]).rows == 0
     assert everything(copy) == before
     copy.open_table("t").drop()
-    refused(copy, links[3], 'no earlier export of that table')
+    refused(copy, links[3], "no earlier export of that table")
 
 
 def test_what_was_imported_is_committed_with_the_rows(daemon, client, chain):
@@ -314,7 +325,7 @@ def test_shards_with_bounds_of_their_own_follow_into_one_model(daemon, tmp_path,
     for number in range(8):
         keys = np.unique(random.integers(0, 5000, 400))
         for shard, chain in enumerate(chains):
-            own = keys[embcache.shard_of(keys, 3) == shard]
+            own = keys[shard_of(keys, 3) == shard]
             if number == 5:
                 chain.client.open_table("again").drop()
             for name, spec in ("t", {"max_rows": 200}), ("again", {}):
