@@ -1,10 +1,9 @@
 /* embc_export(): a scan, written as shards and then a manifest. */
+#include "client/files/export_link.h"
 #include "client/files/file.h"
 #include "client/files/key_file.h"
-#include "client/files/parent.h"
 #include "client/files/progress.h"
 #include "client/files/writer.h"
-#include "client/lib/history.h"
 #include "protocol/base/util.h"
 #include "protocol/options.h"
 
@@ -22,11 +21,10 @@
 struct export {
     const char *folder;
     const embc_export_options *options;
-    const char *dtype, *after, *after_snapshot;
+    const char *dtype;
+    struct export_link linking;
     enum packing packing;
     embc_scan *scan;
-    struct reply state;        /* the scan's history */
-    struct manifest parent;    /* of a delta */
     const char *table;         /* the name of the one in hand */
     struct absent_key *absent; /* [MOST_FILE_KEYS], of that table, for its next key file */
     size_t absent_count;
@@ -171,13 +169,7 @@ static embc_status export_table(struct export *export, const struct table_info *
     uint64_t rows_before = export->transfer.rows;
     export->watch.progress.table = table->name;
     export->table = table->name;
-    struct entries_request wanted = {.rows.since_step = shard.since_step,
-                                     .waiting = shard.state,
-                                     .changes = shard.delta && !linked->whole};
-    if (wanted.changes) {
-        wanted.after_sequence = export->parent.link.position.sequence;
-        wanted.after_deletions = link_find_table(&export->parent.link, table->name)->info.deletions;
-    }
+    struct entries_request wanted = export_link_entries(&export->linking, linked);
     TRY(scan_entries(export->scan, table->name, shard_columns(&shard), &wanted, error));
     TRY(next_rows(export, error));
     if ((linked->has_key = export->rows.count))
@@ -193,13 +185,6 @@ static embc_status export_table(struct export *export, const struct table_info *
     return watch_advance(&export->watch, table->rows - min_u64(done, table->rows), error);
 }
 
-static bool is_chosen(const embc_export_options *options, const char *name) {
-    for (size_t i = 0; options->tables && i < options->table_count; i++)
-        if (strcmp(options->tables[i], name) == 0)
-            return true;
-    return !options->tables;
-}
-
 static embc_status check_choice(const embc_export_options *options, const struct table_info *tables,
                                 size_t count, embc_error *error) {
     for (size_t i = 0; options->tables && i < options->table_count; i++) {
@@ -213,99 +198,11 @@ static embc_status check_choice(const embc_export_options *options, const struct
     return EMBC_OK;
 }
 
-/* ---- The link ---- */
-
-static const char *parent_name(const struct export *export) {
-    return export->after ? export->after : export->after_snapshot;
-}
-
-static const struct linked_table *find_linked(const struct lineage *lineage, const char *name) {
-    for (uint32_t i = 0; i < lineage->table_count; i++)
-        if (strcmp(lineage->tables[i].name, name) == 0)
-            return &lineage->tables[i];
-    return NULL;
-}
-
-static embc_status fetch_groups(struct export *export, struct link_table *table,
-                                embc_error *error) {
-    struct request request = {.type = MESSAGE_GROUPS,
-                              .rows = {.scan = scan_handle(export->scan), .table = table->info.id}};
-    struct reply reply;
-    TRY(request_reply(export->watch.client, &request, &reply, error));
-    table->groups = reply.groups;
-    return EMBC_OK;
-}
-
-/* An import of weights alone takes their stamps only where rows expire. */
-static embc_status link_table(struct export *export, const struct table_info *info,
-                              embc_error *error) {
-    struct link *link = &export->manifest.link;
-    const struct linked_table *linked = find_linked(&export->state.history.lineage, info->name);
-    const struct link_table *earlier = NULL;
-    if (!linked)
-        return FAIL(error, EMBC_PROTOCOL, "the scan's history lacks table \"%s\"", info->name);
-    if (link->is_delta)
-        TRY(parent_table(&export->parent.link, parent_name(export), info, linked, &earlier, error));
-    struct link_table *table = link_add_table(link, info->name);
-    if (!table)
-        return FAIL_NO_MEMORY(error, "a manifest");
-    table->info = *info;
-    table->serial = linked->serial;
-    table->whole = !earlier && !link->since_step;
-    table->unstamped = link->is_delta ? earlier && earlier->unstamped
-                                      : export->options->weights_only && !info->spec.ttl_steps &&
-                                            !has_own_watermarks(info);
-    return has_own_watermarks(info) ? fetch_groups(export, table, error) : EMBC_OK;
-}
-
-static embc_status link_drops_of(struct export *export, embc_error *error) {
-    const struct link *parent = &export->parent.link;
-    for (size_t i = 0; i < parent->table_count; i++) {
-        const char *name = parent->tables[i].info.name;
-        const struct linked_table *now = find_linked(&export->state.history.lineage, name);
-        if ((!now || now->serial != parent->tables[i].serial) && is_chosen(export->options, name) &&
-            !link_add_dropped(&export->manifest.link, name))
-            return FAIL_NO_MEMORY(error, "a manifest");
-    }
-    return EMBC_OK;
-}
-
-static embc_status make_link(struct export *export, const struct table_info *tables, size_t count,
-                             embc_error *error) {
-    struct link *link = &export->manifest.link;
-    struct lineage *lineage = &export->state.history.lineage;
-    TRY(history_fetch(export->watch.client, scan_handle(export->scan), NULL, &export->state,
-                      error));
-    *link = (struct link){.source = lineage->source,
-                          .position = lineage_position(lineage),
-                          .since_step = export->options->since_step,
-                          .is_delta = parent_name(export) != NULL,
-                          .parent = export->parent.link.position};
-    if (link->is_delta)
-        TRY(parent_check(&export->parent.link, parent_name(export), lineage, error));
-    for (size_t i = 0; i < count; i++)
-        if (is_chosen(export->options, tables[i].name))
-            TRY(link_table(export, &tables[i], error));
-    link->all_tables = link->table_count == count;
-    if (link->since_step) {
-        link->lineage =
-            (struct lineage){.branch_count = lineage->branch_count, .branches = lineage->branches};
-        lineage->branches = NULL;
-    }
-    return link_drops_of(export, error);
-}
-
-/* ---- The call ---- */
-
 static embc_status run(struct export *export, embc_error *error) {
     const embc_export_options *options = export->options;
     struct manifest *manifest = &export->manifest;
     TRY(packing_choose(export->dtype, !options->weights_only, &export->packing, error));
-    if (parent_name(export) && options->since_step)
-        return FAIL(error, EMBC_INVALID, "a delta has all that changed, so it takes no since");
-    if (parent_name(export))
-        TRY(parent_read(export->watch.client, export->after, export->after_snapshot,
-                        &export->parent, error));
+    TRY(export_link_read_parent(&export->linking, error));
     TRY(make_folder(export->folder, &export->made_folder, error));
     TRY(check_empty(export->folder, error));
     TRY(embc_scan_open(export->watch.client, options->snapshot, &export->scan, error));
@@ -314,17 +211,18 @@ static embc_status run(struct export *export, embc_error *error) {
     TRY(check_choice(options, tables, count, error));
     manifest->step_count = embc_scan_step_count(export->scan);
     for (size_t i = 0; i < count; i++) {
-        if (!is_chosen(options, tables[i].name))
+        if (!export_takes_table(options, tables[i].name))
             continue;
         TRY(packing_check_dim(export->packing, tables[i].name, tables[i].spec.dim, error));
         export->watch.progress.total_rows += tables[i].rows;
     }
-    TRY(make_link(export, tables, count, error));
+    TRY(export_link_make(&export->linking, export->scan, &manifest->link, error));
     for (size_t i = 0, chosen = 0; i < count; i++)
-        if (is_chosen(options, tables[i].name))
+        if (export_takes_table(options, tables[i].name))
             TRY(export_table(export, &tables[i], &manifest->link.tables[chosen++], error));
-    manifest->whole = manifest->link.all_tables && !parent_name(export) && !options->since_step &&
-                      !options->weights_only && export->packing == PACKING_FP32;
+    manifest->whole = manifest->link.all_tables && !manifest->link.is_delta &&
+                      !options->since_step && !options->weights_only &&
+                      export->packing == PACKING_FP32;
     if (options->snapshot)
         snprintf(manifest->snapshot, sizeof manifest->snapshot, "%s", options->snapshot);
     manifest_summarize(manifest, &export->transfer);
@@ -345,8 +243,9 @@ static void remove_all(const struct export *export) {
 
 static const struct option_set export_options = {
     "an export",
-    {OPTION_RULE(struct export, dtype, FIELD_TEXT), OPTION_RULE(struct export, after, FIELD_TEXT),
-     OPTION_RULE(struct export, after_snapshot, FIELD_TEXT)}};
+    {OPTION_RULE(struct export, dtype, FIELD_TEXT),
+     {"after", FIELD_TEXT, offsetof(struct export, linking.after)},
+     {"after_snapshot", FIELD_TEXT, offsetof(struct export, linking.after_snapshot)}}};
 
 embc_status embc_export(embc_client *client, const char *folder, const embc_export_options *options,
                         embc_transfer *transfer, embc_error *error) {
@@ -363,6 +262,7 @@ embc_status embc_export_with(embc_client *client, const char *folder,
     struct export export = {
         .folder = folder,
         .options = options,
+        .linking = {.client = client, .options = options},
         .watch = {client, options->progress, options->context, {.phase = EMBC_EXPORTING}}};
     TRY(options_apply(&export_options, named, named_count, &export, error));
     embc_status status = run(&export, error);
@@ -372,8 +272,7 @@ embc_status embc_export_with(embc_client *client, const char *folder,
         *transfer = export.transfer;
     embc_scan_close(export.scan);
     manifest_free(&export.manifest);
-    manifest_free(&export.parent);
-    reply_clear(&export.state);
+    export_link_free(&export.linking);
     free(export.absent);
     return status;
 }

@@ -1,8 +1,7 @@
 /* embc_import(). It makes a plan, and then reads each file once, into a stage in the daemon. The
  * model gets that in one switch, after the last row has been checked. */
-#include "client/files/import_plan.h"
-#include "client/files/key_file.h"
-#include "client/files/progress.h"
+#include "client/files/import.h"
+
 #include "client/lib/client.h"
 #include "protocol/base/util.h"
 #include "protocol/options.h"
@@ -12,21 +11,9 @@
 
 #define CHUNK_BYTES (4 * MIB)
 
-struct import {
-    struct import_request request;
-    struct import_plan plan;
-    uint64_t stage; /* 0 if the daemon has none for it */
-    void *chunk;
-    size_t chunk_bytes;
-    bool *kept; /* for each row of a chunk */
-    struct watch watch;
-    embc_tensor_report *report;
-};
-
 /* ---- Rows ---- */
 
-/* Sets `kept` for these keys: those that the caller wants, and that have not expired in a shard. */
-static embc_status choose(struct import *import, const struct planned_file *file,
+embc_status import_choose(struct import *import, const struct planned_file *file,
                           const struct row_set *rows, embc_error *error) {
     const embc_import_options *options = &import->request.options;
     const struct planned_table *table = &import->plan.tables[file->table];
@@ -48,7 +35,7 @@ static embc_status sift(struct import *import, const struct planned_file *file,
                         struct row_set *rows, embc_error *error) {
     const struct table_info *table = &import->plan.tables[file->table].info;
     size_t count = rows->count;
-    TRY(choose(import, file, rows, error));
+    TRY(import_choose(import, file, rows, error));
     struct columns columns = columns_of(rows);
     for (enum column column = 0; column < COLUMN_COUNT; column++) {
         char *array = (char *)columns.arrays[column];
@@ -100,103 +87,6 @@ static embc_status read_rows(struct import *import, const struct planned_file *f
                : EMBC_OK;
 }
 
-/* ---- Keys with no row ---- */
-
-static embc_status stage_absent(struct import *import, uint32_t table,
-                                const struct absent_key *keys, size_t count, embc_error *error) {
-    embc_client *client = import->request.client;
-    struct request request = {
-        .type = MESSAGE_STAGE_ABSENT,
-        .rows = {.table = table, .count = (uint32_t)count, .scan = import->stage}};
-    struct parcel parcel = {keys, count * sizeof *keys, .extent = &request.entries.absent};
-    struct call call = {0};
-    if (!count)
-        return EMBC_OK;
-    embc_status status = buffers_place(client, &call, &parcel, 1, &call.staging, error);
-    if (!status)
-        status = call_run(client, &call, &request, error);
-    call_end(client, &call);
-    return status;
-}
-
-/* A count is optimizer state. Where it is not wanted, or has expired, it may still hide a deletion.
- */
-static embc_status stage_keys(struct import *import, const struct planned_file *file,
-                              struct absent_key *keys, size_t count, embc_error *error) {
-    const struct shard_expiry *shards = &import->plan.tables[file->table].shards;
-    const struct link *link = &file->input->manifest.link;
-    uint64_t *plain = import->chunk;
-    for (size_t i = 0; i < count; i++)
-        plain[i] = keys[i].key;
-    TRY(choose(import, file, &(struct row_set){.count = count, .keys = plain}, error));
-    size_t kept = 0;
-    for (size_t i = 0; i < count; i++) {
-        bool alive = file->exact;
-        if (alive && shards->count)
-            TRY(shard_expiry_admits(shards, link->source, keys[i].key, keys[i].stamp, true, &alive,
-                                    error));
-        if (import->kept[i] && (alive || link->is_delta))
-            keys[kept++] = alive ? keys[i] : (struct absent_key){.key = keys[i].key};
-    }
-    return stage_absent(import, file->table, keys, kept, error);
-}
-
-static embc_status read_keys(struct import *import, const struct planned_file *file,
-                             embc_error *error) {
-    size_t most = import->chunk_bytes / sizeof(struct absent_key), total = file->entry->rows;
-    struct absent_key *keys = malloc(MOST_FILE_KEYS * sizeof *keys);
-    embc_status status = keys ? key_file_read(file->input->path, file->entry, keys, error)
-                              : FAIL_NO_MEMORY(error, "keys");
-    for (size_t first = 0; !status && import->stage && first < total; first += most)
-        status = stage_keys(import, file, keys + first, min_u64(most, total - first), error);
-    free(keys);
-    return status;
-}
-
-static embc_status stage_expired_of(struct import *import, embc_scan *scan, uint32_t number,
-                                    embc_error *error) {
-    const struct planned_table *table = &import->plan.tables[number];
-    struct absent_key *ended = import->chunk;
-    size_t count = 0, most = import->chunk_bytes / sizeof *ended;
-    struct row_set rows;
-    TRY(scan_entries(scan, table->info.name, COLUMN_WEIGHT,
-                     &(struct entries_request){.waiting = true}, error));
-    do {
-        TRY(scan_next(scan, &rows, error));
-        for (size_t i = 0; i < rows.count + rows.absent_count; i++) {
-            bool waits = i >= rows.count;
-            struct absent_key key = waits ? rows.absent[i - rows.count]
-                                          : (struct absent_key){rows.keys[i], rows.stamps[i], 0};
-            if (shard_expiry_ends(&table->shards, key.key, key.stamp, waits))
-                ended[count++] = (struct absent_key){.key = key.key};
-            if (count == most)
-                TRY(stage_absent(import, number, ended, count, error));
-            count %= most;
-        }
-    } while (rows.count || rows.absent_count);
-    return stage_absent(import, number, ended, count, error);
-}
-
-/* They come first, so that the rows of the files go over them. */
-static embc_status stage_expired(struct import *import, embc_error *error) {
-    const struct import_plan *plan = &import->plan;
-    embc_scan *scan = NULL;
-    embc_status status = EMBC_OK;
-    for (uint32_t i = 0; !status && i < plan->table_count; i++) {
-        if (!plan->tables[i].shards.count || plan->tables[i].action == TABLE_REPLACE ||
-            !import_plan_known(plan, plan->tables[i].info.name))
-            continue;
-        if (!scan)
-            status = embc_scan_open(import->request.client, NULL, &scan, error);
-        if (!status)
-            status = stage_expired_of(import, scan, i, error);
-    }
-    embc_scan_close(scan);
-    return status;
-}
-
-/* ---- Files ---- */
-
 static void begin_phase(struct import *import, embc_phase phase) {
     import->watch.progress = (embc_progress){.phase = phase};
     for (size_t i = 0; i < import->plan.file_count; i++)
@@ -208,7 +98,7 @@ static embc_status read_files(struct import *import, embc_phase phase, embc_erro
     begin_phase(import, phase);
     for (struct planned_file *file = plan->files; file < plan->files + plan->file_count; file++) {
         if (file->is_key_file) {
-            TRY(read_keys(import, file, error));
+            TRY(import_key_file(import, file, error));
             continue;
         }
         char path[PATH_MAX];
@@ -249,7 +139,7 @@ static embc_status fill_stage(struct import *import, embc_error *error) {
             request.staged_table.groups = table->followed->groups;
         TRY(request_handle(client, &request, NULL, error));
     }
-    TRY(stage_expired(import, error));
+    TRY(import_expired_keys(import, error));
     return read_files(import, EMBC_IMPORTING, error);
 }
 

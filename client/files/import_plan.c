@@ -1,5 +1,6 @@
 #include "client/files/import_plan.h"
 
+#include "client/files/import_links.h"
 #include "client/files/key_file.h"
 #include "client/lib/client.h"
 #include "client/lib/public_structs.h"
@@ -20,7 +21,7 @@ const struct table_info *import_plan_known(const struct import_plan *plan, const
     return NULL;
 }
 
-static struct planned_table *find_planned(const struct import_plan *plan, const char *name) {
+struct planned_table *import_plan_table(const struct import_plan *plan, const char *name) {
     for (size_t i = plan->table_count; i-- > 0;)
         if (strcmp(plan->tables[i].info.name, name) == 0)
             return &plan->tables[i];
@@ -43,8 +44,8 @@ static bool redeclares(const struct import_request *request, const struct table_
            (exact || !serve_alike(known->spec, &source->shard.table.spec));
 }
 
-static embc_status add_table(struct import_plan *plan, const struct planned_table *table,
-                             embc_error *error) {
+embc_status import_plan_add_table(struct import_plan *plan, const struct planned_table *table,
+                                  embc_error *error) {
     if (plan->table_count == 2 * MAX_TABLES)
         return FAIL(error, EMBC_LIMIT, "a model has %d tables at most", MAX_TABLES);
     struct planned_table *tables = reallocarray(plan->tables, plan->table_count + 1, sizeof *table);
@@ -60,7 +61,7 @@ static embc_status plan_table(struct import_plan *plan, const char *name,
     const struct import_request *request = plan->request;
     const struct table_spec *own = &source->shard.table.spec;
     const struct table_info *known = import_plan_known(plan, name);
-    struct planned_table *dropped = find_planned(plan, name);
+    struct planned_table *dropped = import_plan_table(plan, name);
     bool replaces = request->replace || dropped;
     struct planned_table table = {.action = replaces ? TABLE_REPLACE : TABLE_MERGE};
     if (dropped && known && known->spec.dim != own->dim)
@@ -77,13 +78,12 @@ static embc_status plan_table(struct import_plan *plan, const char *name,
     TRY(validate_table(name, &table.info.spec, error));
     snprintf(table.info.name, sizeof table.info.name, "%s", name);
     if (!dropped)
-        return add_table(plan, &table, error);
+        return import_plan_add_table(plan, &table, error);
     *dropped = table;
     return EMBC_OK;
 }
 
-/* Weights alone fit any table of their dim; state fits only a table declared as its own was. */
-static embc_status check_fit(const struct table_info *table, const struct table_spec *own,
+embc_status import_check_fit(const struct table_info *table, const struct table_spec *own,
                              bool exact, bool may_be_altered, embc_error *error) {
     struct table_spec spec =
         may_be_altered ? with_retention(own, retention_of(&table->spec)) : *own;
@@ -112,71 +112,6 @@ static embc_status check_listed(const struct planned_file *file, const struct ro
     return EMBC_OK;
 }
 
-static bool same_retention(struct retention a, struct retention b) {
-    return memcmp(&a, &b, sizeof a) == 0;
-}
-
-/* Whether the two tables are, or once were, declared with the same retention. */
-static bool share_retention(const struct table_info *a, const struct table_info *b) {
-    struct table_spec first_a = first_spec(a), first_b = first_spec(b);
-    return same_retention(retention_of(&first_a), retention_of(&first_b)) ||
-           same_retention(retention_of(&a->spec), retention_of(&first_b)) ||
-           same_retention(retention_of(&first_a), retention_of(&b->spec));
-}
-
-/* Weights alone come as new rows, unless the table is to be a copy in which they expire. */
-static bool takes_stamps(const struct import_plan *plan, const struct planned_file *file,
-                         const struct table_info *own, const struct table_info *table) {
-    const struct import_request *request = plan->request;
-    const struct link *link = &file->input->manifest.link;
-    const struct table_info *known = import_plan_known(plan, own->name);
-    const struct import_mark *mark = chain_mark(&plan->chain, link->source, own->name);
-    if (file->exact || link->is_delta)
-        return true;
-    if (!file->entry || request->options.weights_only)
-        return false;
-    if (request->replace || (link->source && mark && mark->flags & MARK_STAMPED))
-        return true;
-    struct table_info copy = known ? *known : *table;
-    bool expires = own->spec.ttl_steps || has_own_watermarks(own);
-    return link->source && expires && !(link->since_step && mark) &&
-           (share_retention(&copy, own) ||
-            same_retention(retention_of(&copy.spec), retention_of(&own->spec)));
-}
-
-/* Checks the file against its table and the chain, and notes what it brings. */
-static embc_status join_table(struct import_plan *plan, struct planned_file *file,
-                              const struct row_source *source, struct planned_table *table,
-                              embc_error *error) {
-    const struct link *link = &file->input->manifest.link;
-    const char *name = table->info.name;
-    const struct link_table *linked = link_find_table(link, name);
-    const struct table_info *known =
-        table->action == TABLE_REPLACE ? NULL : import_plan_known(plan, name);
-    struct table_info own = source->shard.table;
-    own.altered = linked && linked->info.altered;
-    own.first = own.altered ? linked->info.first : own.first;
-    bool has_mark = link->source && chain_mark(&plan->chain, link->source, name);
-    bool continues = link->is_delta || (link->since_step && has_mark);
-    TRY(check_fit(&table->info, &own.spec, file->exact,
-                  continues || (known && share_retention(known, &own)), error));
-    if (source->shard.since_step && plan->request->client)
-        TRY(chain_check_since(&plan->chain, link, &source->shard, known, file->exact, error));
-    file->stamped = source->is_shard && takes_stamps(plan, file, &own, &table->info);
-    if (file->stamped)
-        table->info.step = max_u64(table->info.step, own.step);
-    else if (import_plan_known(plan, name))
-        table->info.step = max_u64(table->info.step, import_plan_known(plan, name)->step);
-    if (linked && file->stamped && (continues || !known || !known->rows)) {
-        table->followed = linked;
-        table->retention = retention_of(&own.spec);
-        table->takes_watermarks |= continues || plan->request->replace;
-    }
-    return source->is_shard
-               ? chain_advance(&plan->chain, link, name, own.step, file->stamped, error)
-               : EMBC_OK;
-}
-
 static embc_status address(struct import_plan *plan, struct planned_file *file,
                            const struct row_source *source, embc_error *error) {
     const struct import_request *request = plan->request;
@@ -200,14 +135,14 @@ static embc_status address(struct import_plan *plan, struct planned_file *file,
     if (file->exact && options->spec)
         return FAIL(error, EMBC_INVALID,
                     "it has its own optimizer; to change that, import the weights alone");
-    if (!find_planned(plan, name) || find_planned(plan, name)->action == TABLE_DROP)
+    if (!import_plan_table(plan, name) || import_plan_table(plan, name)->action == TABLE_DROP)
         TRY(plan_table(plan, name, source, file->exact, error));
-    struct planned_table *table = find_planned(plan, name);
+    struct planned_table *table = import_plan_table(plan, name);
     file->table = (uint32_t)(table - plan->tables);
     if (file->is_planned)
-        return check_fit(&table->info, &own->spec, file->exact, true, error);
+        return import_check_fit(&table->info, &own->spec, file->exact, true, error);
     file->is_planned = true;
-    return join_table(plan, file, source, table, error);
+    return links_join_table(plan, file, source, table, error);
 }
 
 embc_status import_plan_open(struct import_plan *plan, struct planned_file *file,
@@ -242,80 +177,10 @@ static embc_status plan_file(struct import_plan *plan, const struct import_input
 
 /* ---- Inputs ---- */
 
-static bool is_wanted(const struct import_request *request, const char *table) {
+bool import_wants(const struct import_request *request, const char *table) {
     if (request->without && strncmp(table, request->without, strlen(request->without)) == 0)
         return false;
     return !request->options.table || strcmp(table, request->options.table) == 0;
-}
-
-/* Whether a later delta of the same source ends the rows that this input has for the table. */
-static bool is_superseded(const struct import_plan *plan, const struct import_input *input,
-                          const char *table) {
-    for (const struct import_input *later = input + 1; later < plan->inputs + plan->input_count;
-         later++) {
-        const struct link *link = &later->manifest.link;
-        if (!link->is_delta || link->source != input->manifest.link.source ||
-            link->position.sequence <= input->manifest.link.position.sequence)
-            continue;
-        const struct link_table *linked = link_find_table(link, table);
-        if (link_drops(link, table) || (linked && linked->whole))
-            return true;
-    }
-    return false;
-}
-
-static embc_status check_delta(struct import_plan *plan, struct import_input *input,
-                               embc_error *error) {
-    const struct import_request *request = plan->request;
-    const struct link *link = &input->manifest.link;
-    if (request->replace && !chain_mark(&plan->chain, link->source, NULL))
-        return FAIL(error, EMBC_INVALID, "it is a delta, and only a full export can replace rows");
-    bool *wanted = calloc(link->table_count + 1, sizeof *wanted);
-    if (!wanted)
-        return FAIL_NO_MEMORY(error, "an import");
-    for (size_t i = 0; i < link->table_count; i++)
-        wanted[i] = is_wanted(request, link->tables[i].info.name);
-    embc_status status =
-        chain_check_delta(&plan->chain, &input->manifest, wanted,
-                          request->options.table || !link->all_tables, &input->repeats, error);
-    free(wanted);
-    return status;
-}
-
-/* Where a table has several sources, the first that drops it takes the rows of all. */
-static embc_status end_table(struct import_plan *plan, const struct link *delta, const char *name,
-                             embc_error *error) {
-    struct planned_table *table = find_planned(plan, name), dropped = {.action = TABLE_DROP};
-    if (!is_wanted(plan->request, name) || !chain_has_rows(&plan->chain, delta, name))
-        return EMBC_OK;
-    snprintf(dropped.info.name, sizeof dropped.info.name, "%s", name);
-    if (!table)
-        return add_table(plan, &dropped, error);
-    table->action = table->action == TABLE_DROP ? TABLE_DROP : TABLE_REPLACE;
-    return EMBC_OK;
-}
-
-static embc_status has_other_sources(const struct import_plan *plan, const struct link *link,
-                                     const char *name, bool *has, embc_error *error) {
-    struct shard_expiry sources = {0};
-    embc_status status = shard_expiry_list(&sources, &plan->chain, name, false, error);
-    *has = sources.count > (shard_expiry_of(&sources, link->source) != NULL);
-    free(sources.shards);
-    return status;
-}
-
-static embc_status end_tables(struct import_plan *plan, const struct link *delta,
-                              embc_error *error) {
-    for (size_t i = 0; i < delta->dropped_count; i++)
-        TRY(end_table(plan, delta, delta->dropped[i], error));
-    for (size_t i = 0; i < delta->table_count; i++) {
-        bool shared = true;
-        if (delta->tables[i].whole)
-            TRY(has_other_sources(plan, delta, delta->tables[i].info.name, &shared, error));
-        if (!shared)
-            TRY(end_table(plan, delta, delta->tables[i].info.name, error));
-    }
-    return EMBC_OK;
 }
 
 static embc_status plan_key_file(struct import_plan *plan, const struct import_input *input,
@@ -341,14 +206,14 @@ static embc_status plan_files(struct import_plan *plan, const struct import_inpu
     const struct manifest *manifest = &input->manifest;
     const struct link *link = &manifest->link;
     if (link->is_delta)
-        TRY(end_tables(plan, link, error));
+        TRY(links_end_tables(plan, link, error));
     for (size_t i = 0; i < manifest->count + manifest->key_file_count; i++) {
         bool is_shard = i < manifest->count;
         const struct manifest_entry *entry =
             is_shard ? &manifest->entries[i] : &manifest->key_files[i - manifest->count];
-        if (!is_wanted(plan->request, entry->table))
+        if (!import_wants(plan->request, entry->table))
             continue;
-        if (is_superseded(plan, input, entry->table))
+        if (links_supersede(plan, input, entry->table))
             TRY(chain_advance(&plan->chain, link, entry->table, 0, true, error));
         else
             TRY((is_shard ? plan_file : plan_key_file)(plan, input, entry, error));
@@ -365,7 +230,7 @@ static embc_status plan_input(struct import_plan *plan, struct import_input *inp
     if (!input->is_export)
         return plan_file(plan, input, NULL, error);
     if (manifest->link.is_delta && request->client)
-        TRY(file_blame(input->path, check_delta(plan, input, error), error));
+        TRY(file_blame(input->path, links_check_delta(plan, input, error), error));
     if (!input->repeats)
         TRY(plan_files(plan, input, error));
     if (manifest->link.is_delta
@@ -415,95 +280,6 @@ static bool replaces_model(const struct import_plan *plan) {
     return whole;
 }
 
-/* ---- Tables that keep up with their sources ---- */
-
-/* Notes each source's last link, and says whether the table has keys that must go because of it. */
-static embc_status gather_watermarks(const struct import_plan *plan, struct planned_table *table,
-                                     bool *needed, embc_error *error) {
-    const char *name = table->info.name;
-    for (const struct import_input *input = plan->inputs; input < plan->inputs + plan->input_count;
-         input++) {
-        const struct link *link = &input->manifest.link;
-        const struct link_table *linked = link_find_table(link, name);
-        struct shard_watermarks *shard = shard_expiry_of(&table->shards, link->source);
-        if (!linked || !shard || input->repeats)
-            continue;
-        shard->expiry = linked->info.expiry;
-        shard->renewed |= link->is_delta && linked->whole && table->action != TABLE_REPLACE &&
-                          chain_has_rows(&plan->chain, link, name);
-        *needed |=
-            shard->renewed ||
-            (!linked->whole && has_own_watermarks(&table->info) &&
-             age_before((struct age){0}, age_max(shard->expiry.rows, shard->expiry.waiting)));
-    }
-    return *needed ? shard_expiry_number(&table->shards, name, error) : EMBC_OK;
-}
-
-/* A table that loses its rows cannot also be continued by a source that has not ended it. */
-static embc_status check_ended(const struct import_plan *plan, const struct planned_table *table,
-                               embc_error *error) {
-    const char *name = table->info.name;
-    for (size_t i = 0; i < plan->file_count && !plan->request->replace; i++) {
-        const struct link *link = &plan->files[i].input->manifest.link;
-        if (&plan->tables[plan->files[i].table] != table || !link->is_delta)
-            continue;
-        bool renewed = false;
-        for (size_t j = 0; j < plan->input_count; j++) {
-            const struct link *other = &plan->inputs[j].manifest.link;
-            const struct link_table *linked = link_find_table(other, name);
-            renewed |= other->source == link->source && linked && linked->whole;
-        }
-        if (!renewed)
-            return FAIL(error, EMBC_CONFLICT,
-                        "one source has dropped or replaced table \"%s\", and %s goes on with it; "
-                        "import a full export of each with replace",
-                        name, plan->files[i].input->path);
-    }
-    return EMBC_OK;
-}
-
-static embc_status settle_table(struct import_plan *plan, struct planned_table *table,
-                                embc_error *error) {
-    struct table_info *info = &table->info;
-    if (table->action == TABLE_REPLACE)
-        TRY(check_ended(plan, table, error));
-    if (!table->followed)
-        return EMBC_OK;
-    TRY(shard_expiry_list(&table->shards, &plan->chain, info->name, table->action == TABLE_REPLACE,
-                          error));
-    table->action = table->action == TABLE_MERGE ? TABLE_FOLLOW : table->action;
-    info->spec = with_retention(&info->spec, table->retention);
-    info->altered = table->followed->info.altered;
-    info->first = table->followed->info.first;
-    bool needed = false;
-    if (table->shards.count > 1)
-        TRY(gather_watermarks(plan, table, &needed, error));
-    else if ((table->adopts = has_own_watermarks(info)) && table->takes_watermarks)
-        info->expiry = table->followed->info.expiry;
-    if (!needed)
-        table->shards.count = 0;
-    return EMBC_OK;
-}
-
-/* Those of a table that a later link has dropped go with it. */
-static void prune_marks(struct import_plan *plan) {
-    struct import_marks *marks = &plan->chain.marks;
-    uint32_t kept = 0;
-    for (uint32_t i = 0; i < marks->count; i++) {
-        const struct import_mark *mark = &marks->items[i];
-        bool ended = false;
-        for (size_t j = 0; mark->table && j < plan->input_count; j++) {
-            const struct link *link = &plan->inputs[j].manifest.link;
-            for (size_t k = 0; link->source == mark->source && k < link->dropped_count; k++)
-                ended |= mark_table(link->dropped[k]) == mark->table &&
-                         mark->position.sequence < link->position.sequence;
-        }
-        if (!ended)
-            marks->items[kept++] = *mark;
-    }
-    marks->count = kept;
-}
-
 embc_status import_plan_make(const struct import_request *request, struct import_plan *plan,
                              embc_error *error) {
     *plan = (struct import_plan){.request = request};
@@ -514,12 +290,7 @@ embc_status import_plan_make(const struct import_request *request, struct import
         TRY(chain_open(&plan->chain, request->client, request->replace, error));
     for (size_t i = 0; i < plan->input_count; i++)
         TRY(plan_input(plan, &plan->inputs[i], error));
-    for (uint32_t i = 0; request->client && i < plan->table_count; i++)
-        TRY(settle_table(plan, &plan->tables[i], error));
-    prune_marks(plan);
-    plan->repeats = true;
-    for (size_t i = 0; i < plan->input_count; i++)
-        plan->repeats &= plan->inputs[i].repeats;
+    TRY(links_settle(plan, error));
     if (request->options.table && !plan->table_count && !plan->repeats)
         return FAIL(error, EMBC_NOT_FOUND, "%s has no table \"%s\"", request->path,
                     request->options.table);

@@ -69,8 +69,16 @@ struct import_plan {
 embc_status import_plan_make(const struct import_request *, struct import_plan *, embc_error *);
 void import_plan_free(struct import_plan *);
 
-/* The model's table of this name, or NULL. */
+/* The model's table of this name, and the plan's. NULL if there is none. */
 const struct table_info *import_plan_known(const struct import_plan *, const char *name);
+struct planned_table *import_plan_table(const struct import_plan *, const char *name);
+embc_status import_plan_add_table(struct import_plan *, const struct planned_table *, embc_error *);
+
+/* Whether the import takes this table of an export. */
+bool import_wants(const struct import_request *, const char *table);
+/* Weights alone fit any table of their dim; state fits only a table declared as its own was. */
+embc_status import_check_fit(const struct table_info *, const struct table_spec *own, bool exact,
+                             bool may_be_altered, embc_error *);
 
 /* Opens a shard or a foreign file of the plan, and checks that it still fits. `path` receives the
  * source's. Close the source even after a failure. */

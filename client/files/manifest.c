@@ -213,10 +213,12 @@ embc_status manifest_print(FILE *out, const struct manifest *manifest, embc_erro
     else
         fputs("null", out);
     fprintf(out, ",\n  \"whole\": %s,\n", manifest->whole ? "true" : "false");
-    link_print(out, &manifest->link);
-    print_entries(out, "key_files", manifest->key_files, manifest->key_file_count);
-    fprintf(out, ",\n  \"link_checksum\": \"%016" PRIx64 "\",\n  \"shard_count\": %zu,\n", checksum,
-            manifest->count);
+    if (manifest->link.source) {
+        link_print(out, &manifest->link);
+        print_entries(out, "key_files", manifest->key_files, manifest->key_file_count);
+        fprintf(out, ",\n  \"link_checksum\": \"%016" PRIx64 "\",\n", checksum);
+    }
+    fprintf(out, "  \"shard_count\": %zu,\n", manifest->count);
     print_entries(out, "shards", manifest->entries, manifest->count);
     fputs("\n}\n", out);
     return EMBC_OK;

@@ -27,6 +27,7 @@ struct embc_client {
     embc_daemon_info daemon;
     uint32_t version; /* of the protocol */
     char socket_path[PATH_MAX];
+    char snapshot_of[EMBC_MAX_NAME + 1]; /* the model, on a connection to a snapshot */
     atomic_size_t references; /* 1 until closed, and 1 for each batch, scan and allocation */
     pthread_mutex_t mutex;
     struct channel channel;

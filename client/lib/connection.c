@@ -155,6 +155,8 @@ embc_status embc_connect_with(const char *socket_path, const char *model,
         return FAIL_NO_MEMORY(error, "a connection");
     client->options = chosen;
     client->references = 1;
+    if (hello.hello.snapshot[0])
+        memcpy(client->snapshot_of, hello.hello.model, sizeof client->snapshot_of);
     pthread_mutex_init(&client->mutex, NULL);
     channel_init(&client->channel);
     embc_status status = shake_hands(client, socket_path, &hello, error);

@@ -145,7 +145,9 @@ embc_status embc_scan_table(embc_scan *scan, const char *name, uint64_t since_st
 embc_status scan_entries(embc_scan *scan, const char *name, enum column end,
                          const struct entries_request *wanted, embc_error *error) {
     TRY(embc_scan_table(scan, name, 0, false, error));
-    scan->request = (struct request){.type = MESSAGE_SCAN_ENTRIES, .entries = *wanted};
+    scan->request = (struct request){
+        .type = wanted->waiting || wanted->changes ? MESSAGE_SCAN_ENTRIES : MESSAGE_SCAN,
+        .entries = *wanted};
     scan->end = end;
     return EMBC_OK;
 }

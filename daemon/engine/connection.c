@@ -131,6 +131,9 @@ static bool changes_nothing(enum message_type type) {
     case MESSAGE_READ:
     case MESSAGE_OPEN_SCAN:
     case MESSAGE_SCAN:
+    case MESSAGE_SCAN_ENTRIES:
+    case MESSAGE_GROUPS:
+    case MESSAGE_HISTORY:
     case MESSAGE_CLOSE_SCAN:
     case MESSAGE_STATS:
     case MESSAGE_LIST_SNAPSHOTS:

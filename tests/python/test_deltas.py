@@ -142,6 +142,9 @@ def test_a_snapshot_is_a_parent_and_so_is_the_one_that_a_fork_came_from(daemon, 
     train(client, table, [3])
     client.snapshot("later")
     assert client.export(tmp_path / "a", snapshot="later", after_snapshot="base").rows == 1
+    reader = daemon.connect(snapshot="later")
+    assert reader.export(tmp_path / "read", after_snapshot="base").rows == 1
+    assert manifest(tmp_path / "read")["position"] == manifest(tmp_path / "a")["position"]
     with pytest.raises(embcache.ConflictError, match="export all"):
         client.export(tmp_path / "b", snapshot="base", after_snapshot="later")
     client.delete_snapshot("base")

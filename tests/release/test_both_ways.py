@@ -8,7 +8,7 @@ from trees import RELEASE, TODAY
 
 import embcache
 from harness.daemon import StartFailed
-from harness.training import counting_table, counts, train
+from harness.training import counting_table, counts, everything, train
 
 NEW_TABLES = {
     "ftrl": {"optimizer": "ftrl"},
@@ -39,6 +39,26 @@ def test_release_opens_what_today_trained_forked_exported_and_imported(tmp_path)
         RELEASE.embctl(daemon, "-m", "old-copy", "import", tmp_path / "rows")
         for model in ("default", "fork", "copy"):
             assert RELEASE.embctl(daemon, "-m", model, "verify")["bytes"] > 0
+
+
+def test_deltas_keep_the_way_back_and_never_miss_what_the_release_changed(tmp_path):
+    with RELEASE.daemon() as daemon:
+        RELEASE.job(daemon.start(), ["train", 4], ["call", "snapshot", "old"])
+        TODAY.job(run_as(TODAY, daemon), *[["train", 2], ["call", "commit"]] * 20)
+        assert daemon.connect().export(tmp_path / "delta", after_snapshot="old").rows > 0
+        run_as(RELEASE, daemon).connect().verify()
+        assert run_as(TODAY, daemon).connect().export(tmp_path / "a", after=tmp_path / "delta")
+        RELEASE.job(run_as(RELEASE, daemon), *[["train", 2], ["call", "commit"]] * 20)
+        with pytest.raises(AssertionError, match="export format 2"):
+            RELEASE.embctl(daemon, "-m", "copy", "import", tmp_path / "delta")
+        client, copy = run_as(TODAY, daemon).connect(), daemon.connect("copy")
+        with pytest.raises(embcache.ConflictError, match="export all"):
+            client.export(tmp_path / "refused", after=tmp_path / "delta")
+        client.export(tmp_path / "full")
+        TODAY.job(daemon, ["train", 1])
+        client.export(tmp_path / "next", after=tmp_path / "full")
+        copy.import_([tmp_path / "full", tmp_path / "next"])
+        assert everything(copy) == everything(client)
 
 
 CLOSE_THE_WAY = {
