@@ -13,6 +13,14 @@ demo:
 	@$(MAKE) --silent $(OUT)/embcached $(OUT)/demo
 	@client/examples/demo/run $(OUT)
 
+# The example for language models, with a cache of a hundredth of its table.
+.PHONY: ngrams
+ngrams:
+	@configs/setup build python torch
+	@$(MAKE) --silent all
+	EMBCACHE_DAEMON=$(OUT)/embcached EMBCACHE_LIBRARY=$(OUT)/libembcache.so PYTHONPATH=client/python \
+		.venv/bin/python client/examples/ngrams.py --rows 20000000 --batch 32 --length 128 --steps 300
+
 # What `make test` only samples: every job under torchrun, more kills, torch.compile's Inductor,
 # and TorchRec and the other frameworks on 1 to 3 ranks.
 .PHONY: test-jobs

@@ -43,6 +43,29 @@ def test_example_learns_from_made_up_data_and_can_be_run_again(daemon, tmp_path,
     assert_runs_match(*runs, tolerance=0)
 
 
+def test_ngram_example_follows_plain_torch_and_its_delta_holds_what_changed(
+    make_daemon, tmp_path, capsys
+):
+    pytest.importorskip("transformers")
+    daemon = make_daemon({"cache.size": "1MiB"})
+    common = ["ngrams", "--rows", 60_001, "--steps", 30, "--socket", daemon.socket]
+    examples.run(*common, "--record", tmp_path / "ours.npz", "--delta", tmp_path / "delta")
+    read, written = re.search(r"(\d+) rows read .* (\d+) written", capsys.readouterr().out).groups()
+    assert int(read) > 10_000 and int(written) > 1000
+    examples.run(*common, "--record", tmp_path / "plain.npz", "--plain")
+    ours = recorded(tmp_path / "ours.npz")
+    assert_runs_match(ours, recorded(tmp_path / "plain.npz"))
+    assert ours["losses"][-5:].mean() < 0.95 * ours["losses"][:5].mean()
+
+    base, copy, keys = daemon.connect("example-ngrams"), daemon.connect("copy"), np.arange(60_001)
+    changed = (base.open_table("ngrams").read(keys)["weight"] != ours["weight"]).any(1).sum()
+    base.export(tmp_path / "base", snapshot="pretrained")
+    copy.import_(tmp_path / "base")
+    # A sequence's last token predicts nothing, so its rows are stepped without a change.
+    assert 0 < changed <= copy.import_(tmp_path / "delta").rows < 1.1 * changed < len(keys)
+    np.testing.assert_array_equal(copy.open_table("ngrams").read(keys)["weight"], ours["weight"])
+
+
 CLICK = ["1", "3.0", "", *["-1"] * 11, "ffffffffffffffff", "", *["0a"] * 24]
 
 
