@@ -51,8 +51,9 @@ install-files: all
 uninstall:
 ifeq ($(DESTDIR)$(if $(SYSTEM_WIDE),,private),)
 	@[ ! -d /run/systemd/system ] || [ ! -e "$(UNITDIR)/embcached.service" ] || \
-		systemctl stop embcached.service 'embcached@*.service'
-	rm -f /etc/systemd/system/*.wants/embcached.service /etc/systemd/system/*.wants/embcached@*.service
+		systemctl stop 'embcache-*@*.service' embcached.service 'embcached@*.service'
+	rm -f /etc/systemd/system/*.wants/embcached.service /etc/systemd/system/*.wants/embcached@*.service \
+		/etc/systemd/system/*.wants/embcache-*@*.service
 endif
 	rm -f "$(STAGED)"/bin/embcached "$(STAGED)"/bin/embctl "$(STAGED)/include/embcache.h"
 	rm -f "$(DESTDIR)$(LIBDIR)"/libembcache.* "$(DESTDIR)$(LIBDIR)/pkgconfig/embcache.pc"

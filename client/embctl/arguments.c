@@ -40,6 +40,12 @@ static const struct {
     [OPTION_DTYPE] = {"dtype", 0, "NAME", "of the weights: fp32, bf16, fp16, int8 or int4"},
     [OPTION_TENSOR] = {"tensor", 0, "NAME", "the weights; with *, all tensors that match"},
     [OPTION_OPTIMIZER] = {"optimizer", 0, "NAME", "declare a missing table, with this optimizer"},
+    [OPTION_EVERY] = {"every", 0, "TIME", "between two rounds, such as 500ms, 10s or 5m"},
+    [OPTION_EVERY_STEPS] = {"every-steps", 0, "N", "at the step counts that are multiples of N"},
+    [OPTION_SHARD] = {"shard", 0, "I/N", "the model is shard I, from 0, of a job's N"},
+    [OPTION_CHAIN] = {"chain", 0, "N", "begin a new chain after N deltas"},
+    [OPTION_ONCE] = {"once", 0, NULL, "end as soon as it is up to date"},
+    [OPTION_METRICS] = {"metrics", 0, "FILE", "keep its lag in this file, for Prometheus"},
     [OPTION_SOCKET] = {"socket", 's', "PATH",
                        "the daemon's; else $EMBCACHE_SOCKET, or the default"},
     [OPTION_MODEL] = {"model", 'm', "NAME", "the model (default \"default\")"},
@@ -71,11 +77,19 @@ static embc_status parse_seconds(const struct arguments *arguments, enum option_
     if (!text)
         return EMBC_OK;
     char *end;
-    *seconds = strtod(text, &end);
-    if (!(*seconds > 0) || (*end && strcmp(end, "s") != 0))
-        return FAIL(error, EMBC_INVALID, "--%s takes a number of seconds above 0, not \"%s\"",
-                    options[id].name, text);
-    return EMBC_OK;
+    static const struct {
+        const char *name;
+        double seconds;
+    } units[] = {{"", 1}, {"s", 1}, {"ms", 1e-3}, {"m", 60}, {"min", 60}, {"h", 3600}};
+    double number = strtod(text, &end);
+    for (size_t i = 0; number > 0 && i < sizeof units / sizeof *units; i++) {
+        *seconds = number * units[i].seconds;
+        if (strcmp(end, units[i].name) == 0)
+            return EMBC_OK;
+    }
+    return FAIL(error, EMBC_INVALID,
+                "--%s takes a number of seconds above 0, or a time in ms, s, m or h, not \"%s\"",
+                options[id].name, text);
 }
 
 embc_status parse_key(const struct arguments *arguments, const char *text, uint64_t *key,
@@ -182,6 +196,9 @@ embc_status arguments_parse(int argc, char **argv, const struct command *command
     TRY(check_use(arguments, error));
     TRY(parse_seconds(arguments, OPTION_TIMEOUT, &arguments->timeout, error));
     TRY(parse_seconds(arguments, OPTION_INTERVAL, &arguments->interval, error));
+    TRY(parse_seconds(arguments, OPTION_EVERY, &arguments->every, error));
+    TRY(parse_count(arguments, OPTION_EVERY_STEPS, 1, &arguments->every_steps, error));
+    TRY(parse_count(arguments, OPTION_CHAIN, 0, &arguments->chain, error));
     TRY(parse_count(arguments, OPTION_COUNT, 1, &arguments->count, error));
     TRY(parse_count(arguments, OPTION_SINCE, 0, &arguments->since, error));
     return parse_count(arguments, OPTION_SHARD_MIB, 1, &arguments->shard_mib, error);

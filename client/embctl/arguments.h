@@ -29,6 +29,12 @@ enum option_id {
     OPTION_DTYPE,
     OPTION_TENSOR,
     OPTION_OPTIMIZER,
+    OPTION_EVERY,
+    OPTION_EVERY_STEPS,
+    OPTION_SHARD,
+    OPTION_CHAIN,
+    OPTION_ONCE,
+    OPTION_METRICS,
     /* The options from here on are common to all commands. */
     OPTION_SOCKET,
     OPTION_MODEL,
@@ -68,6 +74,9 @@ struct arguments {
     uint64_t count;
     uint64_t since;
     uint64_t shard_mib;
+    double every;
+    uint64_t every_steps;
+    uint64_t chain;
 };
 
 /* `commands` ends with one that has no name. A failure is one of usage. Free the arguments either

@@ -39,10 +39,19 @@ embc_status command_alter(struct run *, embc_error *);
 embc_status command_compact(struct run *, embc_error *);
 
 /* files.c */
+/* Exports on the run's connection, with its options. `snapshot` and `after` may be NULL. */
+embc_status export_as_asked(struct run *, const char *folder, const char *snapshot,
+                            const char *after, embc_transfer *, embc_error *);
 embc_status command_export(struct run *, embc_error *);
 embc_status command_import(struct run *, embc_error *);
 embc_status command_backup(struct run *, embc_error *);
 embc_status restore_backup(struct run *, const char *folder, embc_error *);
 embc_status verify_files(struct run *, const char *path, embc_error *);
+
+/* publish.c */
+embc_status command_publish(struct run *, embc_error *);
+
+/* follow.c */
+embc_status command_follow(struct run *, embc_error *);
 
 #endif

@@ -54,8 +54,8 @@ static void report(struct run *run, const embc_transfer *moved, const embc_tenso
     }
 }
 
-static embc_status export(struct run *run, const char *snapshot, const char *folder,
-                          const char *verb, embc_error *error) {
+embc_status export_as_asked(struct run *run, const char *folder, const char *snapshot,
+                            const char *after, embc_transfer *moved, embc_error *error) {
     const struct arguments *arguments = &run->arguments;
     embc_export_options options = {
         .snapshot = snapshot,
@@ -68,18 +68,23 @@ static embc_status export(struct run *run, const char *snapshot, const char *fol
         .context = run,
     };
     const char *dtype = arguments->given[OPTION_DTYPE];
-    const char *after = arguments->given[OPTION_AFTER];
     const char *after_snapshot = arguments->given[OPTION_AFTER_SNAPSHOT];
-    if (!!after + !!after_snapshot + !!arguments->given[OPTION_SINCE] > 1)
-        return MISUSE(run, error, "give only one of --after, --after-snapshot and --since");
     const embc_option named[] = {{"dtype", EMBC_OPTION_TEXT, .text = dtype ? dtype : "fp32"},
                                  {after ? "after" : "after_snapshot", EMBC_OPTION_TEXT,
                                   .text = after ? after : after_snapshot}};
+    meter_start(&run->meter, "opening a consistent view");
+    return embc_export_with(run->client, folder, &options, named, 1 + (after || after_snapshot),
+                            moved, error);
+}
+
+static embc_status export(struct run *run, const char *snapshot, const char *folder,
+                          const char *verb, embc_error *error) {
+    const char *const *given = run->arguments.given;
+    if (!!given[OPTION_AFTER] + !!given[OPTION_AFTER_SNAPSHOT] + !!given[OPTION_SINCE] > 1)
+        return MISUSE(run, error, "give only one of --after, --after-snapshot and --since");
     embc_transfer moved;
     TRY(run_connect(run, REACH_MODEL, error));
-    meter_start(&run->meter, "opening a consistent view");
-    TRY(embc_export_with(run->client, folder, &options, named, 1 + (after || after_snapshot),
-                         &moved, error));
+    TRY(export_as_asked(run, folder, snapshot, given[OPTION_AFTER], &moved, error));
     report(run, &moved, NULL, verb, "to", folder);
     return EMBC_OK;
 }

@@ -82,6 +82,20 @@ static const struct command commands[] = {
      "the model's, and commits. A plain [N, dim] weight goes into --table as keys 0 to N - 1.\n"
      "All paths come in at once, so a bad file changes nothing. With --replace, the rows that\n"
      "they lack are removed."},
+    {"publish", "FOLDER", 1, 1,
+     TAKES(OPTION_EVERY) | TAKES(OPTION_EVERY_STEPS) | TAKES(OPTION_SHARD) | TAKES(OPTION_CHAIN) |
+         TAKES(OPTION_WEIGHTS_ONLY) | TAKES(OPTION_DTYPE) | TAKES(OPTION_SHARD_MIB) |
+         TAKES(OPTION_ONCE) | TAKES(OPTION_METRICS),
+     command_publish, "keep writing a model's changes for followers",
+     "Writes a full export into the folder, and then a delta every 10 seconds if the model has\n"
+     "changed. It begins a new chain after a restore or when the old one is long, and keeps two.\n"
+     "The shards of a job share one folder, and each needs --shard and --every-steps."},
+    {"follow", "FOLDER", 1, 1,
+     TAKES(OPTION_EVERY) | TAKES(OPTION_REPLACE) | TAKES(OPTION_ONCE) | TAKES(OPTION_METRICS),
+     command_follow, "keep a model at what was last published",
+     "Keeps the model at the newest step that has been published in the folder, at which it looks\n"
+     "ten times a second. Each lookup sees one such step. A model that has rows of its own needs\n"
+     "--replace, since they are removed."},
     {0},
 };
 

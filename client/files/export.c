@@ -9,7 +9,6 @@
 
 #include <dirent.h>
 #include <errno.h>
-#include <libgen.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -35,23 +34,6 @@ struct export {
     embc_transfer transfer;
     bool made_folder;
 };
-
-/* As mkdir -p, durably. */
-static embc_status make_folder(const char *path, bool *made, embc_error *error) {
-    char copy[PATH_MAX];
-    TRY(file_path(copy, path, "", error));
-    const char *parent = dirname(copy);
-    *made = mkdir(path, 0777) == 0;
-    if (!*made && errno == ENOENT && strlen(parent) < strlen(path)) {
-        TRY(make_folder(parent, &(bool){false}, error));
-        *made = mkdir(path, 0777) == 0;
-    }
-    if (!*made && errno != EEXIST)
-        return file_blame(path, file_failure("create", error), error);
-    if (*made) /* a parent that may be written but not read cannot be synced */
-        file_sync_path(parent, NULL);
-    return EMBC_OK;
-}
 
 static embc_status check_empty(const char *path, embc_error *error) {
     DIR *folder = opendir(path);
@@ -203,7 +185,7 @@ static embc_status run(struct export *export, embc_error *error) {
     struct manifest *manifest = &export->manifest;
     TRY(packing_choose(export->dtype, !options->weights_only, &export->packing, error));
     TRY(export_link_read_parent(&export->linking, error));
-    TRY(make_folder(export->folder, &export->made_folder, error));
+    TRY(file_make_folder(export->folder, &export->made_folder, error));
     TRY(check_empty(export->folder, error));
     TRY(embc_scan_open(export->watch.client, options->snapshot, &export->scan, error));
     size_t count;

@@ -4,6 +4,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <libgen.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -119,4 +120,20 @@ embc_status file_sync_path(const char *path, embc_error *error) {
     if (file >= 0)
         close(file);
     return file_blame(path, status, error);
+}
+
+embc_status file_make_folder(const char *path, bool *made, embc_error *error) {
+    char copy[PATH_MAX];
+    TRY(file_path(copy, path, "", error));
+    const char *parent = dirname(copy);
+    *made = mkdir(path, 0777) == 0;
+    if (!*made && errno == ENOENT && strlen(parent) < strlen(path)) {
+        TRY(file_make_folder(parent, &(bool){false}, error));
+        *made = mkdir(path, 0777) == 0;
+    }
+    if (!*made && errno != EEXIST)
+        return file_blame(path, file_failure("create", error), error);
+    if (*made) /* a parent that may be written but not read cannot be synced */
+        file_sync_path(parent, NULL);
+    return EMBC_OK;
 }

@@ -29,5 +29,7 @@ embc_status file_write(int file, const void *bytes, size_t size, uint64_t offset
 
 /* Makes a file, or a folder's entries, durable. */
 embc_status file_sync_path(const char *path, embc_error *error);
+/* As mkdir -p, durably. It names the folder in its errors. */
+embc_status file_make_folder(const char *path, bool *made, embc_error *error);
 
 #endif

@@ -4,10 +4,14 @@ SPACE_SEEDS ?= 0:40
 LONG_PYTEST = .venv/bin/python -m pytest -q -rP --timeout=0 --numprocesses=$(shell nproc) \
 	--dist=worksteal
 
-.PHONY: crashes faults space levelling test-rocksdb
+.PHONY: crashes followers faults space levelling test-rocksdb
 # KILLS kills, and as many power losses.
 crashes: test-packages
 	EMBCACHE_KILLS=$(KILLS) $(LONG_PYTEST) tests/python/test_crashes.py -k campaign
+
+# Half of KILLS among a whole model's trainer, publisher and followers, and half among shards'.
+followers: test-packages
+	EMBCACHE_KILLS=$(KILLS) $(LONG_PYTEST) tests/python/test_followers.py -k campaign
 
 faults: test-packages
 	EMBCACHE_FAULT_STRIDE=1 $(MAKE) VARIANT=asan build/asan/tests/storage_faults_test.run

@@ -12,7 +12,12 @@ import embcache
 from harness import builds
 from harness.training import counts, push_out
 
-UNITS = ["embcached.service", "embcached@.service"]
+UNITS = [
+    "embcached.service",
+    "embcached@.service",
+    "embcache-publish@.service",
+    "embcache-follow@.service",
+]
 
 
 def needs(program):
@@ -166,7 +171,7 @@ def test_systemd_accepts_a_unit_and_scores_it_3_or_lower(prefix, unit):
 def test_the_two_units_are_hardened_alike_and_not_so_as_to_break_cuda():
     plain, template = (
         (builds.ROOT / "configs" / unit).read_text().split("StateDirectoryMode")[1]
-        for unit in UNITS
+        for unit in UNITS[:2]
     )
     assert plain == template
     assert not re.search("^(PrivateDevices|ProtectClock|ProcSubset)", plain, re.MULTILINE)

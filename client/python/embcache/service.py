@@ -12,7 +12,13 @@ from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parent
 _PROGRAMS = ("embcached", "embctl")
-_UNITS = ("embcached.service", "embcached@.service")
+_UNITS = (
+    "embcache-publish@.service",
+    "embcache-follow@.service",
+    "embcached.service",
+    "embcached@.service",
+)
+_INSTANCES = [name.replace("@", "@*") for name in _UNITS]
 _BIN = Path("/usr/local/bin")
 _UNIT_FOLDER = Path("/usr/local/lib/systemd/system")
 _CONFIG = Path("/etc/embcached/embcached.toml")
@@ -56,8 +62,8 @@ def _install() -> None:
 def _uninstall() -> None:
     if (_BIN / "embcached").resolve() != _PACKAGE / "bin" / "embcached":
         sys.exit("the service was not installed from this package")
-    _systemctl("stop", "embcached.service", "embcached@*.service")
-    for pattern in ("embcached.service", "embcached@*.service"):
+    _systemctl("stop", *_INSTANCES)
+    for pattern in _INSTANCES:
         for link in Path("/etc/systemd/system").glob(f"*.wants/{pattern}"):
             link.unlink()
     for path in [*(_BIN / name for name in _PROGRAMS), *(_UNIT_FOLDER / name for name in _UNITS)]:

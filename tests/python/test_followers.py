@@ -1,0 +1,318 @@
+"""embctl publish and follow. `make followers` runs the campaigns for long."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from harness.daemon import wait_until
+from harness.replicas import Embctl, Reader, ShardedTrainer, links, step_of
+from harness.training import counting_table, counts, everything, train
+
+KILLS = int(os.environ.get("EMBCACHE_KILLS", "0")) // 2
+SEED = int(os.environ.get("EMBCACHE_KILL_SEED", "1"))
+SMALL = {"cache.size": "1MiB"}
+
+
+def own_network():
+    prefix = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+    if subprocess.run([*prefix, "true"], check=False).returncode:
+        pytest.skip("this machine allows no network namespaces")
+    return prefix
+
+
+@contextlib.contextmanager
+def reading(readers):
+    done, failures = threading.Event(), []
+
+    def read():
+        try:
+            while not done.wait(0.005):
+                for reader in readers:
+                    reader.look()
+        except Exception as error:
+            failures.append(error)
+
+    thread = threading.Thread(target=read)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+    assert not failures
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_kill_campaign_in_which_followers_serve_only_published_steps(make_daemon, tmp_path, shards):
+    trainer = ShardedTrainer([make_daemon(SMALL) for _ in range(shards)], SEED)
+    random, every, published = trainer.random, 1 if shards == 1 else 3, set()
+    pace = ["--every", "20ms"] if shards == 1 else ["--every-steps", every]
+    publishers = [
+        Embctl(daemon, "publish", tmp_path, "--chain", 12, *pace)
+        if shards == 1
+        else Embctl(daemon, "publish", tmp_path, "--chain", 12, *pace, "--shard", f"{i}/{shards}")
+        for i, daemon in enumerate(trainer.daemons)
+    ]
+    prefixes = [(), own_network()]
+    replicas = [make_daemon(SMALL, prefix=prefix) for prefix in prefixes]
+    followers = [
+        Embctl(daemon, "follow", tmp_path, "--every", "10ms", prefix=prefix)
+        for daemon, prefix in zip(replicas, prefixes, strict=True)
+    ]
+    readers = [Reader(daemon) for daemon in replicas]
+
+    def restart(victim):
+        victim.kill()
+        published.update(map(step_of, links(tmp_path)))
+        for _ in range(random.integers(6)):
+            trainer.step()
+        victim.start()
+
+    def converge():
+        """A shard may miss a step, so the trainer goes on until both followers have one."""
+        deadline = time.monotonic() + 120
+        while time.monotonic() < deadline:
+            trainer.step()
+            with contextlib.suppress(TimeoutError):
+                if trainer.clients[0].step_count % every == 0:
+                    return wait_until(lambda: all(r.look() == trainer.state for r in ends), "", 1)
+        pytest.fail("\n".join(process.log for process in publishers + followers))
+
+    ends = [Reader(daemon) for daemon in replicas]
+    victims = [None, *publishers, *followers, *replicas]
+    work = [trainer.step, trainer.delete, trainer.save, trainer.restore, trainer.compact]
+    with contextlib.ExitStack() as stack:
+        for process in publishers + followers:
+            stack.enter_context(process)
+        stack.enter_context(reading(readers))
+        for number in range(KILLS or len(victims)):
+            for choice in random.choice(len(work), 20, p=[0.7, 0.2, 0.05, 0.03, 0.02]):
+                work[choice]()
+                time.sleep(random.uniform(0, 0.02))
+            victim = victims[random.integers(len(victims)) if KILLS else number]
+            restart(victim) if victim else trainer.crash()
+            if number % 3 == 2:
+                converge()
+        converge()
+
+    published.update(map(step_of, links(tmp_path)))
+    published.update(line["step_count"] for process in publishers for line in process.reports)
+    assert all(step % every == 0 for step in published)
+    for reader, follower in zip(readers, followers, strict=True):
+        assert len(reader.seen) > 3
+        assert all(trainer.states[state] & published for state in reader.seen)
+        assert {line["full"] for line in follower.reports} == {False, True}
+        print(f"{len(reader.seen)} states seen, of {len(follower.reports)} links served")
+    assert len({link.name[:6] for link in links(tmp_path)}) <= 2 * shards
+
+
+@pytest.fixture
+def pair(daemon, client, tmp_path):
+    """A function that trains and publishes, and a follower. Both run under the sanitizers."""
+    table = counting_table(client)
+
+    def publish(*options):
+        train(client, table, np.arange(50) + 10 * client.step_count)
+        (report,) = Embctl(daemon, "publish", tmp_path / "out", *options, variant="asan").once()
+        return report
+
+    return publish, Embctl(daemon, "follow", tmp_path / "out", model="copy", variant="asan")
+
+
+def test_a_chain_ends_when_it_is_long_or_undone_and_old_ones_go(daemon, client, pair, tmp_path):
+    publish, follower = pair
+    assert [publish("--chain", 2)["full"] for _ in range(2)] == [True, False]
+    assert [line["lag_steps"] for line in follower.once()] == [1, 0]
+    assert Embctl(daemon, "publish", tmp_path / "out").once() == follower.once() == []
+    client.snapshot("early")
+    assert [publish("--chain", 2)["chain"] for _ in range(6)] == [1, 2, 2, 2, 3, 3]
+    assert [step_of(link) for link in links(tmp_path / "out")] == [4, 5, 6, 7, 8]
+    assert [(line["step_count"], line["full"]) for line in follower.once()] == [
+        (7, True),
+        (8, False),
+    ]
+    client.restore("early")
+    assert publish()["full"] and follower.once()[0]["step_count"] == 3
+    daemon.kill()
+    assert everything(daemon.start().connect("copy"))["step count"] == 3
+
+
+def test_without_a_limit_a_chain_ends_when_its_deltas_outweigh_its_full_export(
+    daemon, client, tmp_path
+):
+    table, publisher = counting_table(client), Embctl(daemon, "publish", tmp_path)
+    train(client, table, range(4000))
+    fulls = []
+    for keys in [[1]] * 18 + [range(2000)] * 3:
+        train(client, table, keys)
+        fulls.append(publisher.once()[0]["full"])
+    assert fulls == [True] + [False] * 19 + [True]
+
+
+def test_a_half_copied_link_is_waited_for(daemon, client, pair, tmp_path):
+    publish, _ = pair
+    synced, copy = tmp_path / "synced", daemon.connect("copy")
+    follower = Embctl(daemon, "follow", synced, model="copy", variant="asan")
+    assert "no full export" in follower.once(status=1)[0]["error"]["message"]
+    for options in ((), (), ("--chain", 1)):
+        before = everything(copy)
+        publish(*options)
+        whole = links(tmp_path / "out")[-1]
+        (link := synced / whole.name).mkdir(parents=True)
+        shard = next(whole.glob("*.safetensors"))
+        sound = shard.read_bytes()
+        for name, content in [
+            ("manifest.json", (whole / "manifest.json").read_bytes()[:40]),
+            ("manifest.json", (whole / "manifest.json").read_bytes()),
+            (shard.name, sound[:5000]),
+            (shard.name, sound[:5000].ljust(len(sound), b"\0")),
+        ]:
+            (link / name).write_bytes(content)
+            assert link.name in follower.once(status=1)[0]["error"]["message"]
+            assert everything(copy) == before
+        shutil.copytree(whole, link, dirs_exist_ok=True)
+        shutil.copytree(whole, synced / f"{whole.name} (1)")
+        assert len(follower.once()) == 1
+        assert everything(copy) == everything(client)
+
+
+def test_links_that_arrive_out_of_order_are_taken_in_order(daemon, client, pair, tmp_path):
+    publish, follower = pair
+    for _ in range(3):
+        publish()
+    late = links(tmp_path / "out")[1]
+    late.rename(tmp_path / "late")
+    assert [(line["step_count"], line["lag_steps"]) for line in follower.once()] == [(1, 2)]
+    (tmp_path / "late").rename(late)
+    assert [line["step_count"] for line in follower.once()] == [2, 3]
+    assert everything(daemon.connect("copy")) == everything(client)
+
+
+@pytest.mark.parametrize(
+    "options", [(), ("--weights-only",), ("--weights-only", "--dtype", "bf16")]
+)
+def test_a_follower_gets_new_and_dropped_tables_and_expiry(daemon, client, pair, options):
+    publish, follower = pair
+    copy, gone = daemon.connect("copy"), counting_table(client, "gone")
+    train(client, gone, [1])
+    publish(*options)
+    follower.once()
+    served = copy.open_table("counts")
+    gone.drop()
+    brief = counting_table(client, "brief", ttl_steps=2)
+    for key in range(3):
+        train(client, brief, [key])
+        assert not publish(*options)["full"]
+        follower.once()
+    assert [info.name for info in copy.tables()] == ["counts", "brief"]
+    assert counts(copy.open_table("brief"), range(3)) == [0, 1, 1]
+    assert counts(served, range(200)) == counts(client.open_table("counts"), range(200))
+
+
+def test_a_model_with_rows_of_its_own_is_not_followed_by_mistake(daemon, client, pair, tmp_path):
+    publish, _ = pair
+    publish()
+    train(client, counting_table(client), [1])
+    before = everything(client)
+    (refusal,) = Embctl(daemon, "follow", tmp_path / "out").once(status=1)
+    assert "--replace" in refusal["error"]["message"] and everything(client) == before
+    Embctl(daemon, "follow", tmp_path / "out", "--replace").once()
+    assert client.step_count == 1
+
+
+def test_both_report_their_lag_outlast_their_daemon_and_end_on_a_signal(daemon, tmp_path):
+    folder, files = tmp_path / "out", [tmp_path / name for name in ("publish", "follow")]
+
+    def gauges(path):
+        lines = path.read_text().splitlines() if path.exists() else []
+        return {line.split("{")[0]: float(line.split()[1]) for line in lines if line[0] != "#"}
+
+    with (
+        Embctl(daemon, "publish", folder, "--every", "0.02", "--metrics", files[0]) as publisher,
+        Embctl(daemon, "follow", folder, "--metrics", files[1], model="copy") as follower,
+    ):
+        wait_until(lambda: "default" in publisher.log, "the publisher to miss its model")
+        assert "another embctl" in Embctl(daemon, "publish", folder).once(1)[0]["error"]["message"]
+        for step in (1, 2):
+            client = daemon.restart().connect()
+            train(client, counting_table(client), [1])
+            for path in files:
+                name = f"embcache_{path.name}_step"
+                wait_until(lambda p=path, n=name, s=step: gauges(p).get(n) == s, name)
+        now = gauges(files[1])
+        assert 0 <= time.time() - now["embcache_follow_link_timestamp_seconds"] < 600
+        assert 0 <= now["embcache_follow_lag_seconds"] <= follower.reports[-1]["lag_seconds"] + 60
+        for process in (publisher.process, follower.process):
+            process.terminate()
+            assert process.wait() == -signal.SIGTERM
+
+
+def test_shards_are_served_only_together_and_as_one_whole_model(daemon, tmp_path):
+    shards = [daemon.connect(f"job.{i}") for i in range(2)]
+    publishers = [
+        Embctl(
+            daemon, "publish", tmp_path, "--shard", f"{i}/2", "--every-steps", 2, model=f"job.{i}"
+        )
+        for i in range(2)
+    ]
+    follower, copy = Embctl(daemon, "follow", tmp_path, variant="asan"), daemon.connect()
+
+    def steps(*publishing):
+        for i, shard in enumerate(shards):
+            shard.table(f"embcache.torch: shard {i} of 2", dim=1, optimizer="sgd")
+            for _ in range(2):
+                train(shard, counting_table(shard), [i])
+        for i in publishing:
+            publishers[i].once()
+
+    steps(0)
+    assert "every shard" in follower.once(status=1)[0]["error"]["message"]
+    steps(0, 1)
+    steps(1)
+    assert [line["step_count"] for line in follower.once()] == [4]
+    for shard in shards:
+        shard.snapshot("six")
+    steps(0)
+    assert follower.once() == [] and counts(copy.open_table("counts"), [0, 1]) == [4, 4]
+    for shard in shards:
+        shard.restore("six")
+        train(shard, counting_table(shard), [2], gradient=0)
+        train(shard, counting_table(shard), [2], gradient=0)
+    publishers[1].once()  # step 8 again, which must not be joined to the other's undone one
+    assert follower.once() == []
+    steps(0, 1)
+    steps(0, 1)
+    assert follower.once()[-1]["step_count"] == 12
+    assert [info.name for info in copy.tables()] == ["counts"]
+    assert counts(copy.open_table("counts"), [0, 1]) == [10, 10]
+
+
+def test_a_publisher_that_has_stopped_holds_no_trainer_up(daemon, client, tmp_path):
+    table = counting_table(client)
+    train(client, table, [1])
+    with Embctl(daemon, "publish", tmp_path, "--every-steps", 2) as publisher:
+        clients = Embctl(daemon, "clients").command
+
+        def requests():
+            return sum(
+                c["requests"]
+                for c in json.loads(subprocess.check_output(clients))
+                if c["pid"] == publisher.process.pid
+            )
+
+        wait_until(lambda: requests() > 5, "its hold")
+        publisher.process.send_signal(signal.SIGSTOP)
+        for _ in range(2):
+            train(client, table, [1])
+        publisher.process.send_signal(signal.SIGCONT)
+        train(client, table, [1])
+        wait_until(lambda: publisher.reports, "a link")
+    assert [step_of(link) for link in links(tmp_path)] == [4]
