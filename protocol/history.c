@@ -22,6 +22,7 @@ static void linked_table_fields(struct cursor *c, void *item) {
     struct linked_table *table = item;
     cursor_text(c, "a table's name", table->name, sizeof table->name);
     cursor_u32(c, &table->serial);
+    cursor_u64(c, &table->step);
     cursor_u64(c, &table->deletions);
     cursor_u64(c, &table->backdated);
 }
@@ -30,7 +31,7 @@ void lineage_fields(struct cursor *c, struct lineage *lineage) {
     cursor_u64(c, &lineage->source);
     cursor_array(c, &lineage->branch_count, &lineage->branches, sizeof *lineage->branches, 16,
                  position_fields);
-    cursor_array(c, &lineage->table_count, &lineage->tables, sizeof *lineage->tables, 22,
+    cursor_array(c, &lineage->table_count, &lineage->tables, sizeof *lineage->tables, 30,
                  linked_table_fields);
 }
 

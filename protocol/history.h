@@ -23,7 +23,8 @@ static inline bool same_position(struct position a, struct position b) {
 /* What a later delta needs to know of a table. */
 struct linked_table {
     char name[EMBC_MAX_TABLE_NAME + 1];
-    uint32_t serial;    /* tells it from the tables that had its name before or after it */
+    uint32_t serial; /* tells it from the tables that had its name before or after it */
+    uint64_t step;
     uint64_t deletions; /* so far */
     /* A row that is written with an old stamp can expire, and leave no trace, while the row that it
      * replaced would still live. This is the last sequence number at which that may have been done.

@@ -30,6 +30,7 @@ static embc_status link_of_lineage(const struct lineage *lineage, struct link *l
         if (!table)
             return FAIL_NO_MEMORY(error, "a history");
         table->serial = lineage->tables[i].serial;
+        table->info.step = lineage->tables[i].step;
         table->info.deletions = lineage->tables[i].deletions;
     }
     return EMBC_OK;
@@ -81,11 +82,29 @@ static embc_status parent_check(const struct link *parent, const char *name,
                     : "it is from another model, or from before this one had a history");
 }
 
+/* A row that has expired leaves no trace. That is enough for a copy, whose older entry for the key
+ * has then expired as well, except in these cases. */
+static bool expiry_could_mislead(const struct export_link *export, const struct link_table *earlier,
+                                 const struct table_info *table,
+                                 const struct linked_table *linked) {
+    const struct expiry *expiry = &table->expiry;
+    /* The row may have been written with a lower stamp than it had. */
+    if (linked->backdated > export->parent.link.position.sequence)
+        return true;
+    /* The copy may not know its stamp. */
+    if (earlier->unstamped && age_before((struct age){0}, expiry->rows))
+        return true;
+    /* The key may have been waiting then, and counts have a watermark of their own. */
+    return !export->options->weights_only && (table->spec.admit_after || table->altered) &&
+           age_before((struct age){earlier->info.step, 0}, expiry->rows) &&
+           age_before(expiry->waiting, expiry->rows) && expiry->waiting.stamp <= earlier->info.step;
+}
+
 /* Gives the table as the parent had it, or NULL if the delta must have all of its rows. */
-static embc_status parent_table(const struct link *parent, const char *name,
-                                const struct table_info *table, const struct linked_table *linked,
+static embc_status parent_table(const struct export_link *export, const struct table_info *table,
+                                const struct linked_table *linked,
                                 const struct link_table **earlier, embc_error *error) {
-    const struct link_table *found = link_find_table(parent, table->name);
+    const struct link_table *found = link_find_table(&export->parent.link, table->name);
     *earlier = NULL;
     if (!found || found->serial != linked->serial)
         return EMBC_OK;
@@ -93,10 +112,8 @@ static embc_status parent_table(const struct link *parent, const char *name,
         return FAIL(error, EMBC_CONFLICT,
                     "%s is older than the deletions that table \"%s\" still knows, which go back "
                     "to its last compact at most" EXPORT_ALL,
-                    name, table->name);
-    bool needs_stamps = found->unstamped && age_before((struct age){0}, table->expiry.rows);
-    if (linked->backdated <= parent->position.sequence && !needs_stamps)
-        *earlier = found;
+                    parent_name(export), table->name);
+    *earlier = expiry_could_mislead(export, found, table, linked) ? NULL : found;
     return EMBC_OK;
 }
 
@@ -128,7 +145,7 @@ static embc_status link_table(struct export_link *export, const struct table_inf
     if (!linked && link->source)
         return FAIL(error, EMBC_PROTOCOL, "the scan's history lacks table \"%s\"", info->name);
     if (link->is_delta && linked)
-        TRY(parent_table(&export->parent.link, parent_name(export), info, linked, &earlier, error));
+        TRY(parent_table(export, info, linked, &earlier, error));
     struct link_table *table = link_add_table(link, info->name);
     if (!table)
         return FAIL_NO_MEMORY(error, "a manifest");

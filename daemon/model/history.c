@@ -104,6 +104,7 @@ static embc_status describe(const struct history_record *record, const struct mo
         struct linked_table *linked = &lineage->tables[i];
         memcpy(linked->name, table->info.name, sizeof linked->name);
         linked->serial = table->store_id;
+        linked->step = table->info.step;
         linked->deletions = table->info.deletions;
         linked->backdated = backdating_of(record, table->store_id).expired;
     }

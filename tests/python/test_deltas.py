@@ -121,6 +121,19 @@ def test_a_row_written_with_an_old_stamp_expires_in_the_copy_too(daemon, client,
     assert keys_of(copy, "t") == keys_of(client, "t") == [2, 3]
 
 
+def test_a_count_does_not_outlive_its_key_being_admitted_and_expiring(daemon, client, chain):
+    table, copy = counting_table(client, "t", admit_after=2, max_rows=2), daemon.connect("copy")
+    train(client, table, [1])
+    copy.import_(chain.add())
+    train(client, table, [1])
+    for key in (2, 3):
+        table.write([key], np.ones((1, 64)))
+        train(client, table, [key])
+    copy.import_(chain.add())
+    assert keys_of(copy, "t") == [2, 3]
+    assert copy.tables() == client.tables() and copy.tables()[0].waiting == 0
+
+
 def test_the_parents_manifest_is_enough(client, chain, tmp_path):
     table = counting_table(client)
     train(client, table, [1, 2])
