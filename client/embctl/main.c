@@ -73,7 +73,8 @@ static const struct command commands[] = {
          TAKES(OPTION_DTYPE) | TAKES(OPTION_SHARD_MIB),
      command_export, "write rows as safetensors files",
      "Writes one consistent view of the model as safetensors files, into a new or empty folder.\n"
-     "Training goes on. --table may be given several times."},
+     "Training goes on. --table may be given several times. With --after or --after-snapshot it\n"
+     "is a delta, which has all that changed since then."},
     {"import", "PATH...", 1, SIZE_MAX,
      TAKES(OPTION_REPLACE) | TAKES(OPTION_TABLE) | TAKES(OPTION_WEIGHTS_ONLY) |
          TAKES(OPTION_TENSOR) | TAKES(OPTION_OPTIMIZER),
