@@ -102,6 +102,22 @@ def test_torchs_quantized_operators_serve_an_export(client, tmp_path, dtype, lev
     assert 0 < (served - exact).abs().max() <= 3 * 0.51 / levels
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int4"])
+def test_a_quantized_delta_brings_a_copy_up_to_date(daemon, client, tmp_path, dtype):
+    table, copy = filled(client, "t", torch.randn(50, 8)), daemon.connect("copy")
+    client.export(tmp_path / "all", dtype=dtype, state=False)
+    train(client, table, [3, 50])
+    table.delete([49])
+    client.export(tmp_path / "delta", after=tmp_path / "all", dtype=dtype, state=False)
+    assert exported(tmp_path / "delta", "t", "keys").tolist() == [3, 50]
+    for name in ("all", "delta"):
+        copy.import_(tmp_path / name)
+    keys = [*range(49), 50]
+    expected = UNPACK[dtype](PACK[dtype](torch.from_numpy(table.read(keys)["weight"])))
+    assert len(copy.open_table("t")) == len(keys)
+    np.testing.assert_array_equal(copy.open_table("t").read(keys)["weight"], expected)
+
+
 def test_state_stays_in_fp32_but_the_export_is_no_backup(daemon, client, tmp_path):
     table = client.table("t", dim=3, optimizer="adam")
     train(client, table, [1, 2])
