@@ -86,6 +86,12 @@ static const struct request_case {
     {{.type = 35, .alter = {3, {true, false, true}, {4, 5, 6}}},
      BODY(U32("\3") "\1" U64("\4") "\0" U64("\5") "\1" U64("\6"))},
     {{.type = 36}, BODY("")},
+    {{.type = 38, .history = {5, "s"}}, BODY(U64("\5") "\1\0s")},
+    {{.type = 39, .entries = {ROWS, {1, 8}, true, false, 2, 3}},
+     BODY(EXTENT("\1", "\10") "\1\0" U64("\2") U64("\3") ROWS_BYTES)},
+    {{.type = 40, .rows = {.table = 3, .scan = 5}}, BODY(U64("\5") U32("\3"))},
+    {{.type = 41, .entries = {.rows = {.table = 3, .count = 4, .scan = 5}, .absent = {1, 8}}},
+     BODY(U64("\5") U32("\3") U32("\4") EXTENT("\1", "\10"))},
 };
 
 static struct table_info table = {3, "", SPEC, 4, .rows = 5};
@@ -107,6 +113,17 @@ static const struct reply_case {
     {{.type = 3}, BODY("")},
     {{.type = 4, .tables = TABLES}, BODY(TABLES_BYTES)},
     {{.type = 5, .tables = TABLES}, BODY(TABLES_BYTES)},
+    {{.type = 38,
+      .history = {{1, 1, &(struct position){2, 3}, 1, &(struct linked_table){"t", 4, 5, 6, 7}},
+                  true,
+                  2,
+                  {1, &(struct import_mark){1, 2, {3, 4}, 5, 6, 7}}}},
+     BODY(U64("\1") U32("\1") U64("\2") U64("\3") U32("\1") "\1\0t" U32("\4") U64("\5") U64("\6")
+              U64("\7") "\1" U64("\2") U32("\1") U64("\1") U64("\2") U64("\3") U64("\4") U64("\5")
+                  U32("\6") U64("\7"))},
+    {{.type = 39, .scanned = {2, true, 3}}, BODY(U32("\2") "\1" U32("\3"))},
+    {{.type = 40, .groups = {{1, 0}, {&(struct age){2, 3}}}},
+     BODY(U32("\1") U64("\2") U64("\3") U32("\0"))},
     {{.type = 6}, BODY("")},
     {{.type = 7, .handle = 5}, BODY(U64("\5"))},
     {{.type = 8}, BODY("")},

@@ -26,11 +26,14 @@ $(OUT)/%_fuzz: $(OBJ)/tests/fuzz/%_fuzz.o $(SHARED_OBJECTS)
 # What each target links beside protocol/. One that needs a library sets its own FUZZ_LIBS.
 $(OUT)/config_fuzz: $(call objects,daemon/config/*.c daemon/config/*.cc)
 $(OUT)/catalog_fuzz: $(call objects,daemon/model/catalog.c)
-$(patsubst %,$(OUT)/%_fuzz,safetensors manifest hub_json tensor_set): $(LIBRARY_OBJECTS)
+$(patsubst %,$(OUT)/%_fuzz,safetensors manifest key_file hub_json tensor_set): $(LIBRARY_OBJECTS)
 $(OUT)/commit_fuzz: $(call objects,storage/commit_manifest.c storage/rocksdb/*.c storage/sst/*.c storage/io/*.c)
 $(OUT)/commit_fuzz: FUZZ_LIBS := -luring -lxxhash
 $(OUT)/hash_index_fuzz: $(call objects,storage/sst/hash_index.c storage/sst/entry.c)
 $(OUT)/hash_index_fuzz: FUZZ_LIBS := -lxxhash
+$(OUT)/change_index_fuzz: $(call objects,storage/sst/change_index.c storage/sst/hash_index.c storage/sst/entry.c)
+$(OUT)/change_index_fuzz: FUZZ_LIBS := -lxxhash
+$(OUT)/history_fuzz: $(call objects,daemon/model/history_record.c)
 $(OUT)/clicks_fuzz: $(call objects,client/examples/demo/clicks.c)
 $(OUT)/clicks_fuzz: FUZZ_LIBS := -Wl,--wrap=errx,--wrap=fopen
 endif

@@ -12,6 +12,8 @@ static void require_round_trip(const struct commit_manifest *manifest,
     REQUIRE(live_files_bytes(&again.files) == live_files_bytes(&manifest->files));
     REQUIRE(memcmp(watermarks_get(&again.watermarks, 1), watermarks_get(&manifest->watermarks, 1),
                    sizeof(struct expiry)) == 0);
+    REQUIRE(memcmp(&again.catalog.history, &manifest->catalog.history,
+                   sizeof again.catalog.history) == 0);
     REQUIRE(commit_manifest_encode(&again, &second, NULL) == EMBC_OK);
     REQUIRE(first.size == second.size && memcmp(first.data, second.data, first.size) == 0);
     free(first.data);

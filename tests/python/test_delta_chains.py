@@ -18,7 +18,7 @@ SEEDS = range(*map(int, os.environ.get("EMBCACHE_DELTA_SEEDS", "0:1").split(":")
 SMALL = {"cache.size": "1MiB", "storage.write_buffer_size": "1MiB"}
 SAMPLE = np.arange(-1500, 1500, 7)
 SPECS = {
-    "plain": dict(dim=200, optimizer="adam"),
+    "plain": dict(dim=100, optimizer="adam"),
     "ttl": dict(dim=8, optimizer="adagrad", ttl_steps=9),
     "long ttl": dict(dim=2, optimizer="sgd", ttl_steps=3000),
     "bounded": dict(dim=33, optimizer="rowwise_adagrad", max_rows=700, dtype="bf16"),

@@ -2,12 +2,14 @@
 
 import json
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
 
 import embcache
 from embcache._native import library
+from harness import builds
 from harness.exports import absent_keys, exported, manifest
 from harness.player import scan_all
 from harness.training import counting_table, counts, everything, push_out, train
@@ -430,3 +432,30 @@ def test_weights_without_stamps_never_take_expiry_wrongly(daemon, client, tmp_pa
     assert keys_of(copy, "t") == [2, 3, 4]
     client.export(tmp_path / "delta", after=tmp_path / "with state")
     refused(fresh, tmp_path / "delta", "without their stamps", state=False)
+
+
+def test_embctl_exports_verifies_and_imports_a_delta(daemon, client, tmp_path):
+    def embctl(*arguments, status=0):
+        command = builds.built("embctl"), "--socket", daemon.socket, "--json", *arguments
+        run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert run.returncode == status, run.stderr
+        return json.loads(run.stdout)
+
+    table = counting_table(client, "t")
+    train(client, table, [1, 2, 3])
+    client.snapshot("s")
+    embctl("export", "full")
+    train(client, table, [3])
+    table.delete([1])
+    assert embctl("export", "delta", "--after", "full")["rows"] == 1
+    assert embctl("export", "same", "--after-snapshot", "s")["whole"] is False
+    embctl("export", "both", "--after", "full", "--after-snapshot", "s", status=2)
+    assert embctl("verify", "delta")["rows"] == 1
+    embctl("-m", "copy", "restore", "--from", "delta", status=1)
+    assert embctl("-m", "copy", "import", "delta", status=1)["error"]["code"] == "conflict"
+    assert [embctl("-m", "copy", "import", n)["rows"] for n in ("full", "delta", "same")] == [
+        3,
+        1,
+        0,
+    ]
+    assert everything(daemon.connect("copy")) == everything(client)
