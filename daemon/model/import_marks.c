@@ -4,7 +4,7 @@
 #include "protocol/limits.h"
 
 embc_status import_marks_prepare(struct import_marks *marks, const struct import_marks *expected,
-                                 const struct import_marks *added, embc_error *error) {
+                                 const struct import_marks *added, bool whole, embc_error *error) {
     for (uint32_t i = 0; i < expected->count; i++) {
         const struct import_mark *wanted = &expected->items[i];
         const struct import_mark *own = import_marks_find(marks, wanted->source, wanted->table);
@@ -16,9 +16,10 @@ embc_status import_marks_prepare(struct import_marks *marks, const struct import
     uint32_t count = marks->count;
     for (uint32_t i = 0; i < added->count; i++)
         count += !import_marks_find(marks, added->items[i].source, added->items[i].table);
-    if (count > MAX_IMPORT_MARKS)
+    if (count > MAX_IMPORT_MARKS && !whole)
         return FAIL(error, EMBC_LIMIT,
-                    "a model may have imported %d tables at most, counted once for each source",
+                    "a model may have imported %d tables at most, counted once for each source; "
+                    "import with replace",
                     MAX_IMPORT_MARKS);
     struct import_mark *items = memory_resize(marks->items, count + 1, sizeof *items);
     if (!items)

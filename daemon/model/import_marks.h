@@ -6,9 +6,10 @@
 #include "protocol/base/error.h"
 #include "protocol/history.h"
 
-/* Fails unless all of `expected` are still there. Makes room for `added`. */
+/* Fails unless all of `expected` are still there. Makes room for `added`, which with `whole`
+ * will be the only ones. */
 embc_status import_marks_prepare(struct import_marks *, const struct import_marks *expected,
-                                 const struct import_marks *added, embc_error *);
+                                 const struct import_marks *added, bool whole, embc_error *);
 /* Each replaces that of its source and table. */
 void import_marks_add(struct import_marks *, const struct import_marks *added);
 

@@ -147,7 +147,7 @@ static embc_status hold_changes(struct job *job) {
         return EMBC_OK;
     TRY(import_marks_prepare(&job->served->model.history.record.marks,
                              &job->request.switch_in.expected, &job->request.switch_in.marks,
-                             &job->error));
+                             job->request.switch_in.whole, &job->error));
     TRY(staged_tables_match(&stage_of(job)->tables, job->request.switch_in.whole, &job->error));
     return checkpoint_take(job, rows_saved);
 }
