@@ -40,9 +40,7 @@ static uint64_t take_number(const char **text, const char *before) {
     return strtoull(*text + strlen(before), (char **)text, 10);
 }
 
-/* Only a name that link_path() gives counts, so a copy such as "NAME (1)" or "NAME.part" does not.
- */
-static bool parse_name(const char *name, struct link_name *link) {
+bool link_parse_name(const char *name, struct link_name *link) {
     const char *text = name;
     *link = (struct link_name){.shards = 1};
     link->chain = take_number(&text, "");
@@ -79,7 +77,7 @@ static embc_status read_names(DIR *listing, struct link_list *links, embc_error 
         if (!entry)
             return errno ? file_failure("list", error) : EMBC_OK;
         struct link_name link;
-        if (!parse_name(entry->d_name, &link))
+        if (!link_parse_name(entry->d_name, &link))
             continue;
         if (!list_grow(&links->items, links->count, sizeof link))
             return FAIL_NO_MEMORY(error, "the list of links");

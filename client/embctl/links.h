@@ -27,6 +27,8 @@ struct link_path {
     char text[PATH_MAX];
 };
 
+/* Only a name that link_path() gives counts, so a copy such as "NAME (1)" does not. */
+bool link_parse_name(const char *name, struct link_name *);
 /* Other names are ignored, and a missing folder is empty. Free the items even after a failure. */
 embc_status links_list(const char *folder, struct link_list *, embc_error *);
 /* The folder's path must be shorter than half of PATH_MAX. */

@@ -154,11 +154,11 @@ static embc_status leave_undone_chain(struct publisher *publisher, struct link_n
 
 /* A shard that has missed steps goes on to a rounder one, so that the slow ones still meet. */
 static uint64_t next_agreed_step(const struct rounds *rounds, uint64_t now) {
-    uint64_t every = rounds->run->arguments.every_steps, stride = every;
+    uint64_t stride = rounds->run->arguments.every_steps;
     uint64_t passed = rounds->has_link ? now - min_u64(now, rounds->link.step) : 0;
-    while (stride <= passed && stride / every < LONGEST_STRIDE && stride < MAX_STEP)
+    for (unsigned times = 1; times < LONGEST_STRIDE && stride <= passed; times *= 2)
         stride *= 2;
-    return (now / stride + 1) * stride;
+    return round_up(now + 1, stride);
 }
 
 /* Once `*reached`, the daemon holds the model at `*step` until the export has begun. */
@@ -250,6 +250,8 @@ static embc_status parse_shard(struct run *run, struct publisher *publisher, emb
     const char *const *given = run->arguments.given;
     if (given[OPTION_EVERY] && given[OPTION_EVERY_STEPS])
         return MISUSE(run, error, "publish takes either --every or --every-steps");
+    if (run->arguments.every_steps > MAX_STEP)
+        return MISUSE(run, error, "--every-steps takes 2^62 at most");
     if (!given[OPTION_SHARD])
         return EMBC_OK;
     char *end;

@@ -92,6 +92,12 @@ static const struct request_case {
     {{.type = 40, .rows = {.table = 3, .scan = 5}}, BODY(U64("\5") U32("\3"))},
     {{.type = 41, .entries = {.rows = {.table = 3, .count = 4, .scan = 5}, .absent = {1, 8}}},
      BODY(U64("\5") U32("\3") U32("\4") EXTENT("\1", "\10"))},
+    {{.type = 42}, BODY("")},
+    {{.type = 44, .rows = ROWS}, BODY(ROWS_BYTES)},
+    {{.type = 45, .switch_in = {3, 4, true, .restores = false}},
+     BODY(U64("\3") U64("\4") "\1\0" U32("\0") U32("\0"))},
+    {{.type = 46, .handle = 5}, BODY(U64("\5"))},
+    {{.type = 47, .handle = 5}, BODY(U64("\5"))},
 };
 
 static struct table_info table = {3, "", SPEC, 4, .rows = 5};

@@ -27,6 +27,7 @@ $(OUT)/%_fuzz: $(OBJ)/tests/fuzz/%_fuzz.o $(SHARED_OBJECTS)
 $(OUT)/config_fuzz: $(call objects,daemon/config/*.c daemon/config/*.cc)
 $(OUT)/catalog_fuzz: $(call objects,daemon/model/catalog.c)
 $(patsubst %,$(OUT)/%_fuzz,safetensors manifest key_file hub_json tensor_set): $(LIBRARY_OBJECTS)
+$(OUT)/link_name_fuzz: $(call objects,client/embctl/links.c client/files/file.c)
 $(OUT)/commit_fuzz: $(call objects,storage/commit_manifest.c storage/rocksdb/*.c storage/sst/*.c storage/io/*.c)
 $(OUT)/commit_fuzz: FUZZ_LIBS := -luring -lxxhash
 $(OUT)/hash_index_fuzz: $(call objects,storage/sst/hash_index.c storage/sst/entry.c)

@@ -135,6 +135,9 @@ def test_wrong_usage_exits_with_2_and_names_the_cause():
         "export out --since -1": "whole number",
         "restore": "either a snapshot or --from",
         "restore a --from b": "either a snapshot or --from",
+        "publish f --every 5x": "time in ms, s, m or h",
+        "publish f --shard 0/2": "needs --every-steps",
+        "publish f --shard 2/2 --every-steps 1": "takes I/N",
         "disconnect me": "a number from embctl clients",
         "drop row 1": "model, table or snapshot",
         "drop model a --model b": "two models",
@@ -310,6 +313,23 @@ def test_only_a_sound_and_whole_backup_replaces_a_model(daemon, client, tmp_path
     assert everything(client) == now
     embctl(*replace, tmp_path / "good")
     assert everything(daemon.connect()) == then
+
+
+def test_a_replaced_model_loses_its_snapshots_and_its_trainers_notice(daemon, client, tmp_path):
+    train(client, table := counting_table(client), [1])
+    client.snapshot("kept")
+    embctl("backup", "kept", tmp_path / "backup")
+    train(client, table, [1, 2])
+    client.snapshot("later")
+    embctl("restore", "--replace", "--yes", "--from", tmp_path / "backup")
+    with pytest.raises(embcache.StaleError, match="restored"):
+        train(client, table, [1])
+    client = daemon.connect()
+    assert [(s.name, s.step_count) for s in client.snapshots()] == [("kept", 1)]
+    for key in (3, 4):
+        save_file({"keys": np.array([key]), "weight": -np.ones((1, 64))}, tmp_path / str(key))
+    embctl("import", "--replace", "--table", "counts", tmp_path / "3", tmp_path / "4")
+    assert counts(client.open_table("counts"), range(5)) == [0, 0, 0, 1, 1]
 
 
 def test_a_damaged_model_can_be_replaced_by_its_backup(daemon, client, tmp_path):

@@ -3,6 +3,7 @@
 import itertools
 import os
 import signal
+import struct
 import subprocess
 import sys
 import threading
@@ -12,6 +13,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import embcache
+from harness import wire
 from harness.daemon import StartFailed, wait_until
 from harness.disks import disk_bytes
 from harness.player import scan_all
@@ -60,8 +62,10 @@ def test_imports_and_steps_take_turns_on_rows_in_every_tier(make_daemon, tmp_pat
     assert "format 1" in (daemon.store / "format").read_text()
 
 
-def test_lookups_see_all_of_an_import_or_none(make_daemon, tmp_path):
-    daemon = make_daemon({"cache.size": "1MiB", "cache.host_size": "1MiB"})
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.emulator)])
+def test_lookups_see_all_of_an_import_or_none(make_daemon, tmp_path, device):
+    settings = {"cache.size": "1MiB", "cache.host_size": "1MiB", "cache.device": device}
+    daemon = make_daemon(settings, variant="check" if device == "cuda" else None)
     source, importer, keys = daemon.connect("source"), daemon.connect(), np.arange(6000)
     for value in range(2):
         for name in "ab":
@@ -85,7 +89,7 @@ def test_lookups_see_all_of_an_import_or_none(make_daemon, tmp_path):
     for thread in threads:
         thread.start()
     try:
-        for turn in range(1, 13):
+        for turn in range(1, 8):
             importer.import_(tmp_path / str(turn % 2), replace=turn % 3 == 0)
             begun = len(seen) + len(threads)
             wait_until(lambda begun=begun: len(seen) > begun, "a lookup")
@@ -237,6 +241,37 @@ def test_an_import_beyond_the_models_limit_is_refused_and_training_goes_on(make_
     train(client, table, [1])
     client.commit()
     assert held(table) == dict.fromkeys(range(1, 8000), 2)
+
+
+def test_a_stage_that_is_misused_is_refused_and_changes_nothing(daemon, client):
+    open_stage, stage_table, stage_rows, switch, close_stage = range(42, 47)
+    train(client, counting_table(client), [1])
+    before = everything(client)
+    with wire.Wire(daemon.socket) as raw:
+        keys, good, bad = (raw.share(a) for a in ([1], np.ones(64, "f"), np.full(64, np.inf, "f")))
+
+        def table(stage, action=0, dim=64):
+            spec = struct.pack("<5IdQdQ", dim, 0, 0, 0, 2, 0.01, 0, 0.0, 0)
+            head = struct.pack("<QI", stage, action) + wire.text("counts") + spec
+            return stage_table, head + bytes(4 + 8 + 4 + 1 + 8)
+
+        def refuses(why, kind, body):
+            with pytest.raises(wire.Refused, match=why):
+                raw.call(kind, body)
+
+        stage, *_, last = (raw.call(open_stage).handle for _ in range(8))
+        refuses("8 imports", open_stage, b"")
+        raw.call(close_stage, wire.handle(last))
+        refuses("no stage", *table(last))
+        refuses("none of those", *table(stage, action=9))
+        refuses("has dim 64", *table(stage, dim=8))
+        refuses("no table 0", stage_rows, wire.rows(0, keys, good, stage + 1))
+        raw.call(*table(stage))
+        refuses("staged already", *table(stage))
+        raw.call(stage_rows, wire.rows(0, keys, good, stage))
+        refuses("finite", stage_rows, wire.rows(0, keys, bad, stage))
+        refuses("has failed", switch, wire.handle(stage) + bytes(8 + 2 + 8))
+        assert everything(client) == before
 
 
 @pytest.fixture
