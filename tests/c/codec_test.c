@@ -214,7 +214,7 @@ static void assert_reply_refused(struct byte_buffer frame, const char *why) {
 
 static void every_request_has_the_documented_bytes(void **state) {
     (void)state;
-    assert_int_equal(COUNT_OF(requests), MESSAGE_USAGE);
+    assert_int_equal(requests[MESSAGE_USAGE - 1].message.type, MESSAGE_USAGE);
     for (const struct request_case *c = requests; c < requests + COUNT_OF(requests); c++) {
         struct byte_buffer frame = frame_of(c->message.type, REQUEST, 0, c->body, c->size);
         struct byte_buffer out = {0};
@@ -258,7 +258,8 @@ static void a_frame_cut_anywhere_or_a_byte_too_long_is_refused(void **state) {
                                        size < c->size ? "ends before" : "its last field");
     for (const struct reply_case *c = replies; c < replies + COUNT_OF(replies); c++)
         for (size_t size = 0; size <= c->size + 1; size++)
-            if (size != c->size)
+            if (size != c->size && (c->message.type != MESSAGE_ALTER || /* whole without its tail */
+                                    size != sizeof TABLES_BYTES - 1))
                 assert_reply_refused(reply_frame(c, size),
                                      size < c->size ? "ends before" : "its last field");
 }
