@@ -65,13 +65,15 @@ bool reclaimer_is_spent(const struct store *store) {
            state->idle_pressure == SPACE_EXHAUSTED;
 }
 
-embc_status reclaimer_compact_all(struct store *store, embc_error *error) {
-    uint64_t pass = ++store->reclaim.passes_wanted;
+uint64_t reclaimer_start_pass(struct store *store) {
     storage_announce(store->storage);
-    while (store->reclaim.passes_done < pass && !store->salvage)
-        storage_wait(store->storage, UINT64_MAX);
-    const embc_error *cause = &store->reclaim.pass_error;
-    return cause->status == EMBC_OK ? EMBC_OK : FAIL(error, cause->status, "%s", cause->message);
+    return ++store->reclaim.passes_wanted;
+}
+
+bool reclaimer_await_pass(struct store *store, uint64_t pass, uint64_t until_ns) {
+    while (store->reclaim.passes_done < pass && !store->salvage && monotonic_ns() < until_ns)
+        storage_wait(store->storage, until_ns);
+    return store->reclaim.passes_done >= pass;
 }
 
 void reclaimer_await_step(struct store *store) {

@@ -38,9 +38,11 @@ bool reclaimer_is_spent(const struct store *);
 /* Whether the checkpoint must wait for it before it is captured. */
 bool reclaimer_delays_capture(const struct store *);
 
-/* Compacts whatever of the working copy may have stale or dropped rows, as far as space allows, and
- * returns when that is done. It fails if anything was left out. */
-embc_status reclaimer_compact_all(struct store *, embc_error *);
+/* Has whatever of the working copy may have stale or dropped rows compacted, as far as space
+ * allows, and returns the number of that pass. */
+uint64_t reclaimer_start_pass(struct store *);
+/* Whether it has ended, or failed, by a time on the monotonic clock. */
+bool reclaimer_await_pass(struct store *, uint64_t pass, uint64_t until_ns);
 /* Waits until the step that is running, if any, has ended. */
 void reclaimer_await_step(struct store *);
 

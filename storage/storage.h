@@ -208,15 +208,22 @@ bool store_expire(struct store *, uint32_t table, struct expiry);
  * restore. No checkpoint is open. */
 embc_status store_drop_tables(struct store *, const uint32_t *tables, uint32_t count, embc_error *);
 
-/* ---- Erasing: compact, commit, delete the unused files, and end ---- */
+/* ---- Erasing: pause, compact, commit, delete the unused files, and resume ---- */
 
-/* Slow. Rewrites the files of the working copy without their hidden and dead entries, and fails if
- * it cannot do so for all, with EMBC_LIMIT if that is for lack of space. No checkpoint is open. */
-embc_status store_compact(struct store *, embc_error *);
+/* Quick. A recycled file keeps its old bytes until the new one is finished. Those that were taken
+ * before the pause are finished before a compaction of everything starts, or by the next commit.
+ * Pauses may overlap. */
+void store_pause_recycling(struct store *);
+void store_resume_recycling(struct store *);
+
+/* Quick. Starts a pass that rewrites the files of the working copy without their hidden and dead
+ * entries, and returns its number. */
+uint64_t store_start_compaction(struct store *);
+/* Slow, but for 0.2 seconds at most. Once the pass has `ended`, this fails if it has left any file
+ * out, with EMBC_LIMIT if that was for lack of space. */
+embc_status store_await_compaction(struct store *, uint64_t pass, bool *ended, embc_error *);
 /* Slow. Deletes every file that neither the working copy nor a commit, snapshot or view holds. */
 void store_delete_unused_files(struct store *);
-/* Quick. It must follow store_compact(), also after a failure. Until then no file is recycled. */
-void store_end_compaction(struct store *);
 
 /* ---- Checkpoints ---- */
 

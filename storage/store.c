@@ -4,7 +4,6 @@
 #include "protocol/base/fault.h"
 #include "protocol/base/memory.h"
 #include "protocol/base/util.h"
-#include "storage/io/recycler.h"
 #include "storage/sst/point_reader.h"
 
 #include <stdio.h>
@@ -161,34 +160,10 @@ embc_status store_drop_tables(struct store *store, const uint32_t *tables, uint3
         dropped_bytes += database_table_bytes(store->database, tables[i]);
     if (noted && (all_bytes <= SMALL_MODEL_BYTES || dropped_bytes >= all_bytes / 8)) {
         pthread_mutex_lock(&storage->lock);
-        (void)reclaimer_compact_all(store, NULL);
+        reclaimer_await_pass(store, reclaimer_start_pass(store), UINT64_MAX);
         pthread_mutex_unlock(&storage->lock);
     }
     return noted ? EMBC_OK : FAIL_NO_MEMORY(error, "dropping a table");
-}
-
-/* A recycled file keeps its old bytes until the new one is finished. Those that were taken before
- * this call are finished before the reclaimer runs, or by the next commit. */
-embc_status store_compact(struct store *store, embc_error *error) {
-    recycler_set_reuse(sst_registry_recycler(store->registry), false);
-    space_update(store);
-    pthread_mutex_lock(&store->storage->lock);
-    embc_status status = reclaimer_compact_all(store, error);
-    pthread_mutex_unlock(&store->storage->lock);
-    return status;
-}
-
-/* The reclaimer may still be shrinking the commit that has just been replaced. */
-void store_delete_unused_files(struct store *store) {
-    pthread_mutex_lock(&store->storage->lock);
-    reclaimer_await_step(store);
-    pthread_mutex_unlock(&store->storage->lock);
-    recycler_delete_all(sst_registry_recycler(store->registry), store_progress(store));
-    space_update(store);
-}
-
-void store_end_compaction(struct store *store) {
-    recycler_set_reuse(sst_registry_recycler(store->registry), true);
 }
 
 embc_status store_list_snapshots(struct store *store, embc_snapshot_info **list, uint32_t *count,

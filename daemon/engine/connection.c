@@ -102,6 +102,9 @@ static void free_connection(struct connection *connection) {
 void connection_close(struct connection *connection) {
     struct engine *engine = connection->engine;
     connection->closed = true;
+    struct served_model *served = connection->served;
+    if (served && served->turn && served->turn->connection == connection)
+        served->recount.called_off = true;
     TAILQ_REMOVE(&engine->connections, connection, engine_link);
     for (struct job *job = TAILQ_FIRST(&connection->queue), *next; job; job = next) {
         next = TAILQ_NEXT(job, link);

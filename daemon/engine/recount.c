@@ -9,7 +9,8 @@ static embc_status count_keys(struct job *job) {
     struct store_view *view;
     TRY(store_view_checkpoint(job->served->model.store, &view, &job->error));
     fault_point("recount_scanning");
-    embc_status status = row_count_rebuild(&job->served->recount.counted, view, &job->error);
+    embc_status status = row_count_rebuild(&job->served->recount.counted, view,
+                                           &job->served->recount.called_off, &job->error);
     view_close(view);
     return status;
 }

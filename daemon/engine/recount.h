@@ -12,6 +12,7 @@ struct recount_work {
     struct retention retention; /* that the table gets with its new counts */
     struct table_record counted;
     job_phase *then;
+    _Atomic bool called_off; /* that job's connection has closed, as when the daemon stops */
 };
 
 /* For a job that has its model's turn. `then` follows once the table has its new counts and this

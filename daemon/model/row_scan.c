@@ -21,6 +21,7 @@ struct age_sample {
 
 struct table_pass {
     struct table_record *record;
+    const _Atomic bool *called_off;
     struct age_sample *samples; /* [COUNTED_KINDS] in the first pass; else NULL */
     uint64_t most_hash;         /* of a key that is sampled */
 };
@@ -67,6 +68,8 @@ static embc_status visit_all(struct table_pass *pass, struct store_view *view, e
     embc_status status = view_seek(view, pass->record->store_id, error);
     view_unlock(view);
     for (bool finished = false; status == EMBC_OK && !finished;) {
+        if (pass->called_off && *pass->called_off)
+            return FAIL(error, EMBC_INTERRUPTED, "the count was called off");
         view_lock(view);
         status = visit_some(pass, view, &finished, error);
         view_unlock(view);
@@ -94,12 +97,12 @@ static bool split_groups(struct age_groups **groups, struct age_sample *sample, 
     return true;
 }
 
-static embc_status choose_groups(struct table_record *record, struct store_view *view,
+static embc_status choose_groups(struct table_pass pass, struct store_view *view,
                                  embc_error *error) {
+    struct table_record *record = pass.record;
     uint64_t bound = record->info.spec.max_rows;
-    struct table_pass pass = {record, memory_new(COUNTED_KINDS, sizeof *pass.samples),
-                              bound > BOUND_SAMPLES ? UINT64_MAX / bound * BOUND_SAMPLES
-                                                    : UINT64_MAX};
+    pass.most_hash = bound > BOUND_SAMPLES ? UINT64_MAX / bound * BOUND_SAMPLES : UINT64_MAX;
+    pass.samples = memory_new(COUNTED_KINDS, sizeof *pass.samples);
     if (!pass.samples)
         return FAIL_NO_MEMORY(error, "counting a table's rows");
     embc_status status = visit_all(&pass, view, error);
@@ -117,14 +120,15 @@ static embc_status choose_groups(struct table_record *record, struct store_view 
 }
 
 embc_status row_count_rebuild(struct table_record *record, struct store_view *view,
-                              embc_error *error) {
+                              const _Atomic bool *called_off, embc_error *error) {
+    struct table_pass pass = {record, .called_off = called_off};
     row_count_free(record);
     record->info.rows = record->info.waiting = 0;
     if (!row_count_start(record))
         return FAIL_NO_MEMORY(error, "counting a table's rows");
     if (record->info.spec.max_rows)
-        TRY(choose_groups(record, view, error));
-    return row_count_scan(record, view, error);
+        TRY(choose_groups(pass, view, error));
+    return visit_all(&pass, view, error);
 }
 
 embc_status row_count_scan(struct table_record *record, struct store_view *view,

@@ -1,5 +1,6 @@
 /* COMPACT. A first commit brings every deletion into the files, which are then rewritten. A second
- * one lets go of the old files, and they are deleted. It keeps its model's turn throughout. */
+ * one lets go of the old files, and they are deleted. It has its model's turn only for the commits,
+ * so others commit while it rewrites. */
 #include "daemon/engine/commit.h"
 #include "daemon/requests/requests.h"
 #include "protocol/base/fault.h"
@@ -10,10 +11,12 @@ enum { MOST_ROUNDS = 16 };
 struct compact {
     struct commit commit;
     unsigned rounds;
-    bool complete;
+    uint64_t pass;
+    bool ended;    /* that pass has */
+    bool complete; /* and it has left nothing out */
 };
 
-static job_phase rewrite;
+static job_phase start_round;
 
 static embc_status delete_files(struct job *job) {
     fault_point("compact_committed");
@@ -22,28 +25,49 @@ static embc_status delete_files(struct job *job) {
 }
 
 static embc_status free_space(struct job *job) {
+    served_end_turn(job->served);
     return job_offload(job, delete_files,
-                       ((struct compact *)job)->complete ? job_conclude : rewrite);
+                       ((struct compact *)job)->complete ? job_conclude : start_round);
 }
 
-static embc_status rewritten(struct job *job) {
-    struct compact *compact = (struct compact *)job;
-    compact->complete = job->status == EMBC_OK;
-    if (!compact->complete && (job->status != EMBC_LIMIT || compact->rounds == MOST_ROUNDS))
-        return FAIL(&job->error, job->status, "cannot compact model \"%s\": %s",
-                    job->served->model.name, job->error.message);
+static embc_status commit_again(struct job *job) {
+    TRY(job_wanted(job));
+    if (!served_take_turn(job))
+        return served_await_turn(job);
     fault_point("compact_rewritten");
     return commit_take(job, free_space);
 }
 
-static embc_status rewrite_files(struct job *job) {
-    return store_compact(job->served->model.store, &job->error);
+static embc_status await_pass(struct job *job) {
+    struct compact *compact = (struct compact *)job;
+    return store_await_compaction(job->served->model.store, compact->pass, &compact->ended,
+                                  &job->error);
 }
 
+/* It comes back here several times a second, so that it holds up no restore and no stop. */
 static embc_status rewrite(struct job *job) {
+    struct compact *compact = (struct compact *)job;
     TRY(job_wanted(job));
-    ((struct compact *)job)->rounds++;
-    return job_offload(job, rewrite_files, rewritten);
+    if (!compact->ended)
+        return job_offload(job, await_pass, rewrite);
+    compact->complete = job->status == EMBC_OK;
+    if (!compact->complete && (job->status != EMBC_LIMIT || compact->rounds == MOST_ROUNDS))
+        return FAIL(&job->error, job->status, "cannot compact model \"%s\": %s",
+                    job->served->model.name, job->error.message);
+    return job_next(job, commit_again);
+}
+
+static embc_status start_round(struct job *job) {
+    struct compact *compact = (struct compact *)job;
+    struct served_model *served = job->served;
+    if (!compact->rounds++) {
+        served->store_users++;
+        store_pause_recycling(served->model.store);
+        served_end_turn(served);
+    }
+    compact->pass = store_start_compaction(served->model.store);
+    compact->ended = false;
+    return job_next(job, rewrite);
 }
 
 static embc_status start_compacting(struct job *job) {
@@ -58,12 +82,15 @@ static embc_status start_compacting(struct job *job) {
         if (!model_report_expiry(model->tables[i]))
             return FAIL_NO_MEMORY(&job->error, "a compaction");
     }
-    return served_is_committed(job->served) ? job_next(job, rewrite) : commit_take(job, rewrite);
+    return served_is_committed(job->served) ? job_next(job, start_round)
+                                            : commit_take(job, start_round);
 }
 
 static void end_compacting(struct job *job) {
-    if (((struct compact *)job)->rounds)
-        store_end_compaction(job->served->model.store);
+    if (((struct compact *)job)->rounds) {
+        store_resume_recycling(job->served->model.store);
+        job->served->store_users--;
+    }
     commit_end(job);
 }
 

@@ -26,7 +26,7 @@ struct recycler {
     pthread_mutex_t lock;             /* never held over a system call */
     LIST_HEAD(, recycled_file) files; /* the newest first */
     struct recycler_usage usage;
-    _Atomic bool reuses;
+    _Atomic unsigned pauses;
     pthread_mutex_t deleting; /* held while a file is off the list to be deleted; take it first */
 };
 
@@ -36,7 +36,6 @@ struct recycler *recycler_create(void) {
         return NULL;
     pthread_mutex_init(&recycler->lock, NULL);
     pthread_mutex_init(&recycler->deleting, NULL);
-    recycler->reuses = true;
     return recycler;
 }
 
@@ -105,7 +104,7 @@ static struct recycled_file *take(struct recycler *recycler, bool orphan, uint64
 
 void recycler_reuse(struct recycler *recycler, const char *path, uint64_t likely_bytes) {
     struct recycled_file *file =
-        recycler->reuses ? take(recycler, false, likely_bytes + DELETE_STEP_BYTES) : NULL;
+        recycler->pauses ? NULL : take(recycler, false, likely_bytes + DELETE_STEP_BYTES);
     if (!file)
         return;
     if (rename(file->path, path) != 0)
@@ -114,8 +113,12 @@ void recycler_reuse(struct recycler *recycler, const char *path, uint64_t likely
     fault_point("recycler.reused");
 }
 
-void recycler_set_reuse(struct recycler *recycler, bool reuses) {
-    recycler->reuses = reuses;
+void recycler_pause(struct recycler *recycler) {
+    recycler->pauses++;
+}
+
+void recycler_resume(struct recycler *recycler) {
+    recycler->pauses--;
 }
 
 static void delete_some(struct recycler *recycler) {

@@ -25,8 +25,9 @@ void recycler_add(struct recycler *, const char *path, uint64_t size, bool orpha
  */
 void recycler_reuse(struct recycler *, const char *path, uint64_t likely_bytes);
 
-/* While this is off, files are only deleted. It is on at first. */
-void recycler_set_reuse(struct recycler *, bool);
+/* While any pause lasts, files are only deleted. */
+void recycler_pause(struct recycler *);
+void recycler_resume(struct recycler *);
 
 /* Deletes up to 16 MiB from the end of one file, taking orphans first. */
 void recycler_delete_some(struct recycler *);

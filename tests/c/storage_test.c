@@ -112,6 +112,12 @@ static void an_expired_row_does_not_uncover_an_older_version(void **state) {
     assert_ok(trial, store_trial_check_reads(trial));
 }
 
+static void compact(struct store_trial *trial) {
+    uint64_t pass = store_start_compaction(trial->store);
+    for (bool ended = false; !ended;)
+        assert_ok(trial, store_await_compaction(trial->store, pass, &ended, &trial->error));
+}
+
 static void compaction_drops_absences_only_once_they_are_dead(void **state) {
     struct store_trial *trial = *state;
     assert_ok(trial, store_trial_open(trial));
@@ -121,8 +127,7 @@ static void compaction_drops_absences_only_once_they_are_dead(void **state) {
     for (uint32_t table = 0; table < TRIAL_TABLES; table++)
         assert_true(store_expire(trial->store, table + 1, expiry));
     commit_now(trial, NULL);
-    assert_ok(trial, store_compact(trial->store, &trial->error));
-    store_end_compaction(trial->store);
+    compact(trial);
     uint32_t dead = 0;
     for (uint32_t table = 0; table < TRIAL_TABLES; table++) {
         for (uint64_t *at = trial->now.of[table]; at < trial->now.of[table] + TRIAL_KEYS; at++) {
@@ -258,8 +263,7 @@ static void changes_are_exact_after_any_checkpoint_and_compaction(void **state) 
         if (round == 6)
             reopen_at(trial, &held[round]);
         if (round % 4 == 3) {
-            assert_ok(trial, store_compact(trial->store, &trial->error));
-            store_end_compaction(trial->store);
+            compact(trial);
         }
         assert_ok(trial, store_trial_cut(trial, 0));
         assert_ok(trial, store_view_checkpoint(trial->store, &view, &trial->error));

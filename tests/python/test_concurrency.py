@@ -196,3 +196,71 @@ def test_passes_that_all_threads_share_move_rows_through_every_tier(make_daemon)
     expected = np.bincount(batches.ravel())
     assert counts(table, np.arange(len(expected))) == list(expected)
     assert len(table) == np.count_nonzero(expected)
+
+
+def test_counts_stay_exact_while_all_that_changes_a_bounded_table_races(daemon, tmp_path):
+    """Loads make steps recount the table, and a scan fails if it finds another count than that."""
+    client = daemon.connect()
+    other = counting_table(client, "other", dim=16)
+    train(client, other, GROUPS[0])
+    client.export(tmp_path / "rows")
+    table = counting_table(client, dim=16, admit_after=2, max_rows=500)
+    actions = [
+        lambda client, table, keys: train(client, table, keys[:300]),
+        lambda client, table, keys: train(client, table, keys[:3]),
+        lambda client, table, keys: table.write(keys, np.ones((len(keys), 16))),
+        lambda client, table, keys: table.delete(keys[:500]),
+        lambda client, table, keys: table.alter(
+            max_rows=400 + keys[0] % 200, ttl_steps=keys[1] % 99
+        ),
+        lambda client, table, keys: table.advance(table.step + 3),
+        lambda client, table, keys: client.compact(),
+        lambda client, table, keys: client.import_(tmp_path / "rows"),
+        lambda client, table, keys: scan_all(table),
+    ]
+    rounds = [0] * len(actions)
+    failed = threading.Event()
+
+    def repeat(number):
+        own, random = daemon.connect(), np.random.default_rng(number)
+        try:
+            while min(rounds) < 6 and not failed.is_set():
+                actions[number](own, own.open_table("counts"), random.integers(5000, size=2000))
+                rounds[number] += 1
+        except BaseException:
+            failed.set()
+            raise
+
+    with ThreadPoolExecutor(len(actions)) as pool:
+        list(pool.map(repeat, range(len(actions))))
+    train(client, table, [1])
+    stats, waiting = client.stats(), table.describe().waiting
+    assert (
+        stats["rows_admitted"] - stats["rows_expired"] - stats["rows_deleted"] == len(table) + 1000
+    )
+    table.alter(ttl_steps=100)
+    assert (len(table), table.describe().waiting) == (len(scan_all(table)["keys"]), waiting)
+
+
+def test_restore_ends_a_compaction_that_another_connection_waits_for(daemon):
+    client = daemon.connect()
+    table = counting_table(client)
+    table.write(GROUPS.ravel(), np.ones((GROUPS.size, 64)))
+    client.snapshot("whole")
+    began = threading.Event()
+
+    def keep_erasing():
+        own = daemon.connect()
+        for key in itertools.count():
+            own.open_table("counts").delete([key])
+            began.set()
+            own.compact()
+
+    with ThreadPoolExecutor(1) as pool:
+        erasing = pool.submit(keep_erasing)
+        assert began.wait(60)
+        client.restore("whole")
+        with pytest.raises(embcache.StaleError):
+            erasing.result()
+    client.compact()
+    assert len(scan_all(table)["keys"]) == GROUPS.size
