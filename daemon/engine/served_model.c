@@ -76,15 +76,25 @@ void served_free(struct served_model *served) {
     free(served);
 }
 
+static const char for_turn[] = "another commit, scan, drop, restore or opening of its model";
+
+static bool older_job_waits(const struct job *job) {
+    for (const struct job *other = TAILQ_FIRST(&job->engine->jobs); other != job;
+         other = TAILQ_NEXT(other, link))
+        if (other->served == job->served && other->waits_for == for_turn)
+            return true;
+    return false;
+}
+
 bool served_take_turn(struct job *job) {
     job->wants_turn = true;
-    if (!job->served->turn)
+    if (!job->served->turn && !older_job_waits(job))
         job->served->turn = job;
     return job->served->turn == job;
 }
 
 embc_status served_await_turn(struct job *job) {
-    return job_wait(job, "another commit, scan, drop, restore or opening of its model");
+    return job_wait(job, for_turn);
 }
 
 void served_end_turn(struct served_model *served) {

@@ -67,7 +67,8 @@ bool served_is_idle(const struct served_model *);
 /* Starts a job that closes it, if it is then still idle and committed. */
 void served_start_closing(struct served_model *);
 
-/* Whether the job has its model's turn now. It keeps the turn until it ends. */
+/* Whether the job has its model's turn now. The oldest that waits gets it next, and keeps it until
+ * it ends. */
 bool served_take_turn(struct job *);
 /* What a phase returns when it did not get the turn. */
 embc_status served_await_turn(struct job *);
