@@ -78,17 +78,17 @@ void served_free(struct served_model *served) {
 
 static const char for_turn[] = "another commit, scan, drop, restore or opening of its model";
 
-static bool older_job_waits(const struct job *job) {
+bool served_turn_is_free(const struct job *job) {
     for (const struct job *other = TAILQ_FIRST(&job->engine->jobs); other != job;
          other = TAILQ_NEXT(other, link))
         if (other->served == job->served && other->waits_for == for_turn)
-            return true;
-    return false;
+            return false;
+    return !job->served->turn;
 }
 
 bool served_take_turn(struct job *job) {
     job->wants_turn = true;
-    if (!job->served->turn && !older_job_waits(job))
+    if (served_turn_is_free(job))
         job->served->turn = job;
     return job->served->turn == job;
 }

@@ -70,6 +70,8 @@ void served_start_closing(struct served_model *);
 /* Whether the job has its model's turn now. The oldest that waits gets it next, and keeps it until
  * it ends. */
 bool served_take_turn(struct job *);
+/* Whether it would get the turn if it asked. */
+bool served_turn_is_free(const struct job *);
 /* What a phase returns when it did not get the turn. */
 embc_status served_await_turn(struct job *);
 void served_end_turn(struct served_model *);

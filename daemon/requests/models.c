@@ -96,7 +96,7 @@ static embc_status reach_model(struct job *job) {
     bool fits = engine->open_models + engine->opening_models + needed <= MAX_OPEN_MODELS;
     if (is_open && (fits || !needed))
         return hello->reached(job);
-    if (job->served->turn && !is_open)
+    if (!is_open && !served_turn_is_free(job))
         return served_await_turn(job);
     if (hello->leaving && hello->leaving->has_own_job)
         return job_wait(job, "an idle model to close, at the limit of open models");

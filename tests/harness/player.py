@@ -1,6 +1,7 @@
 """Plays a script against a daemon: once beside the reference, and then again for the same bits."""
 
 import contextlib
+import tempfile
 from collections import Counter
 
 import numpy as np
@@ -113,6 +114,13 @@ class Player:
 
     def alter(self, name, changes):
         self.client.open_table(name).alter(**changes)
+        return self.counts()
+
+    def round_trip(self):
+        """Replaces all tables by their own export, which must change nothing."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.client.export(folder)
+            self.client.import_(folder, replace=True)
         return self.counts()
 
     def compact(self):

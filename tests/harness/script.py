@@ -36,7 +36,7 @@ class Writer:
         self.odds = {
             **{self.train: 30, self.hold_ticket: 8, self.evaluate: 5, self.release: 1},
             **{self.read: 3, self.write: 4, self.scan: 2, self.declare: 1.5, self.drop: 0.7},
-            **{self.delete: 3, self.alter: 2, self.compact: 0.7},
+            **{self.delete: 3, self.alter: 2, self.compact: 0.7, self.round_trip: 1},
             **{self.commit: 1, self.snapshot: 1.5, self.restore: 1},
             **({self.restart: 0.7, self.crash: 0.7} if restarts else {}),
         }
@@ -197,6 +197,9 @@ class Writer:
     def compact(self):
         self.committed = self.tables
         self.emit("compact")
+
+    def round_trip(self):
+        self.emit("round_trip")
 
     def scan(self):
         snapshot = self.pick([None, None, *self.snapshots])

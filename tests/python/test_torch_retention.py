@@ -8,6 +8,7 @@ from torch import nn
 
 import embcache
 from embcache.torch import (
+    Checkpoints,
     Embedding,
     EmbeddingBag,
     EmbeddingBagCollection,
@@ -70,6 +71,26 @@ def test_ranks_admit_the_same_keys_as_one_process(daemon, size):
     assert sorted(key for own, _ in shards for key in own) == keys
     assert sum(own for _, own in shards) == waiting
     assert min(len(keys), waiting) > 30
+
+
+def go_on_from_a_portable_checkpoint(socket, folder, job):
+    client, group, rank, size = connect(socket, job)
+    first = {"admit_after": 3, "max_rows": 10_000}
+    module = EmbeddingBag(client.table("t", 4, "adagrad", **first), process_group=group)
+    checkpoints = Checkpoints(folder, module)
+    if checkpoints.restore() is None:
+        module.alter(admit_after=2, ttl_steps=5)
+        train(module, range(8), rank, size)
+        module.delete(range(20))
+        checkpoints.save(portable=True)
+    train(module, range(8, 10), rank, size)
+    return keys_of(client.table("t", 4, "adagrad", **first))
+
+
+def test_portable_checkpoint_keeps_counts_and_alterations_on_other_ranks(daemon, tmp_path):
+    shards = run_ranks(2, go_on_from_a_portable_checkpoint, daemon.socket, tmp_path, "first")
+    moved = go_on_from_a_portable_checkpoint(daemon.socket, tmp_path, "moved")
+    assert moved == sorted(key for own in shards for key in own)
 
 
 def test_collection_deletes_and_alters_by_table(client):
