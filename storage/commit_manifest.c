@@ -100,10 +100,12 @@ static char *append_history(char *at, const struct manifest_header *header, cons
                             const struct catalog *catalog) {
     struct history_head head = {seal_of(header, file), catalog->history};
     size_t size = sizeof head + head.history.size;
-    for (size_t i = 0; i < size; i++)
-        at[place_of(header, i)] =
-            i < sizeof head ? ((const char *)&head)[i]
-                            : ((const char *)catalog->bytes)[catalog->size + i - sizeof head];
+    char stored[sizeof head];
+    memcpy(stored, &head, sizeof head);
+    for (size_t i = 0; i < sizeof head; i++)
+        at[place_of(header, i)] = stored[i];
+    for (size_t i = 0; i < head.history.size; i++)
+        at[place_of(header, sizeof head + i)] = ((const char *)catalog->bytes)[catalog->size + i];
     for (size_t done = 0; done < size; done += piece_bytes(header), at += watermark_bytes(header))
         memcpy(at, &(uint64_t){HISTORY_TABLE}, sizeof(uint64_t));
     return at;

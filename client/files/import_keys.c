@@ -73,9 +73,10 @@ static embc_status stage_expired_of(struct import *import, embc_scan *scan, uint
                                           : (struct absent_key){rows.keys[i], rows.stamps[i], 0};
             if (shard_expiry_ends(&table->shards, key.key, key.stamp, waits))
                 ended[count++] = (struct absent_key){.key = key.key};
-            if (count == most)
+            if (count == most) {
                 TRY(stage_absent(import, number, ended, count, error));
-            count %= most;
+                count = 0;
+            }
         }
     } while (rows.count || rows.absent_count);
     return stage_absent(import, number, ended, count, error);

@@ -23,7 +23,8 @@ static embc_status read_snapshot(struct job *job) {
 /* A fork does not have the snapshot that it came from, but remembers it. */
 static embc_status have_read(struct job *job) {
     const struct history_record *record = &job->served->model.history.record;
-    if (job->status != EMBC_NOT_FOUND || strcmp(record->fork_name, job->request.history.snapshot))
+    if (job->status != EMBC_NOT_FOUND ||
+        strcmp(record->fork_name, job->request.history.snapshot) != 0)
         return job_conclude(job);
     TRY(lineage_copy(&job->reply.history.lineage, &record->fork, &job->error));
     job->status = EMBC_OK;

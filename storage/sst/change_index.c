@@ -38,7 +38,7 @@ void change_builder_add(struct change_builder *builder, uint64_t sequence) {
         builder->sequences = grown ? grown : builder->sequences;
         builder->error = grown ? 0 : ENOMEM;
     }
-    if (differs && !builder->error)
+    if (builder->sequences && !builder->error)
         builder->sequences[builder->count] = sequence;
     builder->count++;
 }

@@ -72,9 +72,9 @@ struct change_reader *change_reader_create(const struct listed_sst *files, size_
 void change_reader_destroy(struct change_reader *reader) {
     if (!reader)
         return;
-    for (size_t i = 0; i < reader->file_count; i++)
+    for (size_t i = 0; reader->files && i < reader->file_count; i++)
         file_close(reader->files[i].opened);
-    for (size_t i = 0; i < reader->lane_count; i++)
+    for (size_t i = 0; reader->lanes && i < reader->lane_count; i++)
         free(reader->lanes[i].buffer);
     free(reader->files);
     free(reader->lanes);
