@@ -607,6 +607,7 @@ static void *items_of(const struct reply *reply) {
     case MESSAGE_DECLARE_TABLE:
     case MESSAGE_DESCRIBE:
     case MESSAGE_OPEN_SCAN:
+    case MESSAGE_ALTER:
         return reply->tables.items;
     case MESSAGE_MEASURE:
         return reply->norms.items;

@@ -8,7 +8,7 @@
 
 void log_if_slow(const struct job *job) {
     uint64_t limit_ms = job->engine->slow_request_ms, total_ns = monotonic_ns() - job->began_ns;
-    if (!limit_ms || total_ns / 1000000 < limit_ms)
+    if (!limit_ms || total_ns / 1000000 < limit_ms || job->request.type == MESSAGE_HOLD)
         return;
     char stages[STAGE_COUNT * 48] = "";
     size_t length = 0;

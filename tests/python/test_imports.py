@@ -21,6 +21,7 @@ from harness.training import counting_table, counts, everything, ones, train, un
 
 # Its batches have 256 KiB, so a few MiB of rows make a bulk load.
 SMALL = {"cache.size": "1MiB", "server.request_memory": "8MiB"}
+ROUNDS = int(os.environ.get("EMBCACHE_IMPORT_ROUNDS", "8"))
 STRIDE = int(os.environ.get("EMBCACHE_FAULT_STRIDE", "0"))
 
 
@@ -230,6 +231,29 @@ def test_a_client_that_dies_changes_nothing_and_its_files_go(make_daemon, tmp_pa
     assert len(client.open_table("counts")) == 20_000
 
 
+@pytest.mark.parametrize("event", ["restore", "drop_model", "drop_table", "stop"])
+def test_an_import_ends_cleanly_when_its_model_changes_under_it(make_daemon, tmp_path, event):
+    daemon = make_daemon(SMALL)
+    client, once = daemon.connect(), threading.Lock()
+    train(client, table := counting_table(client), [1])
+    client.snapshot("s")
+    deed, failure = {
+        "restore": (lambda: client.restore("s"), embcache.StaleError),
+        "drop_model": (client.drop_model, embcache.StaleError),
+        "drop_table": (table.drop, embcache.NotFoundError),
+        "stop": (daemon.restart, embcache.DisconnectedError),
+    }[event]
+
+    def meddle(now):
+        if now.phase == "importing" and now.rows > 5000 and once.acquire(False):
+            deed()
+
+    path = rows_file(tmp_path / "f", range(10_000), 2)
+    with pytest.raises(failure):
+        daemon.connect().import_(path, table="counts", progress=meddle)
+    assert [info.rows for info in daemon.connect().tables()] == ([] if "drop" in event else [1])
+
+
 def test_an_import_beyond_the_models_limit_is_refused_and_training_goes_on(make_daemon, tmp_path):
     daemon = make_daemon(SMALL | {"storage.model_limit": "12MiB"})
     client = daemon.connect()
@@ -241,6 +265,21 @@ def test_an_import_beyond_the_models_limit_is_refused_and_training_goes_on(make_
     train(client, table, [1])
     client.commit()
     assert held(table) == dict.fromkeys(range(1, 8000), 2)
+
+
+def test_imports_never_fail_on_a_disk_of_the_stated_size(make_daemon, tmp_path):
+    rows, random = 12_000, np.random.default_rng(0)
+    live = rows * (256 * 4 + 52)
+    client = make_daemon(SMALL | {"storage.model_limit": 3 * live + 2**23 + live}).connect()
+    table, expected = counting_table(client, dim=256), np.zeros(rows)
+    for turn in range(ROUNDS):
+        size = rows if turn % 6 in (0, 5) else random.integers(1, rows // 2)
+        keys = np.sort(random.choice(rows, size, replace=False))
+        path = rows_file(tmp_path / "f", keys, turn, dim=256)
+        client.import_(path, table=table, replace=turn % 6 == 0)
+        client.commit()
+        expected[keys] = turn
+    assert held(table) == dict(enumerate(expected))
 
 
 def test_a_stage_that_is_misused_is_refused_and_changes_nothing(daemon, client):
