@@ -21,7 +21,6 @@ from harness.training import counting_table, counts, everything, ones, train, un
 
 # Its batches have 256 KiB, so a few MiB of rows make a bulk load.
 SMALL = {"cache.size": "1MiB", "server.request_memory": "8MiB"}
-ROUNDS = int(os.environ.get("EMBCACHE_IMPORT_ROUNDS", "8"))
 STRIDE = int(os.environ.get("EMBCACHE_FAULT_STRIDE", "0"))
 
 
@@ -272,7 +271,7 @@ def test_imports_never_fail_on_a_disk_of_the_stated_size(make_daemon, tmp_path):
     live = rows * (256 * 4 + 52)
     client = make_daemon(SMALL | {"storage.model_limit": 3 * live + 2**23 + live}).connect()
     table, expected = counting_table(client, dim=256), np.zeros(rows)
-    for turn in range(ROUNDS):
+    for turn in range(8):
         size = rows if turn % 6 in (0, 5) else random.integers(1, rows // 2)
         keys = np.sort(random.choice(rows, size, replace=False))
         path = rows_file(tmp_path / "f", keys, turn, dim=256)
