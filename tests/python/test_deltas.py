@@ -359,6 +359,59 @@ def test_shards_with_bounds_of_their_own_follow_into_one_model(daemon, tmp_path,
     assert len(keys_of(copy, "t")) <= 600
 
 
+def test_a_shard_that_sends_a_whole_table_replaces_only_its_own_rows(daemon, tmp_path):
+    chains = [Chain(daemon.connect(f"shard{n}"), tmp_path / str(n)) for n in range(2)]
+    copy, keys = daemon.connect("copy"), np.arange(40)
+    owned = [keys[shard_of(keys, 2) == shard] for shard in range(2)]
+    tables = [counting_table(chain.client, "t", ttl_steps=4) for chain in chains]
+    for steps in (4, 2):
+        for chain, table, own in zip(chains, tables, owned, strict=True):
+            for _ in range(steps):
+                train(chain.client, table, own if steps == 4 else own[:1])
+        copy.import_([chain.add() for chain in chains])
+    tables[0].write(owned[0][1:3], np.ones((2, 64)), stamps=[3, 3])
+    for chain, table, own in zip(chains, tables, owned, strict=True):
+        train(chain.client, table, own[:1])
+    links = [chain.add() for chain in chains]
+    assert [manifest(link)["tables"][0]["whole"] for link in links] == [True, False]
+    copy.import_(links)
+    assert keys_of(copy, "t") == sorted({*keys} - {*owned[0][1:3]})
+
+
+def test_imports_that_overtake_each_other_are_all_in_the_next_delta(
+    daemon, client, chain, tmp_path
+):
+    for key in (1, 2):
+        donor = daemon.connect(f"donor{key}")
+        train(donor, counting_table(donor, "t"), [key])
+        donor.export(tmp_path / str(key))
+    counting_table(client, "t")
+    copy, other = daemon.connect("copy"), daemon.connect()
+    copy.import_(chain.add())
+
+    def overtake(progress):
+        if progress.phase == "importing":
+            other.import_(tmp_path / "2")
+            other.export(tmp_path / "between", after=chain.links[0])
+
+    client.import_(tmp_path / "1", progress=overtake)
+    copy.import_([tmp_path / "between", chain.add(after=tmp_path / "between")])
+    assert keys_of(copy, "t") == [1, 2]
+
+
+def test_a_delta_may_be_larger_than_the_cache_and_than_a_key_file(make_daemon, tmp_path):
+    daemon = make_daemon(SMALL)
+    client, copy, keys = daemon.connect(), daemon.connect("copy"), np.arange(280_000)
+    chain, table = Chain(client, tmp_path, shard_bytes=2**20), counting_table(client, "t", dim=1)
+    table.write(keys, np.zeros((len(keys), 1)))
+    copy.import_(chain.add())
+    table.write(keys[::2], np.ones((len(keys) // 2, 1)))
+    table.delete(keys[1::2])
+    copy.import_(chain.add())
+    assert [file["rows"] for file in manifest(chain.links[1])["key_files"]] == [131_072, 8928]
+    assert everything(copy) == everything(client)
+
+
 # ---- Exports with `since` ----
 
 
