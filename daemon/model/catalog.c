@@ -2,6 +2,7 @@
 
 #include "daemon/model/row_count.h"
 #include "protocol/base/memory.h"
+#include "protocol/base/util.h"
 #include "protocol/cursor.h"
 #include "protocol/limits.h"
 #include "protocol/options.h"
@@ -63,7 +64,7 @@ static void groups_fields(struct cursor *cursor, uint32_t version, struct table_
     for (enum counted kind = 0; kind < COUNTED_KINDS && table->groups[kind]; kind++) {
         struct age_groups *groups = table->groups[kind];
         if (version == 1) {
-            ring_fields(cursor, groups, grid_of(&table->info.spec));
+            ring_fields(cursor, groups, max_u64(grid_of(&table->info.spec), 1));
             continue;
         }
         cursor_u32(cursor, &groups->count);

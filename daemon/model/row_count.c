@@ -109,7 +109,7 @@ void count_changes_renew(struct count_changes *changes, const uint64_t *stamps, 
     changes->totals[COUNTED_ROWS] += (int64_t)added - count;
     if (!groups)
         return;
-    uint64_t grid = grid_of(&changes->record->info.spec), last = groups->count - 1;
+    uint64_t grid = max_u64(grid_of(&changes->record->info.spec), 1), last = groups->count - 1;
     uint64_t newest = groups->items[last].start.stamp + grid - 1;
     int32_t *by_group = changes->by_group[COUNTED_ROWS];
     for (uint32_t i = 0; i < count; i++)

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import struct
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import embcache
 from harness import builds, disks
 from harness.daemon import Daemon, StartFailed, wait_until
 from harness.ledger import History, Job
+from harness.training import counting_table, train
 
 SMALL = {"cache.size": "1MiB"}
 # `make faults` sets 1, which tries every N.
@@ -59,14 +61,18 @@ def eventually(call, cause):
     return wait_until(attempt, "the fault to pass")[0]
 
 
-def small_run(daemon, kind, nth):
-    """A start, evictions, commits, a restore and scans. Says whether the fault was reached."""
-    cause, job = CAUSES[kind], Job(rows=40, batch=20, dims=(("adagrad", 4096),))
+def start_failing(daemon, kind, nth):
     try:
         daemon.start(env={"EMBC_FAULT_FAIL": f"{kind}:{nth}"})
     except StartFailed as failure:
-        assert failure.returncode == 1 and cause in failure.log
+        assert failure.returncode == 1 and CAUSES[kind] in failure.log
         daemon.start()
+
+
+def small_run(daemon, kind, nth):
+    """A start, evictions, commits, a restore and scans. Says whether the fault was reached."""
+    cause, job = CAUSES[kind], Job(rows=40, batch=20, dims=(("adagrad", 4096),))
+    start_failing(daemon, kind, nth)
     client = None
 
     def done(call):
@@ -107,17 +113,49 @@ def small_run(daemon, kind, nth):
     return f"fault: {kind} {nth}\n" in daemon.log
 
 
+def erasing_run(daemon, kind, nth):
+    """A delete, the recounts of an alteration and of a step, and compact()."""
+    cause = CAUSES[kind]
+    start_failing(daemon, kind, nth)
+
+    def done(call):
+        def attempt():
+            with embcache.connect(daemon.socket) as client:
+                call(client, counting_table(client, admit_after=2))
+
+        try:
+            eventually(attempt, cause)
+        except embcache.DisconnectedError:
+            assert daemon.running and "warning: out of memory" in daemon.log
+            attempt()
+
+    done(lambda _, table: table.write(range(50), [[1.5] * 64] * 50))
+    done(lambda client, _: client.commit())
+    done(lambda _, table: table.alter(max_rows=100))
+    done(lambda _, table: table.delete(range(50)))
+    done(lambda _, table: table.write(range(100, 1100), [[2.5] * 64] * 1000))
+    done(lambda client, table: table.step or train(client, table, [7]))
+    done(lambda client, _: client.compact())
+    daemon.stop()
+    stored = b"".join(path.read_bytes() for path in daemon.store.rglob("*.sst"))
+    assert struct.pack("f", 1.5) * 64 not in stored
+    info = daemon.start().connect().open_table("counts").describe()
+    assert 90 <= info.rows == stored.count(struct.pack("f", 2.5) * 64) <= 100 and info.waiting == 1
+    return f"fault: {kind} {nth}\n" in daemon.log
+
+
+@pytest.mark.parametrize("run", [small_run, erasing_run])
 @pytest.mark.parametrize(
     ("kind", "stride"), [("alloc", 149), ("read", 47), ("write", 7), ("sync", 11)]
 )
-def test_failing_the_nth_operation_gives_a_clean_error_or_the_right_result(kind, stride):
+def test_failing_the_nth_operation_gives_a_clean_error_or_the_right_result(run, kind, stride):
     builds.built("libembcache.so")
     settings = SMALL | {"storage.write_buffer_size": "4MiB"}
     variant = "asan" if kind == "alloc" else "check"
     for nth in itertools.count(1, STRIDE or stride):
         with Daemon(settings, variant=variant) as daemon:
             try:
-                if not small_run(daemon, kind, nth):
+                if not run(daemon, kind, nth):
                     break
             except BaseException as error:
                 error.add_note(f"failing {kind} {nth}:\n{daemon.log[-4000:]}")
