@@ -200,8 +200,9 @@ embc_status shard_decode(const struct safetensors *file, struct shard *shard, em
     shard->checksum = count_field(&fields, "checksum", 16, UINT64_MAX);
     const char *name = text_field(&fields, "table");
     if (fields.bad)
-        return FAIL(error, EMBC_CORRUPT, "\"%s\" in its metadata is missing or malformed",
-                    fields.bad);
+        return FAIL(error, EMBC_CORRUPT,
+                    "\"%s\" in its metadata is missing or malformed, for export format %s",
+                    fields.bad, text_field(&fields, FORMAT_KEY));
     TRY(validate_table(name, spec, error));
     TRY(packing_check_dim(shard->packing, name, spec->dim, error));
     memcpy(shard->table.name, name, strlen(name) + 1);
