@@ -217,6 +217,19 @@ def test_a_follower_gets_new_and_dropped_tables_and_expiry(daemon, client, pair,
     assert counts(served, range(200)) == counts(client.open_table("counts"), range(200))
 
 
+def test_a_follower_of_weights_may_declare_its_tables_without_state(daemon, client, tmp_path):
+    copy = daemon.connect("copy")
+    ours, theirs = (
+        client.table("t", dim=4, optimizer="adam"),
+        copy.table("t", dim=4, optimizer="sgd"),
+    )
+    for key in range(3):
+        train(client, ours, [key])
+        Embctl(daemon, "publish", tmp_path, "--weights-only", "--chain", 1).once()
+        Embctl(daemon, "follow", tmp_path, model="copy").once()
+        np.testing.assert_equal(theirs.read(range(4)), {"weight": ours.read(range(4))["weight"]})
+
+
 def test_a_model_with_rows_of_its_own_is_not_followed_by_mistake(daemon, client, pair, tmp_path):
     publish, _ = pair
     publish()
