@@ -308,6 +308,20 @@ def test_shards_are_served_only_together_and_as_one_whole_model(daemon, tmp_path
     assert counts(copy.open_table("counts"), [0, 1]) == [10, 10]
 
 
+def test_a_table_that_one_shard_has_whole_is_followed_too(daemon, tmp_path):
+    shards, copy = [daemon.connect(f"job.{i}") for i in range(2)], daemon.connect()
+    whole = [counting_table(shard, "whole", max_rows=20) for shard in shards][1]
+    for turn in range(4):
+        train(shards[1], whole, np.arange(8) + 8 * turn)
+        shards[0].advance(turn + 1)
+        for i in range(2):
+            pace = "--shard", f"{i}/2", "--every-steps", 1
+            Embctl(daemon, "publish", tmp_path, *pace, model=f"job.{i}").once()
+        Embctl(daemon, "follow", tmp_path).once()
+        assert counts(copy.open_table("whole"), range(40)) == counts(whole, range(40))
+    assert len(copy.open_table("whole")) == len(whole) < 32
+
+
 def test_a_publisher_that_has_stopped_holds_no_trainer_up(daemon, client, tmp_path):
     table = counting_table(client)
     train(client, table, [1])

@@ -177,6 +177,18 @@ def test_the_two_units_are_hardened_alike_and_not_so_as_to_break_cuda():
     assert not re.search("^(PrivateDevices|ProtectClock|ProcSubset)", plain, re.MULTILINE)
 
 
+def test_the_templates_publish_and_follow_the_model_that_they_are_named_for(
+    prefix, daemon, tmp_path
+):
+    daemon.connect("trained").advance(7)
+    for verb, model in (("publish", "trained"), ("follow", "served")):
+        unit = (prefix / f"lib/systemd/system/embcache-{verb}@.service").read_text()
+        command = re.search(r"^ExecStart=(.*)", unit.replace("%i", model), re.MULTILINE)[1]
+        settings = {"FOLDER": str(tmp_path), "OPTIONS": f"--once --socket {daemon.socket}"}
+        output("sh", "-c", command, env=os.environ | settings)
+    assert daemon.connect("served").step_count == 7
+
+
 def test_the_template_gives_each_gpu_its_own_socket_and_store(prefix):
     unit = (prefix / "lib/systemd/system/embcached@.service").read_text().replace("%i", "1")
     settings = dict(re.findall(r"^(\w+)=(.*)", unit.replace("\\\n", ""), re.MULTILINE))
