@@ -34,7 +34,7 @@ embc_status shard_expiry_list(struct shard_expiry *expiry, const struct chain *c
 
 static uint32_t owner_of(const struct shard_expiry *expiry, uint64_t key) {
     int64_t owner;
-    embc_shard_of(&key, 1, expiry->count, &owner);
+    embc_shard_of(&key, 1, expiry->on_one_shard ? 1 : expiry->count, &owner);
     return (uint32_t)owner;
 }
 
@@ -45,6 +45,10 @@ static int by_number(const void *left, const void *right) {
 }
 
 embc_status shard_expiry_number(struct shard_expiry *expiry, const char *table, embc_error *error) {
+    uint32_t with_keys = 0;
+    for (uint32_t i = 0; i < expiry->count; i++)
+        with_keys += expiry->shards[i].has_key;
+    expiry->on_one_shard = with_keys == 1;
     for (struct shard_watermarks *shard = expiry->shards; shard < expiry->shards + expiry->count;
          shard++)
         shard->number = shard->has_key ? owner_of(expiry, shard->key) : UINT32_MAX;

@@ -19,6 +19,7 @@ struct shard_watermarks {
 struct shard_expiry {
     struct shard_watermarks *shards;
     uint32_t count;
+    bool on_one_shard; /* the others have never had a key of it, as when a job places it whole */
 };
 
 /* Lists the sources that the table will have rows from. With `fresh`, its old ones do not count. */
