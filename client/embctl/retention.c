@@ -27,6 +27,8 @@ static embc_status add_line(struct given_keys *list, char *line, size_t length, 
         line[--length] = '\0';
     line += strncmp(line, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
     line += strspn(line, blanks);
+    if (strchr(line, '\r'))
+        return FAIL(error, EMBC_INVALID, "it has a carriage return; end lines with LF or CRLF");
     return *line ? add_key(list, line, error) : EMBC_OK;
 }
 
