@@ -220,18 +220,19 @@ embc_status validate_offsets(uint32_t feature, const int64_t *offsets, uint32_t 
 
 /* Without a branch for each value, so that it is vectorised. */
 static bool all_within(const float *values, uint64_t count, float least) {
-    enum { LANES = 16 };
-    int good[LANES] = {0};
+    enum { LANES = 4 }; /* one register */
+    int good[LANES] = {-1, -1, -1, -1};
     uint64_t blocks = count / LANES;
-    for (uint64_t block = 0; block < blocks; block++, values += LANES)
-        for (int lane = 0; lane < LANES; lane++)
-            good[lane] += (values[lane] >= least) & (values[lane] <= FLT_MAX);
-    uint64_t total = 0;
-    for (int lane = 0; lane < LANES; lane++)
-        total += (uint64_t)good[lane];
-    for (uint64_t i = 0; i < count % LANES; i++)
-        total += values[i] >= least && values[i] <= FLT_MAX;
-    return total == count;
+#pragma GCC unroll 4
+    for (uint64_t block = 0; block < blocks; block++)
+        for (int lane = 0; lane < LANES; lane++) {
+            float value = values[block * LANES + lane];
+            good[lane] &= -((value >= least) & (value <= FLT_MAX));
+        }
+    int all = good[0] & good[1] & good[2] & good[3];
+    for (uint64_t i = blocks * LANES; i < count; i++)
+        all &= values[i] >= least && values[i] <= FLT_MAX;
+    return all;
 }
 
 embc_status validate_values(const char *name, const float *values, uint64_t first_row,

@@ -248,13 +248,14 @@ Status write_incoming(database *self, size_t count, uint64_t bytes, uint64_t seq
     rocksdb::SstFileWriter writer(rocksdb::EnvOptions(self->options), self->options, nullptr,
                                   false);
     Status status = writer.Open(INCOMING);
-    std::string value;
+    char value[sizeof(entry_header) + MOST_ROW_BYTES];
     for (size_t i = 0; i < count && status.ok(); i++) {
         stored_row row = row_at(context, i);
         entry_header header = entry_header_of(&row);
-        value.assign(reinterpret_cast<char *>(&header), sizeof header);
-        value.append(static_cast<const char *>(entry_body(&row)), entry_body_bytes(row.size));
-        status = writer.Put(slice_of(entry_key_of(row.table, row.key)), value);
+        size_t body_bytes = entry_body_bytes(row.size);
+        memcpy(mempcpy(value, &header, sizeof header), entry_body(&row), body_bytes);
+        status = writer.Put(slice_of(entry_key_of(row.table, row.key)),
+                            {value, sizeof header + body_bytes});
     }
     fault_point("writeback.writing");
     return status.ok() ? writer.Finish() : status;

@@ -50,14 +50,14 @@ class IndexCollector final : public rocksdb::TablePropertiesCollector {
             used_++;
         /* Only a key's first entry is indexed, which is its newest. Deletions are left out: they
          * come only from dropped tables, which are never read again. */
-        if (key != last_key_ && type == rocksdb::kEntryPut) {
+        if (memcmp(key.data(), &last_key_, sizeof last_key_) != 0 && type == rocksdb::kEntryPut) {
             entry_header header;
             memcpy(&header, value.data(), sizeof header);
             index_builder_add(builder_, reinterpret_cast<const entry_key *>(key.data()),
                               block_offset + used_, entry_fingerprint(header));
             change_builder_add(changes_, sequence_of(key, value));
         }
-        last_key_.assign(key.data(), key.size());
+        memcpy(&last_key_, key.data(), sizeof last_key_);
         used_ += offsetof(entry_prefix, header) + value.size();
         return Status::OK();
     }
@@ -87,8 +87,8 @@ class IndexCollector final : public rocksdb::TablePropertiesCollector {
   private:
     index_builder *builder_;
     change_builder *changes_;
-    uint64_t used_ = 0; /* bytes of the current block */
-    std::string last_key_;
+    uint64_t used_ = 0;       /* bytes of the current block */
+    entry_key last_key_ = {}; /* tables count from 1, so no entry has this */
 };
 
 class IndexCollectorFactory final : public rocksdb::TablePropertiesCollectorFactory {
