@@ -57,7 +57,7 @@ static void each_rule_of_a_declaration_is_named(void **state) {
     struct table_spec *spec = &request.declare.spec;
     BREAKS(spec->dim, 0, EMBC_INVALID, "table \"t\": dim");
     BREAKS(spec->dim, 4097, EMBC_INVALID, "dim");
-    BREAKS(spec->optimizer, 6, EMBC_INVALID, "optimizer");
+    BREAKS(spec->optimizer, EMBC_FTRL + 1, EMBC_INVALID, "optimizer");
     BREAKS(spec->dtype, 3, EMBC_INVALID, "dtype");
     BREAKS(spec->state_dtype, EMBC_FP16, EMBC_INVALID, "state_dtype");
     BREAKS(spec->init, 3, EMBC_INVALID, "init");
