@@ -117,6 +117,21 @@ def test_delete_alter_and_compact_are_durable_and_refuse_bad_input(daemon, clien
     assert (table.spec.max_rows, table.spec.ttl_steps, table.spec.admit_after) == (50, 0, 2)
 
 
+def test_delete_passes_over_no_string_id_in_silence(daemon, client, tmp_path):
+    def delete(content, *flags, **options):
+        (path := tmp_path / "ids.txt").write_bytes(content)
+        arguments = "delete", "t", "--text", "--keys", path, "-y", *flags
+        return embctl("-s", daemon.socket, *arguments, **options)
+
+    table = counting_table(client, "t")
+    train(client, table, embcache.key_of(["ann", "zoë", "bob", "eve"]))
+    assert "line 2: it is not UTF-8" in delete("ann\nzoë\n".encode("cp1252"), status=1).stderr
+    assert len(table) == 4
+    assert "Deleted 2 of the 3 keys" in delete('ann\rzoë\r"bob"\r'.encode()).stdout
+    report = json.loads(delete(b"ann\nbob", "--json").stdout)
+    assert (report["keys"], report["deleted"], len(table)) == (2, 1, 1)
+
+
 def test_wrong_usage_exits_with_2_and_names_the_cause():
     for line, message in {
         "": "a command is needed",

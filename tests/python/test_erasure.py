@@ -13,7 +13,7 @@ import pytest
 import embcache
 from harness.daemon import wait_until
 from harness.disks import disk_bytes
-from harness.training import counting_table, counts, train
+from harness.training import counting_table, counts, train, unpooled
 
 SMALL = {"cache.size": "1MiB", "cache.host_size": "1MiB"}
 DIM = 64
@@ -97,6 +97,30 @@ def test_only_a_snapshot_a_fork_or_an_open_scan_keeps_deleted_rows(daemon, clien
     scan.close()
     client.compact()
     assert marked_keys_on_disk(daemon) == set(range(50, 100))
+
+
+def test_compact_outwaits_a_reader_that_was_closed_while_it_read(make_daemon, tmp_path):
+    stall = tmp_path / "stall"
+    daemon = make_daemon(variant="check", env={"EMBC_FAULT_STALL": f"read:{stall}"})
+    client = daemon.connect()
+    table = marked_table(client, np.arange(100))
+    client.snapshot("s")
+    reader = daemon.connect(snapshot="s")
+    client.delete_snapshot("s")
+    table.delete(range(50))
+    client.compact()
+    assert marked_keys_on_disk(daemon) == set(range(100))
+
+    stall.touch()
+    reader.prefetch([unpooled(reader.open_table("t"), range(100))])
+    wait_until(lambda: "fault: stalled read" in daemon.log, "the reader to wait for the disk")
+    reader.close()
+    release = threading.Timer(0.5, stall.unlink)
+    release.start()
+    client.compact()
+    found = marked_keys_on_disk(daemon)
+    release.join()
+    assert found == set(range(50, 100))
 
 
 def test_training_goes_on_through_compact_and_a_recount(make_daemon):

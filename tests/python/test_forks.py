@@ -59,6 +59,8 @@ def test_a_reader_refuses_every_change_and_goes_on(daemon, client, tmp_path):
     for change in (
         lambda: train(reader, table, [1]),
         lambda: table.write([1], np.ones((1, 64))),
+        lambda: table.delete([1]),
+        lambda: table.alter(max_rows=1),
         lambda: table.advance(9),
         lambda: reader.advance(9),
         lambda: reader.table("new", dim=1, optimizer="sgd"),
@@ -68,6 +70,7 @@ def test_a_reader_refuses_every_change_and_goes_on(daemon, client, tmp_path):
         lambda: reader.delete_snapshot("one"),
         table.drop,
         reader.commit,
+        reader.compact,
         reader.drop_model,
     ):
         with pytest.raises(embcache.DeniedError, match='"one".* read-only'):

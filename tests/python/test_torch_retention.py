@@ -18,6 +18,7 @@ from embcache.torch import (
 )
 from harness.player import scan_all
 from harness.ranks import run_ranks
+from harness.training import everything
 
 KEYS, BAGS = 600, 12
 
@@ -93,6 +94,21 @@ def test_portable_checkpoint_keeps_counts_and_alterations_on_other_ranks(daemon,
     assert moved == sorted(key for own in shards for key in own)
 
 
+def test_bounded_table_goes_on_from_a_portable_checkpoint_with_the_same_bits(daemon, tmp_path):
+    def go_on(model):
+        table = daemon.connect(model).table("t", 4, "adagrad", admit_after=2, max_rows=150)
+        module = EmbeddingBag(table)
+        checkpoints = Checkpoints(tmp_path, module)
+        if checkpoints.restore() is None:
+            train(module, range(20), 0, 1)
+            checkpoints.save(portable=True)
+        train(module, range(20, 25), 0, 1)
+        assert table.client.stats()["rows_expired"]
+        return everything(table.client), module.table.describe()
+
+    assert go_on("first") == go_on("second")
+
+
 def test_collection_deletes_and_alters_by_table(client):
     tables = [client.table(name, 4, "sgd") for name in "ab"]
     module = EmbeddingBagCollection([TableConfig(tables[0], name="first"), tables[1]])
@@ -118,3 +134,13 @@ def test_padding_row_that_max_rows_would_take_is_refused(client):
     table = client.table("t", 4, "sgd", max_rows=10)
     with pytest.raises(embcache.InvalidError, match="so max_rows would turn it to zeros"):
         Embedding.from_pretrained(table, torch.ones(3, 4), freeze=False, padding_idx=0)
+
+
+@pytest.mark.parametrize("option", ["ttl_steps", "max_rows"])
+def test_alteration_that_would_take_the_padding_row_is_refused(client, option):
+    table = client.table("t", 4, "sgd")
+    module = Embedding.from_pretrained(table, torch.ones(3, 4), freeze=False, padding_idx=0)
+    with pytest.raises(embcache.InvalidError, match=f"so {option} would turn it to zeros"):
+        module.alter(**{option: 1})
+    module.alter(admit_after=2, **{option: None})
+    assert module(torch.tensor([0])).tolist() == [[1] * 4]
