@@ -19,11 +19,17 @@ PathLike = str | os.PathLike[str]
 
 _first_byte: Any = ctypes.c_char.from_buffer
 
+# For empty arrays: NULL would mean that there is no array.
+_NOTHING = ctypes.c_uint64()
+_NOWHERE = ctypes.addressof(_NOTHING)
+
 
 def address(array: NDArray[Any]) -> int:
+    if not array.size:
+        return _NOWHERE
     try:
         return ctypes.addressof(_first_byte(array))  # the fastest way, where it works
-    except (TypeError, ValueError):  # read-only or empty
+    except (TypeError, ValueError):  # read-only
         return array.ctypes.data
 
 

@@ -7,6 +7,7 @@ issue them in the same order, on the one process group that DistributedDataParal
 from __future__ import annotations
 
 import collections
+import functools
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
@@ -35,26 +36,36 @@ class _Layout:
     This rank's own block comes last, and is left out of the exchange.
     """
 
-    def __init__(self, ranks: Ranks, pieces: list[list[Piece]], dims: list[int]) -> None:
-        self.headers = [0] * ranks.size
-        self.parts: list[list[tuple[int, int, int]]] = [[] for _ in pieces]  # start, rows, dim
-        self.sizes = [0] * ranks.size
+    def __init__(self, own: int, rows: tuple[tuple[int, ...], ...], dims: tuple[int, ...]) -> None:
+        self.headers = [0] * len(rows)
+        self.parts: list[list[tuple[int, int, int]]] = [[] for _ in rows]  # start, rows, dim
+        self.sizes = [0] * len(rows)
         end = 0
-        for rank in [*range(ranks.rank), *range(ranks.rank + 1, ranks.size), ranks.rank]:
+        for rank in [*range(own), *range(own + 1, len(rows)), own]:
             self.headers[rank] = end
             end += aligned(len(dims))
-            for piece, dim in zip(pieces[rank], dims, strict=True):
-                self.parts[rank].append((end, piece.rows, dim))
-                end += aligned(piece.rows * dim)
-            self.sizes[rank] = 0 if rank == ranks.rank else end - self.headers[rank]
-        self.exchanged = self.headers[ranks.rank]
+            for count, dim in zip(rows[rank], dims, strict=True):
+                self.parts[rank].append((end, count, dim))
+                end += aligned(count * dim)
+            self.sizes[rank] = 0 if rank == own else end - self.headers[rank]
+        self.exchanged = self.headers[own]
         self.total = end
 
-    def views(self, flat: torch.Tensor, rank: int) -> list[torch.Tensor]:
-        return [flat[at : at + rows * dim].view(rows, dim) for at, rows, dim in self.parts[rank]]
+    def view(self, flat: torch.Tensor, rank: int, feature: int) -> torch.Tensor:
+        at, rows, dim = self.parts[rank][feature]
+        return flat.as_strided((rows, dim), (dim, 1), flat.storage_offset() + at)
 
     def buffers(self, flat: Buffer) -> list[Buffer]:
         return [flat.part(*part) for parts in self.parts for part in parts]
+
+
+# Where owners pool, one step's layout is the next one's.
+_known_layout = functools.lru_cache(64)(_Layout)
+
+
+def _layout(ranks: Ranks, pieces: list[list[Piece]], dims: tuple[int, ...]) -> _Layout:
+    rows = tuple([tuple([piece.rows for piece in own]) for own in pieces])
+    return _known_layout(ranks.rank, rows, dims)
 
 
 class Sharded:
@@ -106,9 +117,9 @@ class _ShardedLookup:
     def run(self, train: bool) -> list[torch.Tensor]:
         ranks, route = self._ranks, self._route
         self._source.send_keys(route, _TRAIN if train else _EVALUATE)
-        dims = [proxy.table.dim for proxy in self.proxies]
-        self._asked = _Layout(ranks, route.asked, dims)
-        self._served = _Layout(ranks, route.served, dims)
+        dims = tuple([proxy.table.dim for proxy in self.proxies])
+        self._asked = _layout(ranks, route.asked, dims)
+        self._served = _layout(ranks, route.served, dims)
 
         answers, failure = self._serve(train)
         answers[self._served.headers] = float(failure is not None)
@@ -139,22 +150,25 @@ class _ShardedLookup:
             return torch.zeros(self._served.total, dtype=torch.float32, device=self._device), error
         return answers.tensor.to(self._device), None
 
-    def _pieces(self, asked: torch.Tensor, served: torch.Tensor) -> list[tuple[torch.Tensor, ...]]:
-        """For each feature, the piece that each owner has of it."""
-        views = [
-            self._served.views(served, rank)
-            if rank == self._ranks.rank
-            else self._asked.views(asked, rank)
-            for rank in range(self._ranks.size)
+    def _pieces(self, asked: torch.Tensor, served: torch.Tensor) -> list[list[torch.Tensor]]:
+        """For each feature, the piece that each of its owners has of it."""
+        own, everyone = self._ranks.rank, range(self._ranks.size)
+        return [
+            [
+                self._served.view(served, rank, index)
+                if rank == own
+                else self._asked.view(asked, rank, index)
+                for rank in (everyone if proxy.owner is None else (proxy.owner,))
+            ]
+            for index, proxy in enumerate(self.proxies)
         ]
-        return list(zip(*views, strict=True))
 
-    def _join(self, index: int, pieces: tuple[torch.Tensor, ...]) -> torch.Tensor:
+    def _join(self, index: int, pieces: list[torch.Tensor]) -> torch.Tensor:
         if self.places[index] is not None:
             return torch.cat(pieces)
-        if (owner := self.proxies[index].owner) is not None:
+        if len(pieces) == 1:
             # To autograd, views of one tensor could not be changed in place.
-            return self._average(index, pieces[owner].data)
+            return self._average(index, pieces[0].data)
         output = pieces[0] + pieces[1]
         for piece in pieces[2:]:
             output += piece
@@ -174,8 +188,6 @@ class _ShardedLookup:
             for piece, part in zip(pieces, parts, strict=True):
                 piece.copy_(part)
             return float(torch.linalg.vector_norm(values))
-        if (owner := self.proxies[index].owner) is not None:
-            pieces = [pieces[owner]]
         first = pieces[0].copy_(self._average(index, values))
         for piece in pieces[1:]:
             piece.copy_(first)
