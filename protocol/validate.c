@@ -57,15 +57,20 @@ static size_t character_bytes(const unsigned char *at) {
     return code < least[length] || code > 0x10ffff || surrogate ? 0 : length;
 }
 
+size_t utf8_span(const char *text) {
+    size_t at = 0;
+    for (size_t length = 1; length && text[at]; at += length)
+        length = character_bytes((const unsigned char *)text + at);
+    return at;
+}
+
 static embc_status check_table_name(const char *name, embc_error *error) {
     if (strnlen(name, EMBC_MAX_TABLE_NAME + 1) > EMBC_MAX_TABLE_NAME)
         return FAIL(error, EMBC_INVALID, "a table name may have %d bytes at most",
                     EMBC_MAX_TABLE_NAME);
-    for (size_t at = 0, length = 0; name[at]; at += length) {
-        length = character_bytes((const unsigned char *)name + at);
-        if (!length)
-            return FAIL(error, EMBC_INVALID, "a table name must be UTF-8, and byte %zu is not", at);
-    }
+    size_t at = utf8_span(name);
+    if (name[at])
+        return FAIL(error, EMBC_INVALID, "a table name must be UTF-8, and byte %zu is not", at);
     return EMBC_OK;
 }
 

@@ -10,6 +10,9 @@
  * missing and misaligned extents, a ticket or a table listed twice. */
 embc_status validate_request(const struct request *request, embc_error *error);
 
+/* How many bytes at the start of a text are well-formed UTF-8. */
+size_t utf8_span(const char *text);
+
 /* `what` is "model" or "snapshot". */
 embc_status validate_name(const char *what, const char *name, embc_error *error);
 embc_status validate_table(const char *name, const struct table_spec *spec, embc_error *error);
