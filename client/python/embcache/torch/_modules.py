@@ -140,27 +140,35 @@ class Embedding(_OneTable):
             rows = padding.index_copy(0, kept.to(self.device), rows)
         return rows.view(*keys.shape, self.embedding_dim)
 
+    def alter(self, **changes: Unpack[Alterations]) -> None:
+        """As ``Table.alter()``. All ranks call it alike."""
+        if self.padding_idx is not None and any(self._padding_values(self.padding_idx)):
+            self._ranks.together(lambda: self._check_padding_lasts(changes))
+        super().alter(**changes)
+
     def _padding_row(self, key: int) -> torch.Tensor:
+        values = self._padding_values(key)
+        if any(values):
+            self._check_padding_lasts(vars(self.table.spec))
+        return torch.tensor(values, device=self.device, dtype=self.dtype)
+
+    def _padding_values(self, key: int) -> list[float]:
         keys = np.array([key], np.int64)
         row = np.zeros(self.embedding_dim, np.float32)
         if self._proxies["rows"].owns(keys)[0]:
             found = self.table.read(keys, stamps=True)
             if found["stamps"][0] != embcache.ABSENT:
                 row = found["weight"][0]
-        values = self._ranks.total(row)
-        if any(values):
-            self._check_padding_lasts()
-        return torch.tensor(values, device=self.device, dtype=self.dtype)
+        return self._ranks.total(row)
 
     def _check_padding(self, embeddings: torch.Tensor) -> None:
         key = self.padding_idx
         if key is not None and 0 <= key < len(embeddings) and embeddings[key].any():
-            self._check_padding_lasts()
+            self._check_padding_lasts(vars(self.table.spec))
 
-    def _check_padding_lasts(self) -> None:
-        spec = self.table.spec
-        if (spec.ttl_steps or spec.max_rows) and self._proxies["rows"].requires_grad:
-            option = "ttl_steps" if spec.ttl_steps else "max_rows"
+    def _check_padding_lasts(self, options: Mapping[str, object]) -> None:
+        option = "ttl_steps" if options.get("ttl_steps") else "max_rows"
+        if options.get(option) and self._proxies["rows"].requires_grad:
             raise embcache.InvalidError(
                 f'the padding row of table "{self.table.name}" is never updated, so {option} '
                 f"would turn it to zeros; make it zeros, or declare the table without {option}"
