@@ -105,6 +105,8 @@ void connection_close(struct connection *connection) {
     struct served_model *served = connection->served;
     if (served && served->turn && served->turn->connection == connection)
         served->recount.called_off = true;
+    if (served && served->snapshot[0])
+        served->abandoned_ns = monotonic_ns();
     TAILQ_REMOVE(&engine->connections, connection, engine_link);
     for (struct job *job = TAILQ_FIRST(&connection->queue), *next; job; job = next) {
         next = TAILQ_NEXT(job, link);

@@ -20,6 +20,8 @@ struct served_model {
      * name is then MODEL@SNAPSHOT, which no request can give. */
     char snapshot[EMBC_MAX_NAME + 1];
     char folder[EMBC_MAX_NAME + 1];
+    char source[EMBC_MAX_NAME + 1]; /* the model whose snapshot it is */
+    uint64_t abandoned_ns;          /* when that connection closed, or 0 */
 
     uint32_t store_users; /* calls on other threads, and scans: the store stays open for them */
     uint32_t owner_uid;

@@ -5,6 +5,8 @@
 #include "daemon/requests/requests.h"
 #include "protocol/base/fault.h"
 
+#include <string.h>
+
 /* On a short disk it rewrites what fits, and commits to free the files that that has replaced. */
 enum { MOST_ROUNDS = 16 };
 
@@ -12,6 +14,7 @@ struct compact {
     struct commit commit;
     unsigned rounds;
     uint64_t pass;
+    uint64_t committed_ns;
     bool ended;    /* that pass has */
     bool complete; /* and it has left nothing out */
 };
@@ -24,10 +27,24 @@ static embc_status delete_files(struct job *job) {
     return EMBC_OK;
 }
 
+/* A client does not wait when it closes a connection to a snapshot, so that may still have links to
+ * the old files. */
+static embc_status await_readers(struct job *job) {
+    struct compact *compact = (struct compact *)job;
+    const struct served_model *other;
+    TRY(job_wanted(job));
+    TAILQ_FOREACH(other, &job->engine->models, link) {
+        if (other->abandoned_ns && other->abandoned_ns <= compact->committed_ns &&
+            strcmp(other->source, job->served->model.name) == 0)
+            return job_wait(job, "a closed connection to a snapshot to let go of its files");
+    }
+    return job_offload(job, delete_files, compact->complete ? job_conclude : start_round);
+}
+
 static embc_status free_space(struct job *job) {
     served_end_turn(job->served);
-    return job_offload(job, delete_files,
-                       ((struct compact *)job)->complete ? job_conclude : start_round);
+    ((struct compact *)job)->committed_ns = monotonic_ns();
+    return job_next(job, await_readers);
 }
 
 static embc_status commit_again(struct job *job) {

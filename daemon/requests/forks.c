@@ -6,6 +6,7 @@
 #include "protocol/base/log.h"
 
 #include <stdio.h>
+#include <string.h>
 
 static embc_status fork_in_store(struct job *job, const char *name, char *folder) {
     struct store_fork fork = {job->request.hello.snapshot, name, job->served->owner_uid, folder};
@@ -60,6 +61,7 @@ embc_status snapshot_open(struct job *job, job_phase *then) {
     if (!opening->fork)
         return FAIL_NO_MEMORY(&job->error, "a model");
     snprintf(opening->fork->snapshot, sizeof opening->fork->snapshot, "%s", snapshot);
+    memcpy(opening->fork->source, job->served->model.name, sizeof opening->fork->source);
     opening->then = then;
     job->engine->opening_models++;
     return job_offload(job, make_private_fork, open_private_fork);

@@ -271,7 +271,7 @@ class Client(Local):
     def compact(self) -> int:
         """Commits as ``commit()`` does, and erases deleted, expired and dropped rows from the disk.
 
-        A snapshot, a fork or an open scan keeps the rows that it has.
+        An earlier snapshot, fork or open scan still holds them, even one from after the deletion.
         """
         return self._connection.number(self._lib.compact)
 
