@@ -104,12 +104,18 @@ embc_status chain_check_delta(struct chain *chain, const struct manifest *manife
         *repeats &= !wanted[i] || stands_at(chain, link, link->tables[i].info.name, link->position);
         continued |= wanted[i] && !link->tables[i].whole;
     }
+    const bool *drops = wanted + link->table_count;
+    for (size_t i = 0; i < link->dropped_count; i++)
+        *repeats &= !drops[i];
     *repeats &= chain_mark(chain, link->source, NULL) != NULL;
     if (*repeats || (is_own_state(chain, link->source, link->parent) &&
                      !import_marks_find(&chain->marks, link->source, 0)))
         return EMBC_OK;
     if (!scoped && !stands_at(chain, link, NULL, link->parent))
         return refuse_delta(chain, manifest, NULL, error);
+    for (size_t i = 0; scoped && i < link->dropped_count; i++)
+        if (drops[i] && !stands_at(chain, link, link->dropped[i], link->parent))
+            return refuse_delta(chain, manifest, link->dropped[i], error);
     for (size_t i = 0; i < link->table_count; i++) {
         const struct link_table *table = &link->tables[i];
         const char *name = table->info.name;

@@ -30,8 +30,9 @@ const struct import_mark *chain_mark(const struct chain *, uint64_t source, cons
 /* Whether the model, as it is, has rows of this table from the delta's source. */
 bool chain_has_rows(const struct chain *, const struct link *delta, const char *table);
 
-/* `wanted` says for each table of the link whether it is imported. Fails unless the delta continues
- * from what the model has, or `repeats` it. With `scoped`, the other tables may be elsewhere. */
+/* `wanted` says for each table of the link whether it is imported, and then for each dropped one
+ * whether the model is to lose it. Fails unless the delta continues from what the model has, or
+ * `repeats` it. With `scoped`, the other tables may be elsewhere. */
 embc_status chain_check_delta(struct chain *, const struct manifest *, const bool *wanted,
                               bool scoped, bool *repeats, embc_error *);
 

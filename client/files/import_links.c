@@ -88,17 +88,28 @@ bool links_supersede(const struct import_plan *plan, const struct import_input *
     return false;
 }
 
+/* Whether the model still has a table that the delta has dropped for good, and is to lose it. */
+static bool awaits_drop(const struct import_plan *plan, const struct link *delta,
+                        const char *name) {
+    return import_wants(plan->request, name) && !link_find_table(delta, name) &&
+           import_plan_known(plan, name) &&
+           (chain_mark(&plan->chain, delta->source, name) ||
+            (plan->request->options.table && chain_has_rows(&plan->chain, delta, name)));
+}
+
 embc_status links_check_delta(struct import_plan *plan, struct import_input *input,
                               embc_error *error) {
     const struct import_request *request = plan->request;
     const struct link *link = &input->manifest.link;
     if (request->replace && !chain_mark(&plan->chain, link->source, NULL))
         return FAIL(error, EMBC_INVALID, "it is a delta, and only a full export can replace rows");
-    bool *wanted = calloc(link->table_count + 1, sizeof *wanted);
+    bool *wanted = calloc(link->table_count + link->dropped_count + 1, sizeof *wanted);
     if (!wanted)
         return FAIL_NO_MEMORY(error, "an import");
     for (size_t i = 0; i < link->table_count; i++)
         wanted[i] = import_wants(request, link->tables[i].info.name);
+    for (size_t i = 0; i < link->dropped_count; i++)
+        wanted[link->table_count + i] = awaits_drop(plan, link, link->dropped[i]);
     embc_status status =
         chain_check_delta(&plan->chain, &input->manifest, wanted,
                           request->options.table || !link->all_tables, &input->repeats, error);

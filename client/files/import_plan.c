@@ -280,6 +280,15 @@ static bool replaces_model(const struct import_plan *plan) {
     return whole;
 }
 
+static bool repeats_table(const struct import_plan *plan, const char *name) {
+    bool named = false;
+    for (size_t i = 0; i < plan->input_count; i++) {
+        const struct link *link = &plan->inputs[i].manifest.link;
+        named |= link_find_table(link, name) || link_drops(link, name);
+    }
+    return named && plan->repeats;
+}
+
 embc_status import_plan_make(const struct import_request *request, struct import_plan *plan,
                              embc_error *error) {
     *plan = (struct import_plan){.request = request};
@@ -291,7 +300,8 @@ embc_status import_plan_make(const struct import_request *request, struct import
     for (size_t i = 0; i < plan->input_count; i++)
         TRY(plan_input(plan, &plan->inputs[i], error));
     TRY(links_settle(plan, error));
-    if (request->options.table && !plan->table_count && !plan->repeats)
+    if (request->options.table && !plan->table_count &&
+        !repeats_table(plan, request->options.table))
         return FAIL(error, EMBC_NOT_FOUND, "%s has no table \"%s\"", request->path,
                     request->options.table);
     for (uint32_t i = 0; i < plan->table_count; i++)

@@ -334,6 +334,21 @@ def test_one_table_can_follow_alone(daemon, client, chain):
     assert [(info.name, info.rows) for info in copy.tables()] == [("a", 3)]
     refused(copy, chain.links[1], "older link", table="a")
     refused(copy, chain.links[2], 'table "b"|does not continue')
+    refused(copy, chain.links[2], 'no table "c"', embcache.NotFoundError, table="c")
+
+
+def test_a_table_that_follows_alone_is_dropped_in_its_turn(daemon, client, chain):
+    tables, copy = [counting_table(client, name) for name in "ab"], daemon.connect("copy")
+    train(client, tables[1], [1])
+    copy.import_(chain.add())
+    train(client, tables[1], [2])
+    chain.add()
+    tables[1].drop()
+    refused(copy, chain.add(), "gap", table="b")
+    for link in chain.links[1:]:
+        for name in "abb":
+            copy.import_(link, table=name)
+    assert [info.name for info in copy.tables()] == ["a"]
 
 
 @pytest.mark.parametrize("together", [False, True])
