@@ -137,6 +137,44 @@ static embc_status import_due(struct follower *follower, const struct chain_view
     return status;
 }
 
+/* The model keeps one place for each source, so it could follow only one of two such shards. */
+static embc_status check_sources(const struct follower *follower, const struct chain_view *chain,
+                                 embc_error *error) {
+    embc_link *firsts = calloc(chain->shards, sizeof *firsts);
+    embc_status status = firsts ? EMBC_OK : FAIL_NO_MEMORY(error, "the list of links");
+    for (uint32_t shard = 0; !status && shard < chain->shards; shard++) {
+        struct link_path path = link_path(follower->rounds.folder, chain->due[shard].begin);
+        status = embc_link_of(path.text, &firsts[shard], error);
+        for (uint32_t other = 0; !status && other < shard; other++)
+            if (firsts[other].source == firsts[shard].source)
+                status = FAIL(error, EMBC_CONFLICT,
+                              "%s: shards %u and %u are from one model, or from forks of one, and "
+                              "each shard needs a model of its own",
+                              path.text, other, shard);
+    }
+    free(firsts);
+    return status;
+}
+
+/* Deltas that the model refuses, as when only one shard has replaced a table, may still be imported
+ * together with all the links before them. */
+static embc_status advance(struct follower *follower, struct chain_view *chain, embc_error *error) {
+    if (chain->served) {
+        embc_status status = import_due(follower, chain, error);
+        if (status != EMBC_CONFLICT)
+            return status;
+        for (struct link_span *due = chain->due; due < chain->due + chain->shards; due++) {
+            while (due->begin > chain->all.begin && due->begin[-1].shard == due->begin->shard)
+                due->begin--;
+            if (due->begin->index)
+                return status;
+        }
+        chain->served = NULL;
+    }
+    TRY(check_sources(follower, chain, error));
+    return import_due(follower, chain, error);
+}
+
 /* `*inside` says whether the model is in this chain, so that older ones are of no use. */
 static embc_status follow_chain(struct follower *follower, struct link_span all, bool *inside,
                                 embc_error *error) {
@@ -155,8 +193,7 @@ static embc_status follow_chain(struct follower *follower, struct link_span all,
             (chain.shards > 1 || chain.served + 1 == all.end))
             rounds->current_ms = unix_ms_now();
     }
-    embc_status status =
-        stop_at_common_step(&chain) ? import_due(follower, &chain, error) : EMBC_OK;
+    embc_status status = stop_at_common_step(&chain) ? advance(follower, &chain, error) : EMBC_OK;
     free(chain.due);
     return status;
 }

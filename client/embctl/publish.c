@@ -2,6 +2,8 @@
  * written under another name, and renamed once it is durable. */
 #include "client/embctl/commands.h"
 #include "client/embctl/rounds.h"
+#include "client/files/manifest.h"
+#include "client/files/source.h"
 #include "client/lib/client.h"
 #include "protocol/base/util.h"
 #include "protocol/limits.h"
@@ -57,13 +59,35 @@ static embc_status remove_draft(const struct publisher *publisher, embc_error *e
     return EMBC_OK;
 }
 
+/* Whether each shard has a link of this one's chain and step. It must be shard 0's. */
+static bool all_shards_meet(const struct link_list *links, const struct link_name *first) {
+    uint32_t met = 0;
+    for (const struct link_name *link = first;
+         link < links->items + links->count && link->chain == first->chain; link++)
+        met += link->shards == first->shards && link->shard == met && link->step == first->step;
+    return met == first->shards;
+}
+
+/* The newest chain before this one that a follower can begin, or 0. */
+static uint64_t last_servable(const struct link_list *links, uint64_t before_chain) {
+    for (size_t i = links->count; i-- > 0;) {
+        const struct link_name *link = &links->items[i];
+        if (link->chain < before_chain && !link->shard && all_shards_meet(links, link))
+            return link->chain;
+    }
+    return 0;
+}
+
 /* A follower that is behind starts from the newest full export. The chain before that stays for
- * those that are reading it, or that still wait for the newest to be copied. */
+ * those that are reading it, or that still wait for the newest to be copied. Among shards, that may
+ * be one which the others never joined, so the last that they did stays too. */
 static embc_status prune(const struct publisher *publisher, uint64_t chain, embc_error *error) {
     const struct rounds *rounds = &publisher->rounds;
     const struct link_name *kept = last_own(publisher, chain), *link = rounds->links.items;
+    uint64_t servable = last_servable(&rounds->links, chain);
     for (; kept && link->chain < kept->chain; link++) {
-        if (!is_own(publisher, link) && (link->shards == publisher->shards || publisher->shard))
+        if (link->chain == servable ||
+            (!is_own(publisher, link) && (link->shards == publisher->shards || publisher->shard)))
             continue;
         struct link_path path = link_path(rounds->folder, link);
         if (rename(path.text, publisher->draft))
@@ -106,6 +130,26 @@ static bool is_long(struct publisher *publisher, const struct link_name *last) {
            (last->index >= FEWEST_DELTAS && publisher->delta_bytes >= publisher->full_bytes);
 }
 
+/* A delta in another form would leave a follower with some rows in each. */
+static bool has_same_form(const struct rounds *rounds, const struct link_name *link) {
+    const char *const *given = rounds->run->arguments.given;
+    struct link_path folder = link_path(rounds->folder, link);
+    struct manifest manifest = {0};
+    bool same = !manifest_read(folder.text, &manifest, NULL);
+    if (same && manifest.count) {
+        char path[PATH_MAX];
+        struct row_source source = {0};
+        enum packing packing;
+        same = !packing_choose(given[OPTION_DTYPE], false, &packing, NULL) &&
+               !file_path(path, folder.text, manifest.entries->file, NULL) &&
+               !source_open(path, NULL, &source, NULL) && source.shard.packing == packing &&
+               source.shard.state == !given[OPTION_WEIGHTS_ONLY];
+        source_close(&source);
+    }
+    manifest_free(&manifest);
+    return same;
+}
+
 static uint64_t new_chain(const struct link_list *links) {
     return links->count ? links->items[links->count - 1].chain + 1 : 1;
 }
@@ -127,7 +171,7 @@ static embc_status choose_link(struct publisher *publisher, const struct link_na
     if (last && newest && last->chain == newest->chain) {
         *changed = !same_history || now.changed || now.sequence != then->sequence;
         if (then->source && (same_history || publisher->shards == 1) && !publisher->refused &&
-            !is_long(publisher, last)) {
+            !is_long(publisher, last) && has_same_form(rounds, last)) {
             next->chain = last->chain;
             next->index = last->index + 1;
         }
@@ -161,6 +205,11 @@ static uint64_t next_agreed_step(const struct rounds *rounds, uint64_t now) {
     return round_up(now + 1, stride);
 }
 
+static embc_status hold_at(const struct run *run, uint64_t step, uint64_t *now, embc_error *error) {
+    return request_handle(run->client, &(struct request){.type = MESSAGE_HOLD, .handle = step}, now,
+                          error);
+}
+
 /* Once `*reached`, the daemon holds the model at `*step` until the export has begun. */
 static embc_status await_step(struct publisher *publisher, const struct link_name *parent,
                               uint64_t *step, bool *reached, embc_error *error) {
@@ -173,8 +222,7 @@ static embc_status await_step(struct publisher *publisher, const struct link_nam
     bool due =
         now % every == 0 && now != publisher->missed_step && (!parent || parent->step != now);
     *step = due ? now : publisher->awaited_step;
-    TRY(request_handle(run->client, &(struct request){.type = MESSAGE_HOLD, .handle = *step}, &now,
-                       error));
+    TRY(hold_at(run, *step, &now, error));
     *reached = now == *step;
     if (now > *step)
         publisher->missed_step = *step;
@@ -237,11 +285,14 @@ static embc_status publish_round(struct rounds *rounds, embc_error *error) {
         rounds->current_ms = unix_ms_now();
     }
     if (by_steps)
-        TRY(await_step(publisher, next.index ? last : NULL, &step, &reached, error));
+        TRY(await_step(publisher, next.index || !changed ? last : NULL, &step, &reached, error));
     rounds->again = !reached;
     if (!reached || (!changed && !by_steps))
         return EMBC_OK;
-    return publish_link(publisher, last, &next, by_steps ? &step : NULL, error);
+    embc_status status = publish_link(publisher, last, &next, by_steps ? &step : NULL, error);
+    if (status && by_steps) /* the export may have failed before it took its view */
+        hold_at(rounds->run, 0, NULL, NULL);
+    return status;
 }
 
 /* ---- The command ---- */

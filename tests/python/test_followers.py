@@ -230,6 +230,17 @@ def test_a_follower_of_weights_may_declare_its_tables_without_state(daemon, clie
         np.testing.assert_equal(theirs.read(range(4)), {"weight": ours.read(range(4))["weight"]})
 
 
+@pytest.mark.parametrize("first", [("--weights-only",), ("--dtype", "bf16")])
+def test_a_publisher_with_other_options_begins_a_chain(daemon, client, pair, first):
+    publish, follower = pair
+    train(client, counting_table(client), [1000], gradient=0.123)
+    assert [publish(*first)["full"] for _ in range(2)] == [True, False]
+    follower.once()
+    assert [publish()["full"] for _ in range(2)] == [True, False]
+    follower.once()
+    assert everything(daemon.connect("copy")) == everything(client)
+
+
 def test_a_model_with_rows_of_its_own_is_not_followed_by_mistake(daemon, client, pair, tmp_path):
     publish, _ = pair
     publish()
@@ -320,6 +331,72 @@ def test_a_table_that_one_shard_has_whole_is_followed_too(daemon, tmp_path):
         Embctl(daemon, "follow", tmp_path).once()
         assert counts(copy.open_table("whole"), range(40)) == counts(whole, range(40))
     assert len(copy.open_table("whole")) == len(whole) < 32
+
+
+class Job:
+    """Two shards, each of which trains the key that is its number."""
+
+    def __init__(self, daemon, folder):
+        self.daemon, self.folder = daemon, folder
+
+    def step(self, *publishing, options=()):
+        for i in range(2):
+            with self.daemon.connect(f"job.{i}") as shard:
+                train(shard, counting_table(shard), [i])
+        for i in publishing:
+            pace = "--shard", f"{i}/2", "--every-steps", 1, *options
+            Embctl(self.daemon, "publish", self.folder, *pace, model=f"job.{i}").once()
+
+    def follow(self, status=0):
+        return Embctl(self.daemon, "follow", self.folder, variant="asan").once(status)
+
+
+def test_the_last_chain_that_all_shards_joined_outlasts_those_of_one(daemon, tmp_path):
+    job = Job(daemon, tmp_path)
+    job.step(0, 1)
+    for _ in range(8):
+        job.step(0, options=("--chain", 1))
+    assert len({link.name[:6] for link in links(tmp_path)}) == 3
+    assert [line["step_count"] for line in job.follow()] == [1]
+
+
+def test_a_follower_goes_on_when_one_shard_alone_replaces_a_table(daemon, client, tmp_path):
+    job = Job(daemon, tmp_path)
+    for _ in range(2):
+        job.step(0, 1)
+    job.follow()
+    daemon.connect("job.0").open_table("counts").drop()
+    for _ in range(2):
+        job.step(0, 1)
+    assert [(line["step_count"], line["full"]) for line in job.follow()] == [(3, True), (4, False)]
+    assert counts(client.open_table("counts"), [0, 1]) == [2, 4]
+
+
+def test_shards_that_are_forks_of_one_model_are_refused(daemon, client, tmp_path):
+    base, job = daemon.connect("base"), Job(daemon, tmp_path)
+    base.snapshot("start")
+    for i in range(2):
+        base.fork(f"job.{i}", snapshot="start")
+    job.step(0, 1)
+    assert "forks of one" in job.follow(status=1)[0]["error"]["message"]
+    assert client.tables() == []
+
+
+def test_a_publisher_that_cannot_write_holds_no_trainer_up(daemon, client, tmp_path):
+    table, folder = counting_table(client), tmp_path / "out"
+    train(client, table, [1])
+    prefix = [] if os.geteuid() else ["setpriv", "--bounding-set=-dac_override"]
+    with Embctl(daemon, "publish", folder, "--every-steps", 1, prefix=prefix) as publisher:
+        wait_until(lambda: publisher.reports, "a link")
+        folder.chmod(0o555)
+        held = 0
+        for _ in range(6):
+            began = time.monotonic()
+            train(client, table, [1])
+            held += time.monotonic() - began > 1.5  # a hold that is not ended lasts two seconds
+            time.sleep(0.15)
+        wait_until(lambda: "cannot create" in publisher.log, "its failure")
+    assert held <= 1
 
 
 def test_a_publisher_that_has_stopped_holds_no_trainer_up(daemon, client, tmp_path):
