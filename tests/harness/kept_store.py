@@ -1,5 +1,5 @@
-"""The store in tests/fixtures/, which every later build must open. Never write it again: a new
-format gets a folder of its own, made by `python -m harness.kept_store FOLDER`."""
+"""The store of format 1 in tests/fixtures/, which every later build must open, and how the first
+release made it. Never write it again: a new format gets a folder and a module of its own."""
 
 import shutil
 import sys

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import embcache
-from harness import forbid, kept_store
+from harness import forbid, kept_store, kept_store_2
 from harness.daemon import Daemon, StartFailed, wait_until
 from harness.disks import disk_bytes, small_disk
 from harness.ledger import History, Job
@@ -144,6 +144,12 @@ def test_the_kept_store_of_format_1_opens_with_every_row(make_daemon):
     daemon = make_daemon(start=False)
     shutil.copytree(kept_store.FOLDER / "store", daemon.store)
     kept_store.check(daemon.start().connect(kept_store.MODEL))
+
+
+def test_the_kept_store_of_format_2_opens_with_every_row_count_and_deletion(make_daemon, tmp_path):
+    daemon = make_daemon(start=False)
+    shutil.copytree(kept_store_2.FOLDER / "store", daemon.store)
+    kept_store_2.check(daemon.start(), tmp_path)
 
 
 def test_the_store_is_private_to_the_daemons_user(make_daemon):
