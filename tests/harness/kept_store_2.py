@@ -35,7 +35,14 @@ def train(client, until):
 def contents(client, label):
     found = {}
     for info in client.tables():
-        numbers = info.step, info.rows, info.waiting, info.ttl_steps, info.max_rows, info.admit_after
+        numbers = (
+            info.step,
+            info.rows,
+            info.waiting,
+            info.ttl_steps,
+            info.max_rows,
+            info.admit_after,
+        )
         rows = scan_all(client.open_table(info.name)) | {"numbers": np.array(numbers)}
         found |= {f"{label}/{info.name}/{array}": values for array, values in rows.items()}
     return found
