@@ -1,5 +1,4 @@
 /* The CPU back end's Adam update by itself, on consecutive rows that each have one gradient. */
-#include "client/embcache.h"
 #include "kernels/backend.h"
 #include "tests/bench/native.h"
 
@@ -21,9 +20,14 @@ struct kernel {
 EXPORTED struct kernel *kernel_open(size_t rows, size_t dim, const float *gradients,
                                     size_t threads) {
     struct kernel *k = allocated(calloc(1, sizeof *k));
-    struct table_spec spec = embc_default_spec(dim, EMBC_ADAM);
+    struct table_spec spec = {.dim = dim, .optimizer = EMBC_ADAM};
     k->layout = row_layout_of("kernel", &spec);
-    k->rule.hyperparameters = embc_default_hyperparameters(EMBC_ADAM, 0.01);
+    k->rule.hyperparameters = (struct hyperparameters){.lr = 0.01,
+                                                       .beta1 = 0.9,
+                                                       .beta2 = 0.999,
+                                                       .eps = 1e-8,
+                                                       .grad_scale = 1,
+                                                       .bias_correction = true};
     k->table = (struct batch_table){&k->layout, .row_count = rows, .feature_count = 1};
     k->feature = (struct batch_feature){.pooling = EMBC_NONE, .key_count = rows, .bag_count = rows};
     k->places = allocated(calloc(rows, sizeof *k->places));
