@@ -25,7 +25,7 @@ $(OUT)/%_fuzz: $(OBJ)/tests/fuzz/%_fuzz.o $(SHARED_OBJECTS)
 
 # What each target links beside protocol/. One that needs a library sets its own FUZZ_LIBS.
 $(OUT)/config_fuzz: $(call objects,daemon/config/*.c daemon/config/*.cc)
-$(OUT)/catalog_fuzz: $(call objects,daemon/model/catalog.c)
+$(OUT)/catalog_fuzz: $(call objects,$(patsubst %,daemon/model/%.c,catalog row_count age_groups))
 $(patsubst %,$(OUT)/%_fuzz,safetensors manifest key_file hub_json tensor_set): $(LIBRARY_OBJECTS)
 $(OUT)/link_name_fuzz: $(call objects,client/embctl/links.c client/files/file.c)
 $(OUT)/commit_fuzz: $(call objects,storage/commit_manifest.c storage/rocksdb/*.c storage/sst/*.c storage/io/*.c)

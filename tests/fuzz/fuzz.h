@@ -20,6 +20,16 @@ static inline bool refused(embc_status status, const embc_error *error) {
     return status != EMBC_OK;
 }
 
+/* A frame may have a tail of defaults, or its options in any order, so its own bytes need not come
+ * back. Those that it is encoded to are no more, and must. */
+static inline void require_settled(size_t size, struct byte_buffer *first,
+                                   struct byte_buffer *second) {
+    REQUIRE(first->size <= size && first->size == second->size);
+    REQUIRE(memcmp(first->bytes, second->bytes, first->size) == 0);
+    free(first->bytes);
+    free(second->bytes);
+}
+
 /* With no slack after it. */
 static inline void *copy_of(const uint8_t *data, size_t size) {
     void *copy = malloc(size ? size : 1);

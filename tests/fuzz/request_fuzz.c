@@ -1,6 +1,6 @@
 /* What the daemon does with a client's bytes: framing, decoding and validation. A frame that
- * decodes must encode to the same bytes, and what passes validation must keep the engine's rules.
- */
+ * decodes must come through being encoded and decoded, and what passes validation must keep the
+ * engine's rules. */
 #include "protocol/limits.h"
 #include "protocol/validate.h"
 #include "tests/fuzz/fuzz.h"
@@ -42,14 +42,16 @@ static void require_sound(const struct request *request) {
 }
 
 static void try_frame(const uint8_t *frame, size_t size) {
-    struct request request;
+    struct request request, again;
     embc_error error = {0};
     if (refused(request_decode(frame, size, &request, &error), &error))
         return;
-    struct byte_buffer again = {0};
-    REQUIRE(request_encode(&request, &again, &error) == EMBC_OK);
-    REQUIRE(again.size == size && memcmp(again.bytes, frame, size) == 0);
-    free(again.bytes);
+    struct byte_buffer first = {0}, second = {0};
+    REQUIRE(request_encode(&request, &first, &error) == EMBC_OK);
+    REQUIRE(request_decode(first.bytes, first.size, &again, &error) == EMBC_OK);
+    REQUIRE(request_encode(&again, &second, &error) == EMBC_OK);
+    require_settled(size, &first, &second);
+    request_clear(&again);
     if (!refused(validate_request(&request, &error), &error))
         require_sound(&request);
     request_clear(&request);
