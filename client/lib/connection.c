@@ -112,7 +112,11 @@ static embc_status shake_hands(embc_client *client, const char *path, struct req
         call_end(client, &call);
         call = (struct call){0};
         hello->hello.version = 1;
-        status = call_run(client, &call, hello, error);
+        embc_error second;
+        embc_status again = call_run(client, &call, hello, &second);
+        /* If it hung up after its refusal, that says more. */
+        if (again != EMBC_DISCONNECTED)
+            status = again ? FAIL(error, again, "%s", second.message) : EMBC_OK;
     }
     if (!status) {
         client->version = call.reply.hello.version;

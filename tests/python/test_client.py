@@ -404,6 +404,7 @@ def hello_reply(kind=wire.Type.HELLO, role=1, status=0, body=b""):
         (hello_reply(body=b"\1"), embcache.ProtocolError),
         (hello_reply(wire.Type.COMMIT, body=wire.handle(1)), embcache.ProtocolError),
         (hello_reply(status=wire.Status.DENIED, body=wire.text("no")), embcache.DeniedError),
+        (hello_reply(status=wire.Status.VERSION, body=wire.text("old")), embcache.VersionError),
     ],
 )
 def test_a_socket_of_something_else_gives_an_error(tmp_path, monkeypatch, reply, error):
