@@ -1,5 +1,6 @@
 """Training with the table on disk, at full size: speed, memory, commits and crashes."""
 
+import itertools
 import statistics
 import tempfile
 import time
@@ -23,22 +24,41 @@ def step_rate(report, ours, stream, fio_rate):
     report.data["stats after training"] = ours.client.stats()
 
 
-def cached_lookups(report, ours, stream):
-    """Another client reads one cached row again and again, while the trainer misses."""
-    other = ours.daemon.connect("other")
-    bags = [Feature(other.table("row", dim=4, optimizer="sgd"), np.array([0]), np.array([0, 1]))]
+def lookups_beside(ours, stream, table, batches):
+    """Gives the seconds of lookups in another model while the trainer misses, and of its step."""
     seconds = []
     with ThreadPoolExecutor(1) as thread:
-        training = thread.submit(ours.train, stream.take(6), depth=0)
-        while not training.done():
+        training = thread.submit(ours.train, stream.take(12), depth=0)
+        for keys in itertools.takewhile(lambda _: not training.done(), batches):
+            bags = [Feature(table, keys, np.array([0, len(keys)]))]
             start = time.perf_counter()
-            other.lookup(bags, train=False)
+            table.client.lookup(bags, train=False)
             seconds.append(time.perf_counter() - start)
             time.sleep(0.001)
+    return np.array(seconds), training.result() / 12
+
+
+def other_model(report, ours, stream):
+    other = ours.daemon.connect("other")
+    table = other.table("rows", dim=4, optimizer="sgd")
+    keys = np.random.default_rng(3).permutation(80_000)
+    table.write(keys, weight=first_weights(keys, 4))
+    # That leaves its rows on disk alone.
+    other.snapshot("written")
+    other.restore("written")
+    table = other.open_table("rows")
+
+    seconds, step = lookups_beside(ours, stream, table, keys.reshape(-1, 8))
+    assert other.stats()["rows_read"] >= 8 * len(seconds)
+    median, slowest = np.percentile(seconds, [50, 99])
+    detail = f"{duration(median)} ÷ {duration(step)}; p99 {duration(slowest)}"
+    name = "another model's 8 misses ÷ a step, p50"
+    report.add(name, 100 * median / step, "%", at_most=10, detail=detail)
+
+    seconds, _ = lookups_beside(ours, stream, table, itertools.repeat(keys[:1]))
+    detail = f"p99 {duration(np.percentile(seconds, 99))}"
+    report.add("its cached lookup, p50", np.median(seconds) * 1e3, "ms", detail=detail)
     other.drop_model()
-    step = duration(training.result() / 6)
-    detail = f"p99 {duration(np.percentile(seconds, 99))}; the trainer's step takes {step}"
-    report.add("a cached lookup beside that, p50", np.median(seconds) * 1e3, "ms", detail=detail)
 
 
 def trainer_wait(report, ours, stream):
@@ -162,7 +182,7 @@ def run(report):
             return report.skip("all", f"{ours.daemon.folder} lacks io_uring or direct I/O")
         ours.settle()
         step_rate(report, ours, stream, read_rate(report, ours))
-        cached_lookups(report, ours, stream)
+        other_model(report, ours, stream)
         trainer_wait(report, ours, stream)
         commit_gap(report, ours, stream)
         crash(report, ours, stream)
