@@ -20,12 +20,17 @@ static inline bool refused(embc_status status, const embc_error *error) {
     return status != EMBC_OK;
 }
 
-/* A frame may have a tail of defaults, or its options in any order, so its own bytes need not come
- * back. Those that it is encoded to are no more, and must. */
-static inline void require_settled(size_t size, struct byte_buffer *first,
-                                   struct byte_buffer *second) {
-    REQUIRE(first->size <= size && first->size == second->size);
-    REQUIRE(memcmp(first->bytes, second->bytes, first->size) == 0);
+static inline bool holds(const struct byte_buffer *buffer, const void *bytes, size_t size) {
+    return buffer->size == size && memcmp(buffer->bytes, bytes, size) == 0;
+}
+
+/* `first` is `frame`, decoded and encoded again, and `second` is the same of `first`. Both are
+ * freed. A message with a tail or options has several encodings, since defaults may be spelled out
+ * and options come in any order. Every other message must give the bytes of `frame` back. */
+static inline void require_same_message(const uint8_t *frame, size_t size, bool several_encodings,
+                                        struct byte_buffer *first, struct byte_buffer *second) {
+    REQUIRE(several_encodings ? first->size <= size : holds(first, frame, size));
+    REQUIRE(holds(second, first->bytes, first->size));
     free(first->bytes);
     free(second->bytes);
 }

@@ -1,6 +1,18 @@
-/* What the library does with a daemon's bytes. A frame that decodes must come through being
- * encoded and decoded. */
+/* What the library does with a daemon's bytes. A frame that decodes must encode to the same
+ * message. */
 #include "tests/fuzz/fuzz.h"
+
+static bool has_several_encodings(const struct reply *reply) {
+    switch (reply->type) {
+    case MESSAGE_DECLARE_TABLE:
+    case MESSAGE_ALTER:
+    case MESSAGE_DESCRIBE:
+    case MESSAGE_OPEN_SCAN:
+        return true;
+    default:
+        return false;
+    }
+}
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     uint8_t *frame = framed_copy(data, size);
@@ -11,7 +23,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         REQUIRE(reply_encode(&reply, &first, &error) == EMBC_OK);
         REQUIRE(reply_decode(first.bytes, first.size, &again, &error) == EMBC_OK);
         REQUIRE(reply_encode(&again, &second, &error) == EMBC_OK);
-        require_settled(size, &first, &second);
+        require_same_message(frame, size, has_several_encodings(&reply), &first, &second);
         reply_clear(&again);
         reply_clear(&reply);
     }

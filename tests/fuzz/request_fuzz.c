@@ -1,5 +1,5 @@
 /* What the daemon does with a client's bytes: framing, decoding and validation. A frame that
- * decodes must come through being encoded and decoded, and what passes validation must keep the
+ * decodes must encode to the same message, and what passes validation must keep the
  * engine's rules. */
 #include "protocol/limits.h"
 #include "protocol/validate.h"
@@ -41,6 +41,25 @@ static void require_sound(const struct request *request) {
                                      &request->declare.spec, NULL));
 }
 
+static bool has_several_encodings(const struct request *request) {
+    switch (request->type) {
+    case MESSAGE_HELLO:
+    case MESSAGE_DECLARE_TABLE:
+    case MESSAGE_STEP:
+    case MESSAGE_MEASURE:
+    case MESSAGE_READ:
+    case MESSAGE_WRITE:
+    case MESSAGE_SCAN:
+    case MESSAGE_SCAN_ENTRIES:
+    case MESSAGE_DELETE:
+    case MESSAGE_STAGE_ROWS:
+    case MESSAGE_STAGE_TABLE:
+        return true;
+    default:
+        return false;
+    }
+}
+
 static void try_frame(const uint8_t *frame, size_t size) {
     struct request request, again;
     embc_error error = {0};
@@ -50,7 +69,7 @@ static void try_frame(const uint8_t *frame, size_t size) {
     REQUIRE(request_encode(&request, &first, &error) == EMBC_OK);
     REQUIRE(request_decode(first.bytes, first.size, &again, &error) == EMBC_OK);
     REQUIRE(request_encode(&again, &second, &error) == EMBC_OK);
-    require_settled(size, &first, &second);
+    require_same_message(frame, size, has_several_encodings(&request), &first, &second);
     request_clear(&again);
     if (!refused(validate_request(&request, &error), &error))
         require_sound(&request);
