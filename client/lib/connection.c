@@ -114,7 +114,7 @@ static embc_status shake_hands(embc_client *client, const char *path, struct req
         hello->hello.version = 1;
         embc_error second;
         embc_status again = call_run(client, &call, hello, &second);
-        /* If it hung up after its refusal, that says more. */
+        /* If the daemon has hung up, its first refusal is the better error. */
         if (again != EMBC_DISCONNECTED)
             status = again ? FAIL(error, again, "%s", second.message) : EMBC_OK;
     }

@@ -43,7 +43,7 @@ def other_model(report, ours, stream):
     table = other.table("rows", dim=4, optimizer="sgd")
     keys = np.random.default_rng(3).permutation(80_000)
     table.write(keys, weight=first_weights(keys, 4))
-    # That leaves its rows on disk alone.
+    # A restore takes the rows out of the cache, so that each first lookup is a miss.
     other.snapshot("written")
     other.restore("written")
     table = other.open_table("rows")
