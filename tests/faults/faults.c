@@ -3,6 +3,7 @@
 #include "protocol/base/util.h"
 
 #include <inttypes.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -98,8 +99,11 @@ void faults_sabotage(const char *names) {
 }
 
 bool fault_strikes(enum fault_kind kind) {
-    if (is_on(&stalling, kind))
-        dprintf(STDERR_FILENO, "fault: stalled %s\n", kind_names[kind]);
+    if (is_on(&stalling, kind)) {
+        char thread[16] = "";
+        pthread_getname_np(pthread_self(), thread, sizeof thread);
+        dprintf(STDERR_FILENO, "fault: stalled %s in %s\n", kind_names[kind], thread);
+    }
     while (is_on(&stalling, kind))
         usleep(2000);
     if (is_on(&switched, kind))

@@ -3,7 +3,7 @@
  *   EMBC_FAULT_FAIL=KIND:N[:COUNT]  fail the Nth (from 1) alloc, read, write or sync, and COUNT - 1
  *                                   more after it; a COUNT of 0 fails all from there on
  *   EMBC_FAULT_WHILE=KIND:PATH      fail every operation of that kind while PATH exists
- *   EMBC_FAULT_STALL=KIND:PATH      hold them up instead, printing "fault: stalled KIND"
+ *   EMBC_FAULT_STALL=KIND:PATH      hold them up instead, printing "fault: stalled KIND in THREAD"
  *   EMBC_FAULT_KILL=POINT:N         SIGKILL at the Nth visit of a named point
  *   EMBC_FAULT_SABOTAGE=NAME,NAME   leave the named safeguards out
  *   EMBC_FAULT_POWER=FOLDER         record syncs there, for a simulated power loss (power.c)

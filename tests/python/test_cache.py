@@ -181,7 +181,7 @@ def test_cached_rows_train_while_the_disk_stands_still(make_daemon, tmp_path, st
             waiting = pool.submit(
                 (lambda: train(slow, cold, np.arange(500))) if stalled == "read" else slow.commit
             )
-            daemon.wait_for_log("fault: stalled")
+            daemon.wait_for_log("read in embc-reader" if stalled == "read" else "fault: stalled")
             for _ in range(20):
                 train(quick, hot, np.arange(50))
             assert not waiting.done()

@@ -113,7 +113,7 @@ def test_compact_outwaits_a_reader_that_was_closed_while_it_read(make_daemon, tm
 
     stall.touch()
     reader.prefetch([unpooled(reader.open_table("t"), range(100))])
-    wait_until(lambda: "fault: stalled read" in daemon.log, "the reader to wait for the disk")
+    daemon.wait_for_log("stalled read in embc-reader")
     reader.close()
     release = threading.Timer(0.5, stall.unlink)
     release.start()

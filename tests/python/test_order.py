@@ -64,7 +64,7 @@ def stalled_rig(make_daemon, tmp_path):
     def hold(*requests):
         switch.touch()
         ids = rig.wire.send(*requests)
-        daemon.wait_for_log("fault: stalled")
+        daemon.wait_for_log("stalled read in embc-reader")  # a compaction may stall before it
         return ids
 
     rig.hold, rig.let_go = hold, lambda: switch.unlink(missing_ok=True)
