@@ -143,8 +143,8 @@ static embc_status write_rows(struct staged_batch *batch, struct sortable_row *r
     batch->first = sorted.rows[0];
     batch->last = sorted.rows[sorted.count - 1];
     TRY(claim_space(batch, &batch->error));
-    TRY(database_write_file(store->registry, sorted.count, batch->used_bytes,
-                            batch->stage->sequence, row_at, &sorted, &batch->file, &batch->error));
+    TRY(database_write_file(store->registry, sorted.count, batch->stage->sequence, row_at, &sorted,
+                            &batch->file, &batch->error));
     fault_point("stage.written");
     store->rows_written += sorted.count;
     store->progress++;

@@ -349,11 +349,11 @@ embc_status database_add_file(database *self, size_t count, uint64_t bytes, uint
     return result;
 }
 
-embc_status database_write_file(sst_registry *registry, size_t count, uint64_t bytes,
-                                uint64_t sequence, stored_row (*row_at)(void *, size_t),
-                                void *context, sst_file **out, embc_error *error) {
+embc_status database_write_file(sst_registry *registry, size_t count, uint64_t sequence,
+                                stored_row (*row_at)(void *, size_t), void *context, sst_file **out,
+                                embc_error *error) {
     auto self = unopened(registry);
-    TRY(checked(self.get(), write_incoming(self.get(), count, bytes, sequence, row_at, context),
+    TRY(checked(self.get(), write_incoming(self.get(), count, 0, sequence, row_at, context),
                 error));
     *out = sst_file_ref(self->files->sst_at(INCOMING).get());
     return EMBC_OK;

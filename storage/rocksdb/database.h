@@ -47,9 +47,9 @@ embc_status database_capture(struct database *, struct live_files *, embc_error 
 embc_status database_add_file(struct database *, size_t count, uint64_t bytes, uint64_t sequence,
                               struct stored_row (*row_at)(void *context, size_t), void *context,
                               struct sst_file **, embc_error *);
-/* The same for a file that no database has yet. */
-embc_status database_write_file(struct sst_registry *, size_t count, uint64_t bytes,
-                                uint64_t sequence,
+/* The same for an import's file, which no database has yet. Erasing does not wait for it, so it is
+ * never written over a recycled file. */
+embc_status database_write_file(struct sst_registry *, size_t count, uint64_t sequence,
                                 struct stored_row (*row_at)(void *context, size_t), void *context,
                                 struct sst_file **, embc_error *);
 

@@ -153,7 +153,7 @@ struct sst_file *sst_file_new(struct sst_registry *registry, uint64_t likely_byt
     struct sst_file *file =
         add(registry, (struct sst_metadata){.id = registry->last_id + 1}, false);
     pthread_mutex_unlock(&registry->lock);
-    if (file)
+    if (file && likely_bytes)
         recycler_reuse(registry->recycler, sst_file_path(file).text, likely_bytes);
     return file;
 }

@@ -60,8 +60,8 @@ struct sst_usage sst_registry_usage(struct sst_registry *);
 /* ---- One file ---- */
 
 /* These two return a new reference, or NULL when out of memory. The first gives out the next id,
- * and may put a recycled file at its path. The second is for a file that a commit manifest lists.
- */
+ * and may put a recycled file at its path, unless `likely_bytes` is 0. The second is for a file
+ * that a commit manifest lists. */
 struct sst_file *sst_file_new(struct sst_registry *, uint64_t likely_bytes);
 struct sst_file *sst_file_find(struct sst_registry *, struct sst_metadata);
 

@@ -2,6 +2,8 @@
 #include "tests/c/store_trial.h"
 
 #include "protocol/base/util.h"
+#include "storage/io/recycler.h"
+#include "storage/rocksdb/database.h"
 #include "tests/faults/faults.h"
 
 #include <dirent.h>
@@ -243,6 +245,41 @@ static void what_a_recycled_file_held_is_never_taken_for_a_row(void **state) {
     require_named(trial, store_trial_check_reads(trial), paths[1].text);
 }
 
+static struct stored_row small_row(void *bytes, size_t at) {
+    return (struct stored_row){.table = 1, .key = at, .size = 8, .bytes = bytes};
+}
+
+static void ignore_garbage(void *context) {
+    (void)context;
+}
+
+/* Erasing does not wait for an import, so one that is slow must not hold the bytes of dead rows. */
+static void an_import_is_never_written_over_a_recycled_file(void **state) {
+    struct store_trial *trial = *state;
+    char bytes[8] = {0};
+    struct io *io;
+    assert_ok(trial, io_create(trial->folder, &io, &trial->error));
+    struct sst_registry *registry = sst_registry_create(io, trial->folder, ignore_garbage, NULL);
+    struct recycler *recycler = sst_registry_recycler(registry);
+    sst_registry_sweep(registry, &(struct listing){0});
+    struct path old = path_of("%s/old.sst", trial->folder);
+    assert_ok(trial, disk_write(old.text, (struct bytes){bytes, sizeof bytes}, &trial->error));
+    recycler_add(recycler, old.text, sizeof bytes, false);
+
+    struct sst_file *imported;
+    assert_ok(trial,
+              database_write_file(registry, 1, 1, small_row, bytes, &imported, &trial->error));
+    assert_int_equal(recycler_usage(recycler).files, 1);
+    struct sst_file *other = sst_file_new(registry, sizeof bytes);
+    assert_int_equal(recycler_usage(recycler).files, 0);
+
+    sst_registry_keep_files(registry);
+    sst_file_unref(other);
+    sst_file_unref(imported);
+    sst_registry_destroy(registry);
+    io_destroy(io);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         STORE_TEST(a_failed_allocation_is_a_clean_error),
@@ -253,6 +290,7 @@ int main(void) {
         STORE_TEST(stores_that_cannot_write_leave_room_for_another),
         STORE_TEST(a_flipped_bit_never_gives_a_wrong_row),
         STORE_TEST(what_a_recycled_file_held_is_never_taken_for_a_row),
+        STORE_TEST(an_import_is_never_written_over_a_recycled_file),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
