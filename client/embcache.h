@@ -413,7 +413,8 @@ embc_status embc_export(embc_client *client, const char *folder, const embc_expo
  * With one of two more texts it writes a delta, which has all that changed since its parent:
  * "after", the folder or the manifest of an earlier export, or "after_snapshot", a snapshot or the
  * one that a fork came from. EMBC_CONFLICT means that the parent is of another history, or older
- * than the deletions that are still known. Export all then. */
+ * than the deletions that are still known. Export all then, which the flag "or_all" does by itself.
+ */
 embc_status embc_export_with(embc_client *client, const char *folder,
                              const embc_export_options *options, const embc_option *named,
                              size_t named_count, embc_transfer *transfer, embc_error *error);

@@ -39,9 +39,10 @@ embc_status command_alter(struct run *, embc_error *);
 embc_status command_compact(struct run *, embc_error *);
 
 /* files.c */
-/* Exports on the run's connection, with its options. `snapshot` and `after` may be NULL. */
+/* Exports on the run's connection, with its options. `snapshot` and `after` may be NULL.
+ * `or_all` is as in embc_export_with(). */
 embc_status export_as_asked(struct run *, const char *folder, const char *snapshot,
-                            const char *after, embc_transfer *, embc_error *);
+                            const char *after, bool or_all, embc_transfer *, embc_error *);
 embc_status command_export(struct run *, embc_error *);
 embc_status command_import(struct run *, embc_error *);
 embc_status command_backup(struct run *, embc_error *);

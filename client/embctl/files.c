@@ -55,7 +55,8 @@ static void report(struct run *run, const embc_transfer *moved, const embc_tenso
 }
 
 embc_status export_as_asked(struct run *run, const char *folder, const char *snapshot,
-                            const char *after, embc_transfer *moved, embc_error *error) {
+                            const char *after, bool or_all, embc_transfer *moved,
+                            embc_error *error) {
     const struct arguments *arguments = &run->arguments;
     embc_export_options options = {
         .snapshot = snapshot,
@@ -70,10 +71,11 @@ embc_status export_as_asked(struct run *run, const char *folder, const char *sna
     const char *dtype = arguments->given[OPTION_DTYPE];
     const char *after_snapshot = arguments->given[OPTION_AFTER_SNAPSHOT];
     const embc_option named[] = {{"dtype", EMBC_OPTION_TEXT, .text = dtype ? dtype : "fp32"},
+                                 {"or_all", EMBC_OPTION_COUNT, .count = or_all},
                                  {after ? "after" : "after_snapshot", EMBC_OPTION_TEXT,
                                   .text = after ? after : after_snapshot}};
     meter_start(&run->meter, "opening a consistent view");
-    return embc_export_with(run->client, folder, &options, named, 1 + (after || after_snapshot),
+    return embc_export_with(run->client, folder, &options, named, 2 + (after || after_snapshot),
                             moved, error);
 }
 
@@ -84,7 +86,7 @@ static embc_status export(struct run *run, const char *snapshot, const char *fol
         return MISUSE(run, error, "give only one of --after, --after-snapshot and --since");
     embc_transfer moved;
     TRY(run_connect(run, REACH_MODEL, error));
-    TRY(export_as_asked(run, folder, snapshot, given[OPTION_AFTER], &moved, error));
+    TRY(export_as_asked(run, folder, snapshot, given[OPTION_AFTER], false, &moved, error));
     report(run, &moved, NULL, verb, "to", folder);
     return EMBC_OK;
 }

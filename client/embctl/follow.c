@@ -3,13 +3,12 @@
  * nothing and is tried again. */
 #include "client/embctl/commands.h"
 #include "client/embctl/rounds.h"
+#include "client/files/chain.h"
+#include "client/lib/history.h"
 #include "protocol/base/util.h"
 
 #include <stdlib.h>
 #include <string.h>
-
-/* These empty tables say which shard a model holds, and a follower holds all. */
-#define SHARD_LABELS "embcache.torch: "
 
 /* Some adjacent links of one shard. */
 struct link_span {
@@ -79,6 +78,35 @@ static void find_due(const struct follower *follower, struct chain_view *chain) 
     }
 }
 
+/* The link that the model has may be missing or unreadable for now. Beginning the chain again would
+ * then take the model back. */
+static embc_status check_none_lost(const struct follower *follower, struct link_span all,
+                                   embc_error *error) {
+    for (const struct link_name *link = all.begin; link < all.end; link++) {
+        bool after_gap =
+            link > all.begin && link[-1].shard == link->shard && link[-1].index + 1 < link->index;
+        for (size_t i = 0; i < follower->imported_count; i++) {
+            uint64_t step = follower->imported[i].step_count;
+            if (after_gap && link[-1].step <= step && step <= link->step)
+                return FAIL(error, EMBC_NOT_FOUND, "the link before %s is missing",
+                            link_path(follower->rounds.folder, link).text);
+            if (link->step == step)
+                TRY(embc_link_of(link_path(follower->rounds.folder, link).text, &(embc_link){0},
+                                 error));
+        }
+    }
+    return EMBC_OK;
+}
+
+/* The step of the shard that is furthest in the newest chain. */
+static uint64_t newest_step(const struct link_list *links) {
+    uint64_t step = 0;
+    for (size_t i = 0; i < links->count; i++)
+        if (links->items[i].chain == links->items[links->count - 1].chain)
+            step = max_u64(step, links->items[i].step);
+    return step;
+}
+
 static const struct link_name *link_at_step(struct link_span span, uint64_t step) {
     while (span.begin < span.end && span.begin->step != step)
         span.begin++;
@@ -114,7 +142,7 @@ static embc_status import_paths(struct follower *follower, const struct chain_vi
     TRY(embc_import_with(rounds->run->client, paths[0], &options, named, COUNT_OF(named), &moved,
                          error));
     const struct link_name *link = chain->due->end - 1;
-    uint64_t newest = rounds->links.items[rounds->links.count - 1].step;
+    uint64_t newest = newest_step(&rounds->links);
     rounds_report(rounds, "Serving", link, !chain->served, &moved,
                   newest - min_u64(newest, link->step));
     follower->uncommitted = rounds->again = true;
@@ -175,7 +203,7 @@ static embc_status advance(struct follower *follower, struct chain_view *chain, 
     return import_due(follower, chain, error);
 }
 
-/* `*inside` says whether the model is in this chain, so that older ones are of no use. */
+/* `*inside` says whether the model may be in this chain, so that older ones are of no use. */
 static embc_status follow_chain(struct follower *follower, struct link_span all, bool *inside,
                                 embc_error *error) {
     struct rounds *rounds = &follower->rounds;
@@ -184,16 +212,18 @@ static embc_status follow_chain(struct follower *follower, struct link_span all,
     if (!chain.due)
         return FAIL_NO_MEMORY(error, "the list of links");
     find_due(follower, &chain);
-    *inside = chain.served;
+    embc_status status = chain.served ? EMBC_OK : check_none_lost(follower, all, error);
+    *inside = chain.served || status;
     if (chain.served) {
         rounds->has_link = true;
         rounds->link = *chain.served;
         if (all.end == rounds->links.items + rounds->links.count &&
-            all.end[-1].step <= chain.served->step &&
+            newest_step(&rounds->links) <= chain.served->step &&
             (chain.shards > 1 || chain.served + 1 == all.end))
             rounds->current_ms = unix_ms_now();
     }
-    embc_status status = stop_at_common_step(&chain) ? advance(follower, &chain, error) : EMBC_OK;
+    if (!status && stop_at_common_step(&chain))
+        status = advance(follower, &chain, error);
     free(chain.due);
     return status;
 }
@@ -218,28 +248,36 @@ static embc_status follow_chains(struct follower *follower, embc_error *error) {
 
 /* ---- A round ---- */
 
+/* Whether its rows came with their stamps from an export, and it has not been trained since. */
+static bool is_copy(const embc_table_info *table, const struct import_marks *marks) {
+    for (uint32_t i = 0; i < marks->count; i++) {
+        const struct import_mark *mark = &marks->items[i];
+        if (mark->table == mark_table(table->name) && (mark->flags & MARK_STAMPED) &&
+            mark->step >= table->step)
+            return true;
+    }
+    return false;
+}
+
 /* Following the wrong model would remove its rows. */
 static embc_status check_disposable(struct follower *follower, embc_error *error) {
     struct run *run = follower->rounds.run;
-    uint64_t step_count;
-    TRY(embc_step_count(run->client, &step_count, error));
-    bool disposable = follower->rounds.has_link || run->arguments.given[OPTION_REPLACE];
-    for (size_t i = 0; i < follower->imported_count; i++)
-        disposable |= follower->imported[i].step_count >= step_count;
-    if (disposable)
+    if (follower->rounds.has_link || run->arguments.given[OPTION_REPLACE])
         return EMBC_OK;
-    embc_table_info *tables;
-    size_t count;
-    TRY(embc_tables(run->client, &tables, &count, error));
-    while (count && !tables[count - 1].rows)
-        count--;
+    struct reply model;
+    embc_table_info *tables = NULL;
+    size_t count = 0;
+    TRY(history_fetch(run->client, 0, NULL, &model, error));
+    embc_status status = embc_tables(run->client, &tables, &count, error);
+    for (size_t i = 0; !status && i < count; i++)
+        if ((follower->rounds.fatal = tables[i].rows && !is_copy(&tables[i], &model.history.marks)))
+            status = FAIL(error, EMBC_CONFLICT,
+                          "table \"%s\" of model \"%s\" has rows of its own, which following would "
+                          "remove; name a new model with --model, or add --replace",
+                          tables[i].name, run->model);
     free(tables);
-    if ((follower->rounds.fatal = count > 0))
-        return FAIL(error, EMBC_CONFLICT,
-                    "model \"%s\" has rows of its own, which following would remove; name a new "
-                    "one with --model, or add --replace",
-                    run->model);
-    return EMBC_OK;
+    reply_clear(&model);
+    return status;
 }
 
 static embc_status follow_round(struct rounds *rounds, embc_error *error) {

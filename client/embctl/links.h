@@ -12,6 +12,9 @@
 
 enum { MOST_SHARDS = 1 << 16 };
 
+/* Empty tables whose names begin so say which shard a model holds. A follower holds all. */
+#define SHARD_LABELS "embcache.torch: "
+
 struct link_name {
     uint64_t chain, index, step;
     uint32_t shard, shards; /* 0 of 1 for a model that is whole */

@@ -24,6 +24,8 @@ enum { LONGEST_STRIDE = 16 }; /* in multiples of --every-steps */
 struct publisher {
     struct rounds rounds;
     uint32_t shard, shards;
+    enum packing packing;
+    bool state;
     char draft[PATH_MAX]; /* where it writes a link, and where it moves one to delete it */
     embc_link last_state; /* that of its last link, or zeros if that cannot be read */
     bool refused;         /* no delta can follow that link */
@@ -107,15 +109,19 @@ static int add_size(const char *path, const struct stat *about, int kind, struct
 
 /* ---- Choosing the next link ---- */
 
-/* One with a link missing is of no use to a new follower, so it is long enough too. */
-static bool is_long(struct publisher *publisher, const struct link_name *last) {
-    const struct rounds *rounds = &publisher->rounds;
+/* A chain with a link missing is of no use to a new follower. */
+static bool has_gap(const struct publisher *publisher, const struct link_name *last) {
     const struct link_name *first = last;
-    while (first > rounds->links.items && is_own(publisher, first - 1) &&
+    while (first > publisher->rounds.links.items && is_own(publisher, first - 1) &&
            first[-1].chain == last->chain && first[-1].index + 1 == first->index)
         first--;
-    if (first->index)
-        return true;
+    return first->index > 0;
+}
+
+/* For a chain with no gap. */
+static bool is_long(struct publisher *publisher, const struct link_name *last) {
+    const struct rounds *rounds = &publisher->rounds;
+    const struct link_name *first = last - last->index;
     if (rounds->run->arguments.given[OPTION_CHAIN])
         return last->index >= rounds->run->arguments.chain;
     if (publisher->weighed_chain != last->chain)
@@ -130,24 +136,26 @@ static bool is_long(struct publisher *publisher, const struct link_name *last) {
            (last->index >= FEWEST_DELTAS && publisher->delta_bytes >= publisher->full_bytes);
 }
 
+enum form { FORM_SAME, FORM_OTHER, FORM_UNREADABLE };
+
 /* A delta in another form would leave a follower with some rows in each. */
-static bool has_same_form(const struct rounds *rounds, const struct link_name *link) {
-    const char *const *given = rounds->run->arguments.given;
-    struct link_path folder = link_path(rounds->folder, link);
+static enum form form_of(const struct publisher *publisher, const struct link_name *link) {
+    struct link_path folder = link_path(publisher->rounds.folder, link);
     struct manifest manifest = {0};
-    bool same = !manifest_read(folder.text, &manifest, NULL);
-    if (same && manifest.count) {
+    enum form form = manifest_read(folder.text, &manifest, NULL) ? FORM_UNREADABLE : FORM_SAME;
+    if (form == FORM_SAME && manifest.count) {
         char path[PATH_MAX];
         struct row_source source = {0};
-        enum packing packing;
-        same = !packing_choose(given[OPTION_DTYPE], false, &packing, NULL) &&
-               !file_path(path, folder.text, manifest.entries->file, NULL) &&
-               !source_open(path, NULL, &source, NULL) && source.shard.packing == packing &&
-               source.shard.state == !given[OPTION_WEIGHTS_ONLY];
+        if (file_path(path, folder.text, manifest.entries->file, NULL) ||
+            source_open(path, NULL, &source, NULL))
+            form = FORM_UNREADABLE;
+        else if (source.shard.packing != publisher->packing ||
+                 source.shard.state != publisher->state)
+            form = FORM_OTHER;
         source_close(&source);
     }
     manifest_free(&manifest);
-    return same;
+    return form;
 }
 
 static uint64_t new_chain(const struct link_list *links) {
@@ -169,9 +177,18 @@ static embc_status choose_link(struct publisher *publisher, const struct link_na
         .chain = new_chain(links), .shard = publisher->shard, .shards = publisher->shards};
     *changed = true;
     if (last && newest && last->chain == newest->chain) {
-        *changed = !same_history || now.changed || now.sequence != then->sequence;
+        enum form form = form_of(publisher, last);
+        bool moved = !same_history || now.changed || now.sequence != then->sequence;
+        bool broken = has_gap(publisher, last) || form == FORM_UNREADABLE;
+        /* A follower goes by the state, and would take the new link for the one that it has. */
+        if (!moved && form == FORM_OTHER)
+            return FAIL(error, EMBC_CONFLICT,
+                        "%s has these rows with another --dtype or --weights-only; name a new "
+                        "folder, or wait until the model changes",
+                        rounds->folder);
+        *changed = moved || broken;
         if (then->source && (same_history || publisher->shards == 1) && !publisher->refused &&
-            !is_long(publisher, last) && has_same_form(rounds, last)) {
+            !broken && form == FORM_SAME && !is_long(publisher, last)) {
             next->chain = last->chain;
             next->index = last->index + 1;
         }
@@ -181,15 +198,31 @@ static embc_status choose_link(struct publisher *publisher, const struct link_na
     return EMBC_OK;
 }
 
-/* After a restore or a restart, a shard must begin a chain itself: the others' links may be of
- * steps that have been undone. The model shows its new history only once it has been exported. */
-static embc_status leave_undone_chain(struct publisher *publisher, struct link_name *next,
-                                      embc_error *error) {
+/* Whether another shard has come this far in the chain. */
+static bool has_reached(const struct link_list *links, uint64_t chain, uint64_t step) {
+    for (size_t i = 0; i < links->count; i++)
+        if (links->items[i].chain == chain && links->items[i].step >= step)
+            return true;
+    return false;
+}
+
+/* Only the draft shows whether a delta could be made, and whether the model has a new history.
+ *
+ * After a restore or a restart, a shard must begin a chain itself: the others' links may be of
+ * steps that have been undone. One with no earlier link cannot tell, so it joins only ahead of
+ * them. */
+static embc_status place_draft(struct publisher *publisher, const struct link_name *last,
+                               struct link_name *next, embc_error *error) {
+    const struct link_list *links = &publisher->rounds.links;
     embc_link own;
     TRY(embc_link_of(publisher->draft, &own, error));
-    if (own.history != publisher->last_state.history) {
-        publisher->refused = next->index > 0;
-        next->chain = new_chain(&publisher->rounds.links);
+    next->step = own.step_count;
+    bool doubtful = publisher->shards > 1 && (last ? own.history != publisher->last_state.history
+                                                   : has_reached(links, next->chain, next->step));
+    publisher->refused = doubtful && own.is_delta;
+    if (doubtful || (next->index && !own.is_delta)) {
+        next->chain = new_chain(links);
+        next->index = 0;
     }
     return EMBC_OK;
 }
@@ -233,33 +266,45 @@ static embc_status await_step(struct publisher *publisher, const struct link_nam
 
 /* ---- A round ---- */
 
-static embc_status write_draft(struct publisher *publisher, const struct link_name *parent,
-                               embc_transfer *moved, embc_error *error) {
-    struct run *run = publisher->rounds.run;
-    struct link_path after;
-    if (parent)
-        after = link_path(publisher->rounds.folder, parent);
-    embc_status status =
-        export_as_asked(run, publisher->draft, NULL, parent ? after.text : NULL, moved, error);
-    publisher->refused = parent && (status == EMBC_CONFLICT || status == EMBC_INVALID);
-    publisher->rounds.fatal = !parent && status == EMBC_INVALID;
+/* A job that was resized may have kept the arguments for its old size. */
+static embc_status check_label(const struct publisher *publisher, embc_error *error) {
+    static const char prefix[] = SHARD_LABELS "shard ";
+    const struct run *run = publisher->rounds.run;
+    char own[64];
+    snprintf(own, sizeof own, "%s%u of %u", prefix, publisher->shard, publisher->shards);
+    embc_table_info *tables;
+    size_t count;
+    TRY(embc_tables(run->client, &tables, &count, error));
+    embc_status status = EMBC_OK;
+    for (size_t i = 0; i < count; i++)
+        if (strncmp(tables[i].name, prefix, strlen(prefix)) == 0 &&
+            strcmp(tables[i].name, own) != 0)
+            status = FAIL(error, EMBC_CONFLICT, "model \"%s\" holds %s, and --shard is %u/%u",
+                          run->model, tables[i].name + strlen(SHARD_LABELS), publisher->shard,
+                          publisher->shards);
+    free(tables);
     return status;
 }
 
 static embc_status publish_link(struct publisher *publisher, const struct link_name *last,
                                 struct link_name *next, const uint64_t *agreed, embc_error *error) {
     struct rounds *rounds = &publisher->rounds;
+    if (rounds->run->arguments.given[OPTION_SHARD])
+        TRY(check_label(publisher, error));
+    struct link_path after;
+    if (next->index)
+        after = link_path(rounds->folder, last);
     embc_transfer moved;
     next->unix_ms = unix_ms_now();
-    embc_status status = write_draft(publisher, next->index ? last : NULL, &moved, error);
-    if (!status && last && publisher->shards > 1)
-        status = leave_undone_chain(publisher, next, error);
-    if (publisher->refused || (!status && agreed && moved.step_count != *agreed)) {
+    embc_status status = export_as_asked(rounds->run, publisher->draft, NULL,
+                                         next->index ? after.text : NULL, true, &moved, error);
+    rounds->fatal = status == EMBC_INVALID;
+    TRY(status);
+    TRY(place_draft(publisher, last, next, error));
+    if (publisher->refused || (agreed && next->step != *agreed)) {
         rounds->again = true;
         return EMBC_OK;
     }
-    TRY(status);
-    next->step = moved.step_count;
     struct link_path path = link_path(rounds->folder, next);
     if (rename(publisher->draft, path.text))
         return file_blame(path.text, file_failure("create", error), error);
@@ -283,11 +328,13 @@ static embc_status publish_round(struct rounds *rounds, embc_error *error) {
         rounds->has_link = true;
         rounds->link = *last;
         rounds->current_ms = unix_ms_now();
+        if (!by_steps || rounds->run->arguments.given[OPTION_ONCE])
+            return EMBC_OK;
     }
     if (by_steps)
         TRY(await_step(publisher, next.index || !changed ? last : NULL, &step, &reached, error));
     rounds->again = !reached;
-    if (!reached || (!changed && !by_steps))
+    if (!reached)
         return EMBC_OK;
     embc_status status = publish_link(publisher, last, &next, by_steps ? &step : NULL, error);
     if (status && by_steps) /* the export may have failed before it took its view */
@@ -344,8 +391,10 @@ embc_status command_publish(struct run *run, embc_error *error) {
                    .reach = REACH_MODEL,
                    .period = arguments->given[OPTION_EVERY_STEPS] ? 0 : period,
                    .perform = publish_round},
-        .shards = 1};
+        .shards = 1,
+        .state = !arguments->given[OPTION_WEIGHTS_ONLY]};
     TRY(parse_shard(run, &publisher, error));
+    TRY(packing_choose(arguments->given[OPTION_DTYPE], publisher.state, &publisher.packing, error));
     TRY(claim_folder(&publisher, error));
     return rounds_run(&publisher.rounds, error);
 }

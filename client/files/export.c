@@ -195,7 +195,7 @@ static embc_status run(struct export *export, embc_error *error) {
     for (size_t i = 0; i < count; i++) {
         if (!export_takes_table(options, tables[i].name))
             continue;
-        TRY(packing_check_dim(export->packing, tables[i].name, tables[i].spec.dim, error));
+        TRY(packing_check_dim(export->packing, &tables[i], error));
         export->watch.progress.total_rows += tables[i].rows;
     }
     TRY(export_link_make(&export->linking, export->scan, &manifest->link, error));
@@ -227,7 +227,8 @@ static const struct option_set export_options = {
     "an export",
     {OPTION_RULE(struct export, dtype, FIELD_TEXT),
      {"after", FIELD_TEXT, offsetof(struct export, linking.after)},
-     {"after_snapshot", FIELD_TEXT, offsetof(struct export, linking.after_snapshot)}}};
+     {"after_snapshot", FIELD_TEXT, offsetof(struct export, linking.after_snapshot)},
+     {"or_all", FIELD_FLAG, offsetof(struct export, linking.or_all)}}};
 
 embc_status embc_export(embc_client *client, const char *folder, const embc_export_options *options,
                         embc_transfer *transfer, embc_error *error) {

@@ -170,15 +170,11 @@ static embc_status link_drops_of(struct export_link *export, embc_error *error) 
     return EMBC_OK;
 }
 
-embc_status export_link_make(struct export_link *export, embc_scan *scan, struct link *link,
-                             embc_error *error) {
+static embc_status fill_link(struct export_link *export, embc_error *error) {
     size_t count;
-    const struct table_info *tables = scan_tables(scan, &count);
-    export->scan = scan;
-    export->link = link;
+    const struct table_info *tables = scan_tables(export->scan, &count);
+    struct link *link = export->link;
     struct lineage *lineage = &export->state.history.lineage;
-    if (export->client->version > 1 || parent_name(export))
-        TRY(history_fetch(export->client, scan_handle(export->scan), NULL, &export->state, error));
     *link = (struct link){.source = lineage->source,
                           .position = lineage_position(lineage),
                           .since_step = export->options->since_step,
@@ -196,6 +192,21 @@ embc_status export_link_make(struct export_link *export, embc_scan *scan, struct
         lineage->branches = NULL;
     }
     return link_drops_of(export, error);
+}
+
+embc_status export_link_make(struct export_link *export, embc_scan *scan, struct link *link,
+                             embc_error *error) {
+    export->scan = scan;
+    export->link = link;
+    if (export->client->version > 1 || parent_name(export))
+        TRY(history_fetch(export->client, scan_handle(scan), NULL, &export->state, error));
+    embc_status status = fill_link(export, error);
+    if (status != EMBC_CONFLICT || !export->or_all)
+        return status;
+    link_free(link);
+    link_free(&export->parent.link);
+    export->after = export->after_snapshot = NULL;
+    return fill_link(export, error);
 }
 
 struct entries_request export_link_entries(const struct export_link *export,

@@ -6,11 +6,12 @@
 #include "client/files/manifest.h"
 #include "protocol/messages.h"
 
-/* Set the first four, and zero the rest. */
+/* Set the first five, and zero the rest. */
 struct export_link {
     embc_client *client;
     const embc_export_options *options;
     const char *after, *after_snapshot; /* one of them names the parent of a delta */
+    bool or_all;                        /* it makes a full export if that parent cannot serve */
     struct manifest parent;             /* only its link is of use */
     embc_scan *scan;
     struct reply state; /* the scan's history */
@@ -22,8 +23,8 @@ bool export_takes_table(const embc_export_options *, const char *name);
 embc_status export_link_read_parent(struct export_link *, embc_error *);
 
 /* Fills the link, with the tables that the export takes in the scan's order. It fails, with the
- * advice to export all, if the parent cannot serve. A daemon of the first release has no history,
- * and the link then has no source. */
+ * advice to export all, if the parent cannot serve and `or_all` is not set. A daemon of the first
+ * release has no history, and the link then has no source. */
 embc_status export_link_make(struct export_link *, embc_scan *, struct link *, embc_error *);
 
 /* What a scan must give for this table of the link. */

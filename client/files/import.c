@@ -160,6 +160,8 @@ static embc_status switch_in(struct import *import, embc_error *error) {
 static embc_status attempt(struct import *import, bool *outrun, embc_error *error) {
     embc_client *client = import->request.client;
     import_plan_free(&import->plan);
+    free(import->report);
+    import->report = NULL;
     TRY(import_plan_make(&import->request, &import->plan, error));
     if (!client)
         return read_files(import, EMBC_CHECKING, error);

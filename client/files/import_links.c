@@ -73,6 +73,29 @@ embc_status links_join_table(struct import_plan *plan, struct planned_file *file
 
 /* ---- Deltas ---- */
 
+static embc_status drop_if_lacking(struct link *delta, const char *name, embc_error *error) {
+    return link_find_table(delta, name) || link_drops(delta, name) || link_add_dropped(delta, name)
+               ? EMBC_OK
+               : FAIL_NO_MEMORY(error, "an import");
+}
+
+embc_status links_complete_drops(struct import_plan *plan, embc_error *error) {
+    for (size_t i = 0; i < plan->input_count; i++) {
+        struct link *delta = &plan->inputs[i].manifest.link;
+        if (!delta->is_delta || !delta->all_tables)
+            continue;
+        for (size_t j = 0; j < plan->known_count; j++)
+            if (chain_mark(&plan->chain, delta->source, plan->known[j].name))
+                TRY(drop_if_lacking(delta, plan->known[j].name, error));
+        for (size_t j = 0; j < i; j++) {
+            const struct link *earlier = &plan->inputs[j].manifest.link;
+            for (size_t k = 0; earlier->source == delta->source && k < earlier->table_count; k++)
+                TRY(drop_if_lacking(delta, earlier->tables[k].info.name, error));
+        }
+    }
+    return EMBC_OK;
+}
+
 bool links_supersede(const struct import_plan *plan, const struct import_input *input,
                      const char *table) {
     for (const struct import_input *later = input + 1; later < plan->inputs + plan->input_count;

@@ -5,6 +5,10 @@
 
 #include "client/files/import_plan.h"
 
+/* Before the first input. A delta lists only the drops that its parent shows, and that may have had
+ * some tables alone. So one of all tables also drops any other that came from its source. */
+embc_status links_complete_drops(struct import_plan *, embc_error *);
+
 /* Fails unless the delta may come now, and sets `repeats`. */
 embc_status links_check_delta(struct import_plan *, struct import_input *, embc_error *);
 /* Plans for the tables that a delta drops, or has anew, to lose their rows. */

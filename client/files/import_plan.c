@@ -142,6 +142,11 @@ static embc_status address(struct import_plan *plan, struct planned_file *file,
     if (file->is_planned)
         return import_check_fit(&table->info, &own->spec, file->exact, true, error);
     file->is_planned = true;
+    if (!source_has(source, COLUMN_KEYS) && table->numbered)
+        return FAIL(error, EMBC_INVALID,
+                    "it has no keys, and would overwrite the rows of an earlier path; for a table "
+                    "in several files, name their folder, and its tensors with a *");
+    table->numbered |= !source_has(source, COLUMN_KEYS);
     return links_join_table(plan, file, source, table, error);
 }
 
@@ -297,6 +302,7 @@ embc_status import_plan_make(const struct import_request *request, struct import
         TRY(tables_describe(request->client, NULL, &plan->known, &plan->known_count, error));
     if (request->client)
         TRY(chain_open(&plan->chain, request->client, request->replace, error));
+    TRY(links_complete_drops(plan, error));
     for (size_t i = 0; i < plan->input_count; i++)
         TRY(plan_input(plan, &plan->inputs[i], error));
     TRY(links_settle(plan, error));

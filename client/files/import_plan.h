@@ -32,7 +32,8 @@ struct planned_table {
     const struct link_table *followed;
     struct retention retention;
     bool takes_watermarks;
-    bool adopts; /* as in struct staged_table_request */
+    bool numbered; /* a matrix without keys gives it keys 0 to N - 1 */
+    bool adopts;   /* as in struct staged_table_request */
     struct shard_expiry shards;
 };
 

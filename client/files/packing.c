@@ -37,11 +37,11 @@ embc_status packing_choose(const char *name, bool state, enum packing *packing, 
     return EMBC_OK;
 }
 
-embc_status packing_check_dim(enum packing packing, const char *table, uint32_t dim,
+embc_status packing_check_dim(enum packing packing, const struct table_info *table,
                               embc_error *error) {
-    if (packing == PACKING_INT4 && dim % 2)
+    if (packing == PACKING_INT4 && table->spec.dim % 2 && table->rows)
         return FAIL(error, EMBC_INVALID, "int4 needs an even dim, and table \"%s\" has dim %u",
-                    table, dim);
+                    table->name, table->spec.dim);
     return EMBC_OK;
 }
 

@@ -4,6 +4,7 @@
 #define EMBC_PACKING_H
 
 #include "protocol/base/error.h"
+#include "protocol/base/table_spec.h"
 
 #include <stddef.h>
 
@@ -15,7 +16,8 @@ const char *packing_name(unsigned packing);
 /* For an export with or without optimizer state. A NULL `name` is fp32. */
 embc_status packing_choose(const char *name, bool state, enum packing *, embc_error *error);
 
-embc_status packing_check_dim(enum packing, const char *table, uint32_t dim, embc_error *error);
+/* A table without rows, such as a shard's label, may have any dim. */
+embc_status packing_check_dim(enum packing, const struct table_info *, embc_error *error);
 
 /* The tensor's dtype, its second dimension, and the bytes of a row. */
 const char *packed_dtype(enum packing);

@@ -204,7 +204,6 @@ embc_status shard_decode(const struct safetensors *file, struct shard *shard, em
                     "\"%s\" in its metadata is missing or malformed, for export format %s",
                     fields.bad, text_field(&fields, FORMAT_KEY));
     TRY(validate_table(name, spec, error));
-    TRY(packing_check_dim(shard->packing, name, spec->dim, error));
     memcpy(shard->table.name, name, strlen(name) + 1);
     return EMBC_OK;
 }

@@ -39,8 +39,9 @@ static embc_status open_shard(struct row_source *source, embc_error *error) {
     struct table_part *part = calloc(1, sizeof *part);
     if (!part)
         return FAIL_NO_MEMORY(error, "a shard");
-    part->rows = weight ? weight->rows : 0;
+    part->rows = shard->table.rows = weight ? weight->rows : 0;
     source->parts = (struct table_parts){part, 1, part->rows, shard->table.spec.dim};
+    TRY(file_blame(set->path, packing_check_dim(shard->packing, &shard->table, error), error));
     for (enum column column = shard_columns(shard); column-- > 0;) {
         const char *name = column_name(&shard->table.spec, column);
         struct named_tensor *named = tensor_set_find(set, "", 0, name);
@@ -222,10 +223,21 @@ static int by_natural_name(const void *left, const void *right) {
     return compare_naturally(*(const char *const *)left, *(const char *const *)right);
 }
 
+static char *add_name(embc_tensor_report *report, const char *name, bool used, char *text) {
+    const char **list = (const char **)(used ? report->used : report->left_out);
+    list[used ? report->used_count++ : report->left_out_count++] = text;
+    return stpcpy(text, name) + 1;
+}
+
 embc_status source_report(const struct row_source *source, embc_tensor_report **out,
                           embc_error *error) {
     const struct tensor_set *set = &source->tensors;
-    size_t used = 0, bytes = sizeof **out + set->count * sizeof(char *);
+    const embc_tensor_report earlier = *out ? **out : (embc_tensor_report){0};
+    size_t earlier_count = earlier.used_count + earlier.left_out_count;
+    size_t count = earlier_count + set->count, used = earlier.used_count;
+    size_t bytes = sizeof **out + count * sizeof(char *);
+    for (size_t i = 0; i < earlier_count; i++) /* the two lists are adjacent */
+        bytes += strlen(earlier.used[i]) + 1;
     for (size_t i = 0; i < set->count; i++) {
         used += set->tensors[i].used;
         bytes += strlen(set->tensors[i].name) + 1;
@@ -234,14 +246,14 @@ embc_status source_report(const struct row_source *source, embc_tensor_report **
     if (!report)
         return FAIL_NO_MEMORY(error, "a list of tensors");
     const char **names = (const char **)(report + 1);
-    char *text = (char *)(names + set->count);
+    char *text = (char *)(names + count);
     *report = (embc_tensor_report){.used = names, .left_out = names + used};
-    for (size_t i = 0; i < set->count; i++) {
-        names[set->tensors[i].used ? report->used_count++ : used + report->left_out_count++] = text;
-        text = stpcpy(text, set->tensors[i].name) + 1;
-    }
+    for (size_t i = 0; i < earlier_count; i++)
+        text = add_name(report, earlier.used[i], i < earlier.used_count, text);
+    for (size_t i = 0; i < set->count; i++)
+        text = add_name(report, set->tensors[i].name, set->tensors[i].used, text);
     qsort(names, used, sizeof *names, by_natural_name);
-    qsort(names + used, set->count - used, sizeof *names, by_natural_name);
+    qsort(names + used, count - used, sizeof *names, by_natural_name);
     free(*out);
     *out = report;
     return EMBC_OK;

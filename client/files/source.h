@@ -44,7 +44,7 @@ embc_status source_read(struct row_source *, uint64_t first, size_t count, void 
 /* After the last row: checks a shard's checksum, and that no key of another file came twice. */
 embc_status source_verify(struct row_source *, embc_error *error);
 
-/* Makes the report of a foreign checkpoint, and frees the one that `*report` had. */
+/* Adds a foreign checkpoint's tensors to `*report`, which is NULL at first. */
 embc_status source_report(const struct row_source *, embc_tensor_report **report,
                           embc_error *error);
 

@@ -159,6 +159,23 @@ static embc_status check_all_listed(const struct tensor_set *set, const char *pa
     return EMBC_OK;
 }
 
+/* So would a file that is missing, where no index lists them. */
+static embc_status check_no_gap(const struct tensor_set *set, const struct table_parts *parts,
+                                embc_error *error) {
+    for (size_t i = 1; !set->folder.index && i < parts->count; i++) {
+        const struct named_tensor *before = weight_of(&parts->items[i - 1]);
+        const struct named_tensor *after = weight_of(&parts->items[i]);
+        int64_t distance;
+        if (before->file != after->file &&
+            names_are_numbered(before->name, after->name, &distance) && distance > 1)
+            return REFUSE(set, error, EMBC_NOT_FOUND,
+                          "a file may be missing between \"%s\" and \"%s\"; if none is, list the "
+                          "tensors in a " HUB_INDEX_FILE,
+                          before->name, after->name);
+    }
+    return EMBC_OK;
+}
+
 static embc_status add_matches(struct tensor_set *set, const char *pattern,
                                struct table_parts *parts, embc_error *error) {
     for (size_t i = 0; i < set->count; i++) {
@@ -169,8 +186,14 @@ static embc_status add_matches(struct tensor_set *set, const char *pattern,
     }
     if (!parts->count)
         return refuse_name(set, pattern, error);
+    if (set->folder.is_partial)
+        return REFUSE(
+            set, error, EMBC_INVALID,
+            "it is one file of several, and others may match \"%s\"; name the whole folder instead",
+            pattern);
     qsort(parts->items, parts->count, sizeof *parts->items, by_natural_name);
-    return check_all_listed(set, pattern, error);
+    TRY(check_all_listed(set, pattern, error));
+    return check_no_gap(set, parts, error);
 }
 
 /* ---- Scales ---- */
@@ -206,6 +229,30 @@ static embc_status find_part_scales(struct tensor_set *set, struct table_part *p
     return tensor_set_load(set, part->scales.grid, error);
 }
 
+/* Which rows of a shared grid are a part's follows from the sizes of all the parts. */
+static embc_status check_all_sharers(const struct tensor_set *set, const struct table_part *part,
+                                     embc_error *error) {
+    const struct named_tensor *weight = weight_of(part), *grid = part->scales.grid;
+    if (grid->tensor->rows == 1)
+        return EMBC_OK;
+    bool left_out =
+        set->folder.is_partial && module_length(grid->name) < module_length(weight->name);
+    for (const struct named_tensor *other = set->tensors; other < set->tensors + set->count;
+         other++) {
+        struct named_tensor *its_grid;
+        bool alike = other->tensor ? tensor_has_fp8(other->tensor)
+                                   : names_are_numbered(weight->name, other->name, &(int64_t){0});
+        left_out |= alike && !other->used && !find_scales(set, other->name, &its_grid, NULL) &&
+                    its_grid == grid;
+    }
+    if (left_out)
+        return REFUSE(set, error, EMBC_INVALID,
+                      "tensor \"%s\" shares the scales in \"%s\" with others; import them all from "
+                      "the whole folder, with a * in the name",
+                      weight->name, grid->name);
+    return EMBC_OK;
+}
+
 /* Parts that follow each other and share a grid are one matrix to it. */
 static embc_status fit_scales(struct tensor_set *set, struct table_parts *parts,
                               embc_error *error) {
@@ -214,10 +261,19 @@ static embc_status fit_scales(struct tensor_set *set, struct table_parts *parts,
         uint64_t rows = 0;
         for (end = first; end < parts->count && parts->items[end].scales.grid == scales.grid; end++)
             rows += parts->items[end].rows;
-        if (scales.grid)
-            TRY(scales_fit(set, &scales, rows, parts->dim, error));
-        for (size_t i = first; i < end; scales.first_row += parts->items[i++].rows)
+        if (!scales.grid)
+            continue;
+        TRY(check_all_sharers(set, &parts->items[first], error));
+        TRY(scales_fit(set, &scales, rows, parts->dim, error));
+        for (size_t i = first; i < end; scales.first_row += parts->items[i++].rows) {
             parts->items[i].scales = scales;
+            if (scales.grid->tensor->rows == end - first &&
+                scales.first_row != (i - first) * scales.block.rows)
+                return REFUSE(set, error, EMBC_INVALID,
+                              "each row of \"%s\" may be for a shard, or for a block of %" PRIu64
+                              " rows: give each shard scales of its own",
+                              scales.grid->name, scales.block.rows);
+        }
     }
     return EMBC_OK;
 }

@@ -4,6 +4,7 @@
 #include "protocol/base/util.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define DIGITS "0123456789"
@@ -44,6 +45,19 @@ int compare_naturally(const char *left, const char *right) {
         a += a_digits, b += b_digits;
     }
     return *a || *b ? strcmp(a, b) : strcmp(left, right);
+}
+
+bool names_are_numbered(const char *first, const char *second, int64_t *distance) {
+    size_t at = 0;
+    while (first[at] && first[at] == second[at])
+        at++;
+    while (at && strchr(DIGITS, first[at - 1]))
+        at--;
+    if (!strspn(first + at, DIGITS) || !strspn(second + at, DIGITS))
+        return false;
+    char *first_rest, *second_rest;
+    *distance = strtoll(second + at, &second_rest, 10) - strtoll(first + at, &first_rest, 10);
+    return strcmp(first_rest, second_rest) == 0;
 }
 
 static size_t module_within(const char *name, size_t length) {

@@ -11,6 +11,9 @@ bool name_matches(const char *pattern, const char *name);
 /* As strcmp(), but a run of digits counts as a number: "shard_2" comes before "shard_10". */
 int compare_naturally(const char *left, const char *right);
 
+/* Whether the names differ in one number alone. If so, `*distance` is the second less the first. */
+bool names_are_numbered(const char *first, const char *second, int64_t *distance);
+
 /* The length of its module's name with the dot: 6 for "users.weight", and 0 for "weight". */
 size_t module_length(const char *name);
 

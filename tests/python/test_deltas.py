@@ -325,6 +325,21 @@ def test_a_damaged_delta_changes_nothing(daemon, client, chain):
     assert everything(copy) == everything(client)
 
 
+@pytest.mark.parametrize("at_once", [0, 1, 2])
+def test_a_drop_is_not_hidden_by_a_link_of_other_tables(daemon, client, chain, at_once):
+    kept, gone = (counting_table(client, name) for name in ("kept", "gone"))
+    train(client, gone, [1])
+    chain.add()
+    train(client, kept, [1])
+    chain.add(tables=["kept"])
+    gone.drop()
+    chain.add()
+    copy = daemon.connect("copy")
+    for links in [*chain.links[:at_once], chain.links[at_once:], chain.links[2]]:
+        copy.import_(links)
+    assert everything(copy) == everything(client)
+
+
 def test_one_table_can_follow_alone(daemon, client, chain):
     tables, copy = [counting_table(client, name) for name in "ab"], daemon.connect("copy")
     for key in range(3):

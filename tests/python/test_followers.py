@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -252,6 +253,57 @@ def test_a_model_with_rows_of_its_own_is_not_followed_by_mistake(daemon, client,
     assert client.step_count == 1
 
 
+@pytest.mark.parametrize("own", ["weights", "training", "table"])
+def test_a_model_that_once_imported_is_not_followed_by_mistake(daemon, client, pair, tmp_path, own):
+    publish, follower = pair
+    for _ in range(3):
+        publish()
+    client.export(tmp_path / "start", state=own != "weights")
+    (model := daemon.connect("copy")).import_(tmp_path / "start")
+    if own == "table":
+        counting_table(model, "mine").write([1], np.ones((1, 64)))
+    for _ in range({"weights": 3, "training": 1, "table": 0}[own]):
+        train(model, counting_table(model), [1000])
+    before = everything(model)
+    assert "--replace" in follower.once(status=1)[0]["error"]["message"]
+    assert everything(model) == before
+
+
+def test_a_follower_does_not_go_back_while_its_own_link_is_lost(daemon, client, pair, tmp_path):
+    publish, follower = pair
+    for _ in range(3):
+        publish()
+    follower.once()
+    copy, served, link = daemon.connect("copy"), everything(client), links(tmp_path / "out")[-1]
+    publish()
+    sound = (link / "manifest.json").read_bytes()
+    (link / "manifest.json").write_bytes(sound[:50])
+    assert link.name in follower.once(status=1)[0]["error"]["message"]
+    (link / "manifest.json").write_bytes(sound)
+    link.rename(tmp_path / "away")
+    assert "is missing" in follower.once(status=1)[0]["error"]["message"]
+    assert everything(copy) == served
+    (tmp_path / "away").rename(link)
+    assert [(line["step_count"], line["full"]) for line in follower.once()] == [(4, False)]
+
+
+def test_a_publisher_of_an_unchanged_model_checks_its_options_and_its_chain(
+    daemon, client, pair, tmp_path
+):
+    publish, follower = pair
+    folder = tmp_path / "out"
+    for _ in range(2):
+        publish()
+    assert Embctl(daemon, "publish", folder, "--every-steps", 2).once() == []
+    for dtype, message in [("bf16", "name a new folder"), ("fp64", 'not "fp64"')]:
+        (refusal,) = Embctl(daemon, "publish", folder, "--dtype", dtype).once(status=1)
+        assert message in refusal["error"]["message"]
+    shutil.rmtree(links(folder)[0])
+    assert [line["full"] for line in Embctl(daemon, "publish", folder).once()] == [True]
+    follower.once()
+    assert everything(daemon.connect("copy")) == everything(client)
+
+
 def test_both_report_their_lag_outlast_their_daemon_and_end_on_a_signal(daemon, tmp_path):
     folder, files = tmp_path / "out", [tmp_path / name for name in ("publish", "follow")]
 
@@ -299,7 +351,7 @@ def test_shards_are_served_only_together_and_as_one_whole_model(daemon, tmp_path
 
     steps(0)
     assert "every shard" in follower.once(status=1)[0]["error"]["message"]
-    steps(0, 1)
+    steps(1, 0)
     steps(1)
     assert [line["step_count"] for line in follower.once()] == [4]
     for shard in shards:
@@ -325,7 +377,7 @@ def test_a_table_that_one_shard_has_whole_is_followed_too(daemon, tmp_path):
     for turn in range(4):
         train(shards[1], whole, np.arange(8) + 8 * turn)
         shards[0].advance(turn + 1)
-        for i in range(2):
+        for i in (0, 1, 0):
             pace = "--shard", f"{i}/2", "--every-steps", 1
             Embctl(daemon, "publish", tmp_path, *pace, model=f"job.{i}").once()
         Embctl(daemon, "follow", tmp_path).once()
@@ -344,16 +396,72 @@ class Job:
             with self.daemon.connect(f"job.{i}") as shard:
                 train(shard, counting_table(shard), [i])
         for i in publishing:
-            pace = "--shard", f"{i}/2", "--every-steps", 1, *options
-            Embctl(self.daemon, "publish", self.folder, *pace, model=f"job.{i}").once()
+            self.publisher(i, *options).once()
+
+    def publisher(self, i, *options):
+        pace = "--shard", f"{i}/2", "--every-steps", 1, *options
+        return Embctl(self.daemon, "publish", self.folder, *pace, model=f"job.{i}")
 
     def follow(self, status=0):
         return Embctl(self.daemon, "follow", self.folder, variant="asan").once(status)
 
 
+def test_a_shard_that_publishes_late_joins_no_undone_step(daemon, client, tmp_path):
+    job, shards = Job(daemon, tmp_path), [daemon.connect(f"job.{i}") for i in range(2)]
+    job.step()
+    for shard in shards:
+        shard.snapshot("early")
+    job.step(0)
+    for i, shard in enumerate(shards):
+        shard.restore("early")
+        train(shard, counting_table(shard), [i], gradient=100)
+    job.publisher(1).once()
+    assert "every shard" in job.follow(status=1)[0]["error"]["message"]
+    job.step(0, 1)
+    job.follow()
+    assert counts(client.open_table("counts"), [0, 1]) == [102, 102]
+
+
+def test_shards_that_compact_between_agreed_steps_miss_none(daemon, client, tmp_path):
+    job, shard = Job(daemon, tmp_path), daemon.connect("job.0")
+    table = counting_table(shard)
+    with job.publisher(0) as publisher:
+        for step in range(1, 6):
+            train(shard, table, [step])
+            wait_until(lambda s=step: len(publisher.reports) == s, "a link")
+            table.delete([step])
+            shard.compact()
+    assert [(line["step_count"], line["full"]) for line in publisher.reports[:5]] == [
+        (step, True) for step in range(1, 6)
+    ]
+
+
+def test_labelled_shards_publish_in_int4_and_only_as_what_they_are(daemon, client, tmp_path):
+    job = Job(daemon, tmp_path)
+    for i in range(2):
+        daemon.connect(f"job.{i}").table(f"embcache.torch: shard {i} of 2", dim=1, optimizer="sgd")
+    job.step(0, 1, 0, options=("--weights-only", "--dtype", "int4"))
+    job.follow()
+    assert counts(client.open_table("counts"), [0, 1]) == [1, 1]
+    pace = "--shard", "1/3", "--every-steps", 1
+    (refusal,) = Embctl(daemon, "publish", tmp_path, *pace, model="job.1").once(status=1)
+    assert "holds shard 1 of 2, and --shard is 1/3" in refusal["error"]["message"]
+
+
+@pytest.mark.parametrize("ahead", [0, 1])
+def test_a_follower_lags_while_any_shard_is_ahead(daemon, tmp_path, ahead):
+    job, metrics = Job(daemon, tmp_path), tmp_path / ".metrics"
+    job.step(0, 1, 0)
+    job.step(ahead)
+    assert [line["lag_steps"] for line in job.follow()] == [1]
+    with Embctl(daemon, "follow", tmp_path, "--metrics", metrics):
+        lagging = re.compile(r"lag_seconds\S+ (0\.[5-9]|[1-9])")
+        wait_until(lambda: metrics.exists() and lagging.search(metrics.read_text()), "the lag")
+
+
 def test_the_last_chain_that_all_shards_joined_outlasts_those_of_one(daemon, tmp_path):
     job = Job(daemon, tmp_path)
-    job.step(0, 1)
+    job.step(0, 1, 0)
     for _ in range(8):
         job.step(0, options=("--chain", 1))
     assert len({link.name[:6] for link in links(tmp_path)}) == 3
@@ -363,7 +471,7 @@ def test_the_last_chain_that_all_shards_joined_outlasts_those_of_one(daemon, tmp
 def test_a_follower_goes_on_when_one_shard_alone_replaces_a_table(daemon, client, tmp_path):
     job = Job(daemon, tmp_path)
     for _ in range(2):
-        job.step(0, 1)
+        job.step(0, 1, 0)
     job.follow()
     daemon.connect("job.0").open_table("counts").drop()
     for _ in range(2):
@@ -377,7 +485,7 @@ def test_shards_that_are_forks_of_one_model_are_refused(daemon, client, tmp_path
     base.snapshot("start")
     for i in range(2):
         base.fork(f"job.{i}", snapshot="start")
-    job.step(0, 1)
+    job.step(0, 1, 0)
     assert "forks of one" in job.follow(status=1)[0]["error"]["message"]
     assert client.tables() == []
 

@@ -181,6 +181,33 @@ def test_a_table_may_lie_in_more_files_than_can_be_open(load, tmp_path):
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
+def test_a_split_table_is_refused_unless_all_its_parts_come_together(load, refuse, tmp_path):
+    star, weight = "ngram.shard_*.weight", torch.randn(12, 4)
+    parts = {f"ngram.shard_{n}.weight": part for n, part in enumerate(weight.split(4))}
+    series = sorted(save_sharded(tmp_path / "series", parts).glob("*.safetensors"))
+    refuse(series[1], "one file of several", star)
+    refuse(series, "one file of several", star)
+    refuse(series, "would overwrite the rows of an earlier path")
+    (loose := tmp_path / "loose").mkdir()
+    files = [save(loose / f"{name}.safetensors", {name: parts[name]}) for name in parts]
+    refuse(files, "would overwrite the rows of an earlier path", star)
+    assert_rows(load(loose, star)[0], weight)
+    files[1].unlink()
+    refuse(loose, 'missing between "ngram.shard_0.weight" and "ngram.shard_2.weight"', star)
+
+
+def test_files_with_keys_come_together_and_all_are_reported(load, tmp_path):
+    weight, keys = torch.randn(6, 4), torch.arange(6) * 10
+    files = [
+        save(tmp_path / name, {f"{name}.weight": rows, f"{name}.keys": own, name: torch.ones(1)})
+        for name, rows, own in zip("ab", weight.split(3), keys.split(3), strict=True)
+    ]
+    rows, moved = load(files)
+    assert_rows(rows, weight, keys)
+    assert list(moved.used) == ["a.keys", "a.weight", "b.keys", "b.weight"]
+    assert list(moved.left_out) == ["a", "b"]
+
+
 def test_parts_that_do_not_go_together_are_refused(refuse, tmp_path):
     good = torch.ones(3, 4)
     for more, message in [
@@ -255,6 +282,21 @@ def test_shards_have_their_own_scales_or_share_their_modules(load, tmp_path, kin
         rows, moved = load(save_sharded(tmp_path, tensors), pattern)
         assert_rows(rows, weight.float() * scales)
         assert not moved.left_out
+
+
+def test_shared_scales_are_never_stretched_over_other_rows(load, refuse, tmp_path):
+    star, last = "ngram.shard_*.weight", "ngram.shard_1.weight"
+    tensors = {"ngram.shard_0.weight": fp8(4, 4), last: fp8(4, 4)}
+    tensors["ngram.weight_scale"] = torch.tensor([[2.0], [3.0]])
+    file, folder = save(tmp_path / "one", tensors), save_sharded(tmp_path / "hub", tensors, 2)
+    assert_rows(
+        load(file, star)[0],
+        torch.cat([tensors[f"ngram.shard_{n}.weight"].float() * (2 + n) for n in range(2)]),
+    )
+    refuse(file, "shares the scales", last)
+    refuse(folder, "shares the scales", last)
+    refuse(min(folder.glob("*.safetensors")), "shares the scales", "ngram.shard_0.weight")
+    refuse(save(file, tensors | {last: fp8(2, 4)}), "may be for a shard, or for a block of 3", star)
 
 
 def test_a_block_that_the_shapes_leave_open_comes_from_the_config(load, refuse, tmp_path):
