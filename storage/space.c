@@ -202,7 +202,8 @@ embc_status space_health(const struct store *store, embc_error *error) {
     if (left_of_limit(store, kept) < ROOM_PER_PAGE)
         return FAIL(error, EMBC_LIMIT,
                     "model \"%s\" has reached storage.model_limit, which is %s: its files take %s, "
-                    "and it keeps the rest free for compaction",
+                    "and it keeps the rest free for compaction; raise the limit, or drop a "
+                    "snapshot or a table",
                     store->name, size_text(storage->limits.model_bytes).text,
                     size_text(store->space.used_bytes).text);
     const struct store *other;

@@ -53,22 +53,27 @@ static json_t *describe_table(const struct table_info *table) {
 }
 
 embc_status command_tables(struct run *run, embc_error *error) {
-    static const struct field fields[] = {{"name", "TABLE", AS_TEXT},
-                                          {"rows", "ROWS", AS_COUNT},
-                                          {"step", "STEP", AS_COUNT},
-                                          {"dim", "DIM", AS_COUNT},
-                                          {"optimizer", "OPTIMIZER", AS_TEXT},
-                                          {"dtype", "DTYPE", AS_TEXT},
-                                          {"state_dtype", "STATE", AS_TEXT},
-                                          {"ttl_steps", "TTL", AS_COUNT},
-                                          {0}};
+    enum { USUAL_FIELDS = 8 }; /* the others are shown once a table has a use for them */
+    struct field fields[] = {
+        {"name", "TABLE", AS_TEXT},          {"rows", "ROWS", AS_COUNT},
+        {"step", "STEP", AS_COUNT},          {"dim", "DIM", AS_COUNT},
+        {"optimizer", "OPTIMIZER", AS_TEXT}, {"dtype", "DTYPE", AS_TEXT},
+        {"state_dtype", "STATE", AS_TEXT},   {"ttl_steps", "TTL", AS_COUNT},
+        {"max_rows", "MAX_ROWS", AS_COUNT},  {"admit_after", "ADMIT_AFTER", AS_COUNT},
+        {"waiting", "WAITING", AS_COUNT},    {0}};
     struct table_info *tables;
     size_t count;
     TRY(run_connect(run, REACH_SNAPSHOT, error));
     TRY(tables_describe(run->client, NULL, &tables, &count, error));
     json_t *list = json_array();
-    for (size_t i = 0; i < count; i++)
+    bool limits_keys = false;
+    for (size_t i = 0; i < count; i++) {
         json_array_append_new(list, describe_table(&tables[i]));
+        limits_keys |=
+            tables[i].spec.max_rows || tables[i].spec.admit_after > 1 || tables[i].waiting;
+    }
+    if (!limits_keys)
+        fields[USUAL_FIELDS] = (struct field){0};
     free(tables);
     run_list(run, list, fields);
     return EMBC_OK;

@@ -61,7 +61,9 @@ embc_status links_join_table(struct import_plan *plan, struct planned_file *file
         table->info.step = max_u64(table->info.step, own.step);
     else if (import_plan_known(plan, name))
         table->info.step = max_u64(table->info.step, import_plan_known(plan, name)->step);
-    if (linked && file->stamped && (continues || !known || !known->rows)) {
+    bool undoes_alter = known && known->altered &&
+                        !same_retention(retention_of(&known->spec), retention_of(&own.spec));
+    if (linked && file->stamped && (continues || !known || (!known->rows && !undoes_alter))) {
         table->followed = linked;
         table->retention = retention_of(&own.spec);
         table->takes_watermarks |= continues || plan->request->replace;

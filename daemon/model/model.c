@@ -117,6 +117,9 @@ embc_status model_add_table(struct model *model, struct table_record *record, st
 }
 
 void model_replace_record(struct table *table, const struct table_record *record) {
+    /* Under a long ttl_steps, the old count had some rows that have expired. */
+    uint64_t before = table->record.info.rows;
+    count_fate(table, FATE_EXPIRED, before - min_u64(before, record->info.rows));
     row_count_free(&table->record);
     table->record = *record;
     table->model->changes++;

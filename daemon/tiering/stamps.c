@@ -51,7 +51,7 @@ static void stamp_with_counts(const struct stamping *stamping, const struct row_
                               struct table *table, struct count_changes *changes) {
     struct cache *cache = stamping->cache;
     const uint32_t *numbers = stamping->claim->plan->placement.slots;
-    uint64_t dirtied = 0, admitted = 0;
+    uint64_t dirtied = 0, admitted = 0, expired = 0;
     for (uint32_t i = range->begin, end = range->end; i < end; i++) {
         prefetch_to_write(&cache->slots[numbers[min_u64(i + 2 * AHEAD, end - 1)]]);
         uint32_t slot = numbers[i];
@@ -65,7 +65,10 @@ static void stamp_with_counts(const struct stamping *stamping, const struct row_
         if (waits)
             cache->absences[slot] = (struct absence){
                 count + 1, row->flags & SLOT_ABSENT ? cache->absences[slot].deletion : 0};
-        admitted += !existed && !waits;
+        bool too_old =
+            stamping->stamps && has_expired(&table->record.info, row->key, stamping->stamps[i]);
+        admitted += !existed && !waits && !too_old;
+        expired += existed && too_old;
         dirtied += !row->dirty;
         row->stamp = stamping->stamps ? stamping->stamps[i] : table->record.info.step;
         row->dirty = table->model->rows.mark;
@@ -74,6 +77,7 @@ static void stamp_with_counts(const struct stamping *stamping, const struct row_
         count_changes_add(changes, waits ? COUNTED_WAITING : COUNTED_ROWS, row->key, row->stamp, 1);
     }
     count_fate(table, FATE_ADMITTED, admitted);
+    count_fate(table, FATE_EXPIRED, expired);
     count_dirtied(table, dirtied);
 }
 

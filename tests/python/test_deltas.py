@@ -1,5 +1,6 @@
 """Deltas: what they hold, when one is refused, and the rules for importing them."""
 
+import functools
 import json
 import shutil
 import subprocess
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 import embcache
-from embcache._native import library
+from embcache._native import library, named_options
 from harness import builds
 from harness.exports import absent_keys, exported, manifest
 from harness.player import scan_all
@@ -241,6 +242,18 @@ def test_compact_forgets_deletions_and_nothing_else(client, chain, tmp_path):
     with pytest.raises(embcache.ConflictError, match="older than the deletions.*export all"):
         client.export(tmp_path / "refused", after=chain.links[1])
     assert absent_keys(chain.add(), "t") == {}
+
+
+def test_or_all_makes_a_full_export_only_if_the_parent_cannot_serve(client, chain, monkeypatch):
+    """Python has no argument for this flag of the C library's."""
+    monkeypatch.setattr("embcache._files.named_options", functools.partial(named_options, or_all=1))
+    train(client, table := counting_table(client), [1, 2])
+    chain.add()
+    assert manifest(chain.add())["parent"]
+    table.delete([1])
+    client.compact()
+    link = chain.add()
+    assert manifest(link)["whole"] and exported(link, "counts")["keys"].tolist() == [2]
 
 
 def test_a_delta_has_one_parent(client, chain, tmp_path):

@@ -223,6 +223,12 @@ def test_lists_agree_with_the_library_and_names_stay_text(daemon):
         f"{SHOWN}  1,234     1    3  adam       fp32   fp32     9",
         f"b{' ' * len(SHOWN)}      0     0   64  sgd        fp32   fp32     -",
     ]
+    train(other := daemon.connect(), counting_table(other, max_rows=70, admit_after=2), [1, 2, 3])
+    assert [line.split()[-3:] for line in embctl("tables").stdout.splitlines()] == [
+        ["MAX_ROWS", "ADMIT_AFTER", "WAITING"],
+        ["70", "2", "3"],
+    ]
+    other.drop_model()
     assert SHOWN + "?" in embctl("get", HOSTILE + "?", 1, "-m", "ranker", status=1).stderr
     assert "\\xff" in answer("verify", os.fsdecode(b"\xff"), status=1)["error"]["message"]
     (model,) = answer("models")

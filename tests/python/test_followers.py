@@ -422,18 +422,15 @@ def test_a_shard_that_publishes_late_joins_no_undone_step(daemon, client, tmp_pa
     assert counts(client.open_table("counts"), [0, 1]) == [102, 102]
 
 
-def test_shards_that_compact_between_agreed_steps_miss_none(daemon, client, tmp_path):
-    job, shard = Job(daemon, tmp_path), daemon.connect("job.0")
-    table = counting_table(shard)
-    with job.publisher(0) as publisher:
-        for step in range(1, 6):
-            train(shard, table, [step])
-            wait_until(lambda s=step: len(publisher.reports) == s, "a link")
-            table.delete([step])
-            shard.compact()
-    assert [(line["step_count"], line["full"]) for line in publisher.reports[:5]] == [
-        (step, True) for step in range(1, 6)
-    ]
+def test_a_compact_that_rules_a_delta_out_begins_a_chain(daemon, client, pair):
+    publish, follower = pair
+    publish()
+    follower.once()
+    counting_table(client).delete([1])
+    client.compact()
+    assert [publish()["full"] for _ in range(2)] == [True, False]
+    follower.once()
+    assert everything(daemon.connect("copy")) == everything(client)
 
 
 def test_labelled_shards_publish_in_int4_and_only_as_what_they_are(daemon, client, tmp_path):

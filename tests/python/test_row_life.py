@@ -5,6 +5,7 @@ import pytest
 
 import embcache
 from harness.player import scan_all
+from harness.replicas import Embctl
 
 SMALL = {"cache.size": "1MiB", "cache.host_size": "1MiB"}
 
@@ -258,6 +259,46 @@ def test_alter_takes_effect_from_the_next_step_and_revives_nothing(daemon, clien
     daemon.restart()
     table = daemon.connect().open_table("t")
     assert values(table, [6, 7, 8]) == [0, 1, 1] and len(table) == 4
+
+
+def test_an_import_into_an_empty_table_does_not_undo_its_alteration(daemon, client, tmp_path):
+    source, table = counting(daemon.connect("source"), ttl_steps=3), counting(client, ttl_steps=3)
+    load(source, range(100))
+    source.client.export(tmp_path)
+    table.alter(ttl_steps=None)
+    client.import_(tmp_path)
+    table.advance(10)
+    assert (table.describe().ttl_steps, len(table)) == (0, 100)
+
+
+def test_the_stats_follow_rows_that_expire_by_a_written_stamp_or_a_recount(client):
+    table, long = counting(client, ttl_steps=3), counting(client, "long", ttl_steps=10240)
+    for _ in range(5):
+        step(client, table, [1, 2])
+    load(table, [2, 3, 4], stamps=[0, 0, 0])
+    assert [client.stats()[f"rows_{fate}"] for fate in ("admitted", "expired")] == [2, 1]
+    load(long, range(10))
+    long.advance(10241)
+    assert len(long) == 10
+    long.alter(ttl_steps=None)
+    assert [client.stats()[f"rows_{fate}"] for fate in ("admitted", "expired")] == [12, 11]
+
+
+def test_a_recount_whose_client_dies_leaves_the_table_as_it_was_or_altered(make_daemon, tmp_path):
+    stall = tmp_path / "stall"
+    daemon = make_daemon(SMALL, variant="asan", env={"EMBC_FAULT_STALL": f"read:{stall}"})
+    client = daemon.connect()
+    load(table := counting(client), range(9000))
+    client.commit()
+    stall.touch()
+    try:
+        with Embctl(daemon, "alter", "t", "--max-rows", 500):
+            daemon.wait_for_log("stalled read in (?!embc-)")  # not one of storage's own threads
+    finally:
+        stall.unlink()
+    step(client, table, [0])
+    assert len(table) == len(keys_of(table))
+    assert 450 <= len(table) <= 500 if table.describe().max_rows else len(table) == 9000
 
 
 def test_lifting_a_long_ttl_leaves_an_exact_count(client):

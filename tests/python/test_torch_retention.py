@@ -74,6 +74,22 @@ def test_ranks_admit_the_same_keys_as_one_process(daemon, size):
     assert min(len(keys), waiting) > 30
 
 
+def alter_one_shard_and_start_again(socket):
+    client, group, rank, size = connect(socket, "uneven")
+    table = client.table("t", 4, "sgd", max_rows=1000)
+    if rank:
+        table.alter(max_rows=500)
+    train(EmbeddingBag(table, process_group=group), range(2), rank, size)
+    other = client.table("u", 4, "sgd", max_rows=1000 + rank)
+    with pytest.raises(embcache.ConflictError, match='in "u", max_rows is 1001, not 1000'):
+        train(EmbeddingBag(other, process_group=group), range(2), rank, size)
+    return table.step
+
+
+def test_shards_may_be_altered_apart_but_not_declared_apart(daemon):
+    assert run_ranks(2, alter_one_shard_and_start_again, daemon.socket) == [2, 2]
+
+
 def go_on_from_a_portable_checkpoint(socket, folder, job):
     client, group, rank, size = connect(socket, job)
     first = {"admit_after": 3, "max_rows": 10_000}

@@ -9,7 +9,9 @@ from __future__ import annotations
 import os
 import zlib
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
+from typing import NamedTuple
 
 import embcache
 
@@ -92,17 +94,47 @@ def _check_labels(proxies: Sequence[Proxy]) -> None:
             _add_label(client, _whole_label(table))
 
 
+class _Declared(NamedTuple):
+    name: str
+    owner: int | None
+    first_spec: embcache.TableSpec
+    spec: embcache.TableSpec
+    step: int
+
+
+def _check_alike(rank: int, own: _Declared, other: _Declared) -> None:
+    """Compares a shard's table with shard 0's. One may have been altered by itself."""
+    if own.spec != other.spec and own.first_spec != other.first_spec:
+        theirs = asdict(other.spec)
+        differences = ", ".join(
+            f"{field} is {value!r}, not {theirs[field]!r}"
+            for field, value in asdict(own.spec).items()
+            if value != theirs[field]
+        )
+        raise embcache.ConflictError(
+            f'shard {rank} declares other tables than shard 0: in "{own.name}", {differences}'
+        )
+    if own.step != other.step:
+        raise embcache.ConflictError(
+            f'table "{own.name}" is at step {own.step} on shard {rank}, and at step {other.step} '
+            "on shard 0; restore a checkpoint"
+        )
+
+
 def check_shards(proxies: Sequence[Proxy]) -> None:
     client, ranks = proxies[0].table.client, proxies[0].ranks
     if ranks.size == 1:
         _check_labels(proxies)
         return
 
-    def describe() -> tuple[object, list[tuple[str, object, int]]]:
+    def describe() -> tuple[object, list[_Declared]]:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
         socket = os.stat(client.socket_path)
         place = (boot, socket.st_dev, socket.st_ino, client.model)
-        return place, [(p.table.name, (p.table.spec, p.owner), p.table.step) for p in proxies]
+        return place, [
+            _Declared(p.table.name, p.owner, p.table.first_spec(), p.table.spec, p.table.step)
+            for p in proxies
+        ]
 
     shards = ranks.gather(ranks.together(describe))
     seen: dict[object, int] = {}
@@ -116,9 +148,5 @@ def check_shards(proxies: Sequence[Proxy]) -> None:
     for rank, (_, declared) in enumerate(shards):
         if [entry[:2] for entry in declared] != [entry[:2] for entry in shards[0][1]]:
             raise embcache.ConflictError(f"shard {rank} declares other tables than shard 0")
-        for (name, _, step), (_, _, first) in zip(declared, shards[0][1], strict=True):
-            if step != first:
-                raise embcache.ConflictError(
-                    f'table "{name}" is at step {step} on shard {rank}, and at step {first} on '
-                    "shard 0; restore a checkpoint"
-                )
+        for own, other in zip(declared, shards[0][1], strict=True):
+            _check_alike(rank, own, other)
