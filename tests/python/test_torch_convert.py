@@ -103,6 +103,76 @@ def test_what_cannot_be_converted_is_left_or_refused_by_name(client):
         convert(nn.Embedding(ROWS, DIM), client)
 
 
+def tower(seed):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Embedding(ROWS, DIM), nn.Linear(DIM, 1))
+
+
+def step(model, loss):
+    loss.sum().backward()
+    Optimizer(model, 0.1).step()
+    model.zero_grad()
+
+
+def test_model_whose_table_a_later_convert_has_taken_raises(client):
+    teacher, student = (convert(tower(seed), client) for seed in range(2))
+    assert_same(student(keys_for(0)), tower(1)(keys_for(0)))
+    with pytest.raises(embcache.ConflictError, match='table "0" has since been given to another'):
+        teacher(keys_for(0))
+
+
+@pytest.mark.filterwarnings("error")
+def test_training_on_an_earlier_runs_rows_warns_unless_its_state_is_loaded(client):
+    snapshot_on_save(first := convert(tower(0), client))
+    step(first, first(keys_for(0)))
+    state = first.state_dict()
+    snapshot_on_save(resumed := convert(tower(0), client))
+    resumed.load_state_dict(state)
+    step(resumed, resumed(keys_for(1)))
+    again = convert(tower(0), client)
+    with pytest.warns(UserWarning, match="earlier run, at step 2, but no checkpoint"):
+        step(again, again(keys_for(0)))
+    step(again, again(keys_for(1)))
+
+
+def test_loading_one_tower_warns_that_the_other_went_back_too(client):
+    snapshot_on_save(model := convert(nn.ModuleList(map(tower, range(2))), client))
+    state = copy.deepcopy(model[0].state_dict())
+    step(model, sum(part(keys_for(0)) for part in model))
+    model[0].load_state_dict(state)
+    with pytest.warns(UserWarning, match='table "1.0" went back'):
+        step(model, model[0](keys_for(1)))
+
+
+def test_weight_with_a_hook_is_refused(client):
+    (model := tower(0))[0].weight.register_hook(torch.neg)
+    with pytest.raises(embcache.InvalidError, match="the weight of 0 has a hook"):
+        convert(model, client)
+    assert client.tables() == []
+
+
+def test_tied_weights_stay_tied_when_they_are_frozen(client):
+    model = nn.ModuleList(map(tower, range(2)))
+    model[1][0].weight = model[0][0].weight.requires_grad_(False)
+    convert(model, client)
+    assert model[0][0].rows is model[1][0].rows
+    assert len(Optimizer(model, 0.1).param_groups[0]["params"]) == 1
+
+
+def test_combined_optimizer_runs_its_hooks_and_refuses_what_it_cannot_do(client):
+    model, calls = convert(tower(0), client), []
+    optimizer = Combined(torch.optim.SGD(dense_parameters(model), 0.1), Optimizer(model, 0.1))
+    hooks = ["state_dict_pre", "state_dict_post", "load_state_dict_pre", "load_state_dict_post"]
+    for hook in hooks:
+        getattr(optimizer, f"register_{hook}_hook")(lambda *_, hook=hook: calls.append(hook))
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert calls == hooks and not optimizer.optimizers[0].state
+    with pytest.raises(AttributeError):
+        optimizer.state.clear()
+    with pytest.raises(embcache.InvalidError, match="LBFGS"):
+        Combined(torch.optim.LBFGS(dense_parameters(model)), Optimizer(model, 0.1))
+
+
 def test_combined_optimizer_is_scheduled_scaled_and_clipped_as_one(client):
     def loop(t):
         optimizer = Combined(t.dense, t.sparse)
@@ -142,10 +212,11 @@ def test_combined_step_that_the_tables_refuse_changes_nothing(client):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_combined_optimizer_resumes_through_torchs_distributed_checkpoints(client, tmp_path):
+@pytest.mark.parametrize("dense", [torch.optim.Adam, torch.optim.SGD])
+def test_combined_optimizer_resumes_through_torchs_distributed_checkpoints(client, tmp_path, dense):
     def job():
         t = Trainer.cached(declare(client, optimizer="adam"))
-        t.dense = torch.optim.Adam(dense_parameters(t.model), 0.05)
+        t.dense = dense(dense_parameters(t.model), 0.05)
         snapshot_on_save(t.model)
         return t, Combined(t.dense, t.sparse)
 

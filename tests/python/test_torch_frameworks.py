@@ -71,7 +71,7 @@ def under_lightning(client, folder, size, resume=False, kill=None, stop_early=Fa
             super().__init__()
             self.words, self.head = nn.Embedding(ROWS, DIM), nn.Linear(DIM, 2)
 
-        def setup(self, stage):
+        def configure_model(self):
             cache(self, client)
 
         def configure_optimizers(self):
@@ -108,7 +108,7 @@ def under_lightning(client, folder, size, resume=False, kill=None, stop_early=Fa
     trainer.fit(model, torch.utils.data.DataLoader(examples(size), batch_size=4), ckpt_path=last)
     if stop_early:
         assert trainer.global_step == 8
-        model.load_state_dict(torch.load(saver.best_model_path)["state_dict"])
+        model = Model.load_from_checkpoint(saver.best_model_path)
     return weights(model, "words")
 
 

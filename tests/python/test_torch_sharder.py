@@ -40,6 +40,7 @@ from torchrec.distributed.sharding_plan import (  # noqa: E402
     table_wise,
 )
 from torchrec.distributed.types import ShardingPlan  # noqa: E402
+from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper  # noqa: E402
 
 from embcache.torchrec import Sharder  # noqa: E402
 from harness.torchrec_job import Job, read_clicks  # noqa: E402
@@ -241,7 +242,12 @@ def adam_in_backward(socket):
     options = {"lr": 0.05, "eps": FLOOR, "weight_decay": 0.2}
     in_backward(torchrec.optim.Adam, model.parameters(), {**options, "beta1": 0.5, "beta2": 0.8})
     ours = DistributedModelParallel(model, sharders=[Sharder(connect(socket, "adam"))])
-    reference = torch.optim.AdamW(theirs.parameters(), betas=(0.5, 0.8), **options)
+    ours.fused_optimizer.update_hyper_parameters({"beta2": 0.7})
+    with pytest.raises(embcache.InvalidError, match="lower_bound"):
+        ours.fused_optimizer.update_hyper_parameters({"lower_bound": 0.1})
+    with pytest.raises(embcache.InvalidError, match="is at step 0, not 9"):
+        ours.fused_optimizer.set_optimizer_step(9)
+    reference = torch.optim.AdamW(theirs.parameters(), betas=(0.5, 0.7), **options)
     batch = torchrec.KeyedJaggedTensor(["a"], torch.arange(ROWS), lengths=torch.tensor([ROWS]))
     for _ in range(4):
         losses = [loss_of(collection(batch)["a"].values()) for collection in (ours, theirs)]
@@ -251,10 +257,48 @@ def adam_in_backward(socket):
         reference.step()
 
 
+def resume_keyed_optimizers(socket, folder):
+    """TorchRec's optimizers need a state to load into, and do not save their lr by themselves."""
+
+    def job():
+        configs = [torchrec.EmbeddingBagConfig(ROWS, 4, n, feature_names=[n]) for n in "ab"]
+        bags = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
+        for kind, weight in zip((torch.optim.SGD, torch.optim.Adagrad), bags.parameters()):
+            in_backward(kind, [weight], {"lr": 0.1})
+        model = nn.ModuleDict({"bags": bags, "head": nn.Linear(8, 1)})
+        model.forward = lambda batch: model.head(model.bags(batch).values())
+        sharded = DistributedModelParallel(model, sharders=[Sharder(connect(socket, "keyed"))])
+        dense = KeyedOptimizerWrapper(dict(model.head.named_parameters()), torch.optim.Adam)
+        optimizer = CombinedOptimizer([sharded.fused_optimizer, dense])
+        assert len(optimizer.param_groups) == 3
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+
+        def step():
+            optimizer.zero_grad()
+            batch = torchrec.KeyedJaggedTensor(
+                list("ab"), torch.arange(4), lengths=torch.tensor([2, 2])
+            )
+            (loss := loss_of(sharded(batch))).backward()
+            optimizer.step()
+            scheduler.step()
+            return loss
+
+        return step, Checkpoints(folder / "keyed", sharded, optimizer=optimizer, lr=scheduler)
+
+    step, checkpoints = job()
+    step()
+    checkpoints.save()
+    expected = [step() for _ in range(3)]
+    step, checkpoints = job()
+    checkpoints.restore()
+    assert_same([step() for _ in range(3)], expected)
+
+
 def whole_job(socket, data, folder, optimizer):
     mix_placements(socket, folder)
     match_fused_optimizers(socket, folder)
     adam_in_backward(socket)
+    resume_keyed_optimizers(socket, folder)
     take_every_table_or_refuse_by_name(socket)
     follow_torchrec(socket, data, folder, optimizer)
 

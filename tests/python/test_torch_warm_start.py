@@ -87,6 +87,17 @@ def test_what_is_ambiguous_or_does_not_fit_is_named_and_changes_nothing(client, 
         warm_start(ours, path, states=states)
 
 
+def test_one_entry_is_not_taken_for_two_tables(client, tmp_path):
+    def towers(*names):
+        return nn.ModuleDict({n: nn.ModuleDict({"emb": nn.Embedding(20, 4)}) for n in names})
+
+    torch.save(towers("user").state_dict(), tmp_path / "old.pt")
+    model = convert(towers("user", "item"), client, "sgd")
+    with pytest.raises(embcache.NotFoundError, match='table "user.emb" or to "item.emb"'):
+        warm_start(model, tmp_path / "old.pt")
+    assert warm_start(model.user, tmp_path / "old.pt") == ["user.emb.weight"]
+
+
 def memory_to_warm_start(socket, path):
     model = nn.Sequential(Embedding(declare(embcache.connect(socket), "big", "sgd", dim=1024)))
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

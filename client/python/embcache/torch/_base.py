@@ -68,6 +68,7 @@ class CachedModule(nn.Module):
         self._snapshots: Snapshots | None = None
         self._after_backward: Callable[[], None] | None = None
         self._shards_checked = False
+        self._lost_table: str | None = None
         claim_shard(list(self._proxies.values()))
         self._produce(torch.empty(0, device=device, dtype=dtype))
 
@@ -115,6 +116,12 @@ class CachedModule(nn.Module):
         if self.device.type == "meta":
             raise embcache.InvalidError(
                 "this module is on the meta device; call to_empty(device=...) on it first"
+            )
+        if self._lost_table is not None:
+            raise embcache.ConflictError(
+                f'table "{self._lost_table}" has since been given to another module of the same '
+                "name. Give each model a client with a model name of its own, or convert them in "
+                "one call, as in convert(nn.ModuleDict({...}), client)"
             )
         if any(self._parameters.get(name) is not proxy for name, proxy in self._proxies.items()):
             raise embcache.InvalidError(
@@ -212,6 +219,7 @@ class CachedModule(nn.Module):
             proxy.table = proxy.table.client.open_table(proxy.table.name)
         self._shards_checked = False
         check_marker(proxy, marker)
+        proxy.mismatch = None
         if bind:
             self._assign(name, entry.device)
 
@@ -281,7 +289,7 @@ def snapshot_on_save(model: nn.Module, keep: int = 3) -> None:
     proxies = proxies_of_one_model(model, "snapshot_on_save()")
     modules = [module for _, module in cached_modules(model)]
     snapshots = modules[0]._snapshots or Snapshots(proxies[0].table.client, proxies[0].ranks, keep)
-    snapshots.keep = keep
+    snapshots.keep, snapshots.proxies = keep, proxies
     for module in modules:
         module._snapshots = snapshots
     for proxy in proxies:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ import embcache
 
 from ._optimizer import Optimizer, is_table_group
 from ._tracing import eager
+
+# Once any parameter has a state, torch.distributed.checkpoint wants one for each.
+_NO_STATE = {"stateless": True}
 
 
 class Combined(torch.optim.Optimizer):
@@ -23,6 +27,8 @@ class Combined(torch.optim.Optimizer):
     def __init__(self, *optimizers: torch.optim.Optimizer) -> None:
         if not optimizers or not all(isinstance(o, torch.optim.Optimizer) for o in optimizers):
             raise embcache.InvalidError("Combined takes one or more optimizers, as arguments")
+        if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in optimizers):
+            raise embcache.InvalidError("LBFGS runs its closure many times, and Combined only once")
         self.optimizers = optimizers
         parameters = [id(p) for group in self.param_groups for p in group["params"]]
         if len(set(parameters)) < len(parameters):
@@ -41,11 +47,11 @@ class Combined(torch.optim.Optimizer):
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
     @property
-    def state(self) -> dict[torch.Tensor, Any]:  # type: ignore[override]
-        """Empty until every part has some, so that a loader that needs a template makes one."""
-        if not all(optimizer.state or _is_stateless(optimizer) for optimizer in self.optimizers):
-            return {}
-        return {p: state for optimizer in self.optimizers for p, state in optimizer.state.items()}
+    def state(self) -> Mapping[torch.Tensor, Any]:  # type: ignore[override]
+        """A view, which is empty until every part has some, so that a loader makes a template."""
+        ready = all(optimizer.state or _is_stateless(optimizer) for optimizer in self.optimizers)
+        parts = self.optimizers if ready else ()
+        return MappingProxyType({p: state for part in parts for p, state in part.state.items()})
 
     def __repr__(self) -> str:
         return f"Combined({', '.join(map(repr, self.optimizers))})"
@@ -76,18 +82,29 @@ class Combined(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """In the form of any torch optimizer's, with the parameters numbered throughout."""
+        for before in self._optimizer_state_dict_pre_hooks.values():
+            before(self)
         state: dict[int, Any] = {}
         groups: list[dict[str, Any]] = []
         for optimizer in self.optimizers:
             own, first = optimizer.state_dict(), sum(len(group["params"]) for group in groups)
+            if _is_stateless(optimizer):
+                indices = (index for group in own["param_groups"] for index in group["params"])
+                state |= {first + index: dict(_NO_STATE) for index in indices}
             state |= {first + index: values for index, values in own["state"].items()}
             groups += [
                 {**group, "params": [first + index for index in group["params"]]}
                 for group in own["param_groups"]
             ]
-        return {"state": state, "param_groups": groups}
+        whole: dict[str, Any] = {"state": state, "param_groups": groups}
+        for after in self._optimizer_state_dict_post_hooks.values():
+            whole = after(self, whole) or whole
+        return whole
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        state_dict = dict(state_dict)
+        for before in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = before(self, state_dict) or state_dict
         saved = list(state_dict["param_groups"])
         if _outline(saved) != _outline(self.param_groups):
             raise embcache.InvalidError(
@@ -99,8 +116,14 @@ class Combined(torch.optim.Optimizer):
             count = len(optimizer.param_groups)
             groups, saved = saved[:count], saved[count:]
             keys = {key for group in groups for key in group["params"]}
-            state = {key: values for key, values in state_dict["state"].items() if key in keys}
+            state = {
+                key: values
+                for key, values in state_dict["state"].items()
+                if key in keys and values.keys() != _NO_STATE.keys()
+            }
             optimizer.load_state_dict({"state": state, "param_groups": groups})
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
 
 
 def _outline(groups: list[dict[str, Any]]) -> list[str]:

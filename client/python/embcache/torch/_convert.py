@@ -18,7 +18,8 @@ import embcache
 from ._base import CachedModule
 from ._collections import cached_like, copy_options, declare_config, torchrec_tables
 from ._modules import Embedding, EmbeddingBag, check_torch_options
-from ._pretrained import adopt_weights
+from ._pretrained import adopt_weights, take_over_tables
+from ._proxy import Proxy
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -54,6 +55,7 @@ def convert(
     chosen = _choose(model, min_rows)
     converter = _Converter(client, {"optimizer": optimizer, **table_options}, process_group)
     replacements = {module: converter.replacement(paths[0], module) for module, paths in chosen}
+    take_over_tables(replacements.values())
     for module, paths in chosen:
         for path in paths:
             parent, _, name = path.rpartition(".")
@@ -116,6 +118,11 @@ def _choose(model: nn.Module, min_rows: int) -> list[tuple[nn.Module, list[str]]
                 f"the weight of {paths[0]} is not a plain parameter; call convert() before the "
                 "model is sharded or quantised"
             )
+        if any(w._backward_hooks or w._post_accumulate_grad_hooks for w in _weights(module)):
+            raise embcache.InvalidError(
+                f"the weight of {paths[0]} has a hook, which cannot see the gradient of a table; "
+                "register it on the module's output"
+            )
     if left := [paths[0] for module, paths in found.items() if module not in chosen]:
         warnings.warn(
             f"convert() leaves {left} in torch: each has a forward() or parameters of its own, or "
@@ -131,7 +138,7 @@ class _Converter:
     table_options: Mapping[str, Any]
     process_group: dist.ProcessGroup | None
     tables: dict[nn.Parameter, embcache.Table] = field(default_factory=dict)
-    copied: set[nn.Parameter] = field(default_factory=set)
+    proxies: dict[nn.Parameter, Proxy] = field(default_factory=dict)
 
     def replacement(self, path: str, old: nn.Module) -> CachedModule:
         weights = _weights(old)
@@ -140,9 +147,11 @@ class _Converter:
         else:
             new = self._collection(path, old)
         for (name, proxy), weight in zip(new._proxies.items(), weights, strict=True):
-            if weight not in self.copied:
-                adopt_weights(proxy, weight)
-                self.copied.add(weight)
+            if weight not in self.proxies:
+                adopt_weights(self.proxies.setdefault(weight, proxy), weight)
+            elif proxy is not self.proxies[weight]:  # frozen modules do not share by themselves
+                new._parameters[name] = new._proxies[name] = self.proxies[weight]
+                new._produce(weight.new_empty(0, dtype=new.dtype))
             new.get_parameter(name).requires_grad_(weight.requires_grad)
         for hooks in _HOOKS:
             setattr(new, hooks, getattr(old, hooks))

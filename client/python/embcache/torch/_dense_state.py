@@ -13,11 +13,12 @@ entries are pickled, and saved as bytes.
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import io
 import pickle
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -106,11 +107,15 @@ class DenseState:
 
     def load(self, parts: dict[str, Any]) -> dict[str, Any]:
         """Takes what read() gave, and returns the progress."""
+        for name, other in self._others.items():
+            _prepare_to_load(other, parts[f"others.{name}"])
         self._model.zero_grad()
         model = {n.removeprefix("model."): p for n, p in parts.items() if n.startswith("model.")}
         self._ranks.together(lambda: self._model.load_state_dict(model))
         for name, other in self._others.items():
-            other.load_state_dict(parts[f"others.{name}"])
+            saved = parts[f"others.{name}"]
+            with _keyed_groups(other, _is_keyed(other) and "param_groups" in saved):
+                other.load_state_dict(saved)
         if generators := parts.get(f"random.{self._ranks.rank}"):
             _set_random_state(generators)
         progress: dict[str, Any] = parts["progress"]
@@ -142,7 +147,9 @@ class DenseState:
             )
         for key in frozen:
             parts.pop(f"model.{key}", None)
-        parts |= {f"others.{name}": other.state_dict() for name, other in self._others.items()}
+        for name, other in self._others.items():
+            with _keyed_groups(other, True):
+                parts[f"others.{name}"] = other.state_dict()
         return parts | {"progress": progress}
 
     def _differing(self, parts: dict[str, Any]) -> list[str]:
@@ -224,6 +231,31 @@ class DenseState:
 
 
 _NESTED_IN_FORMAT_1 = ("model", "others", "random")
+
+
+def _is_keyed(other: object) -> bool:
+    """Whether it is one of TorchRec's optimizers."""
+    return hasattr(other, "save_param_groups") and hasattr(other, "init_state")
+
+
+@contextlib.contextmanager
+def _keyed_groups(other: Any, wanted: bool) -> Iterator[None]:
+    """TorchRec's optimizers leave out their groups, and so their lr, unless they are told."""
+    if not _is_keyed(other):
+        yield
+        return
+    before = other.defaults["_save_param_groups"]
+    other.save_param_groups(wanted)
+    try:
+        yield
+    finally:
+        other.save_param_groups(before)
+
+
+def _prepare_to_load(other: Any, saved: Any) -> None:
+    """They also load only into a state that exists. The step that makes it may change weights."""
+    if _is_keyed(other) and saved["state"].keys() - other.state_dict()["state"].keys():
+        other.init_state()
 
 
 def _read_metadata(folder: Path) -> Metadata:

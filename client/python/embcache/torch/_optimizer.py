@@ -173,6 +173,9 @@ class Optimizer(torch.optim.Optimizer):
             proxy.passed_over = None
             if proxy.before_step is not None:
                 proxy.before_step()
+            if proxy.mismatch is not None:
+                mismatch, proxy.mismatch = proxy.mismatch, None
+                warnings.warn(f'table "{proxy.table.name}" {mismatch}', stacklevel=2)
         steps = []
         for group in self.param_groups:
             options = _hyperparameters(group)

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import weakref
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import torch
 
+from ._base import CachedModule
 from ._proxy import Proxy
 
 _ELEMENTS_PER_WRITE = 1 << 21
+
+_stand_ins: weakref.WeakSet[CachedModule] = weakref.WeakSet()  # for modules of torch or TorchRec
 
 
 def spans(rows: int, dim: int) -> Iterator[tuple[int, int]]:
@@ -31,11 +35,30 @@ def write_weights(proxy: Proxy, weights: torch.Tensor) -> None:
         write_owned(proxy, start, weight=weights[start:stop])
 
 
+def take_over_tables(modules: Collection[CachedModule]) -> None:
+    """Earlier modules lose the untrained tables that these now have, which got new weights."""
+    taken = {
+        (id(p.table.client), p.table.name): p.table for m in modules for p in m._proxies.values()
+    }
+    for earlier in _stand_ins:
+        for proxy in earlier._proxies.values():
+            table = taken.get((id(proxy.table.client), proxy.table.name))
+            if table is not None and not table.step:
+                earlier._lost_table = table.name
+    _stand_ins.update(modules)
+
+
 def adopt_weights(proxy: Proxy, weights: torch.Tensor) -> None:
     """Copies rank 0's weights, as DistributedDataParallel does, unless the table is trained."""
     ranks = proxy.ranks
     shards = ranks.gather((ranks.together(lambda: proxy.table.step), weights.is_meta))
-    if shards[0][1] or any(step for step, _ in shards):
+    if trained := max(step for step, _ in shards):
+        proxy.mismatch = (
+            f"has the rows and optimizer state of an earlier run, at step {trained}, but no "
+            "checkpoint was loaded to go with them. Resume from one, or start afresh with "
+            "client.drop_model() or another model name"
+        )
+    if trained or shards[0][1]:
         return
     for start, stop in spans(len(weights), proxy.table.dim):
         part = weights.detach()[start:stop]

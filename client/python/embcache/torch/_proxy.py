@@ -141,6 +141,7 @@ class Proxy(nn.Parameter):
     before_step: Callable[[], None] | None
     passed_over: int | None  # other optimizers' steps before the table's first; None after that
     has_news: bool  # whether a gradient has come since the last of those steps
+    mismatch: str | None  # why its rows may not go with the dense weights, until a state is loaded
     witnesses: Any  # a few keys that were last trained; see _marker.py
     pending: Gradient | None
     _stand_in: GradientTensor | None  # for the pending gradient, once it has been asked for
@@ -243,7 +244,7 @@ def proxy_for(table: embcache.Table, ranks: Ranks, owner: int | None, *, frozen:
         proxy = Proxy(torch.ones(1, dtype=torch.float32, device="cpu"), requires_grad=not frozen)
         proxy.ranks, proxy.owner, proxy.before_step = ranks, owner, None
         proxy.passed_over, proxy.has_news = 0, False
-        proxy.witnesses = proxy.pending = proxy._stand_in = None
+        proxy.mismatch = proxy.witnesses = proxy.pending = proxy._stand_in = None
         if not frozen:
             _shared[key] = proxy
     elif proxy.pending is not None and proxy.pending.applied:

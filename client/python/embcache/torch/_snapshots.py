@@ -31,6 +31,11 @@ from ._rounds import Rounds
 _plain = contextvars.ContextVar("plain", default=False)
 _warned: weakref.WeakSet[embcache.Client] = weakref.WeakSet()
 
+_NOT_LOADED = (
+    "went back to the snapshot of a state that was loaded into another part of the model, since a "
+    "snapshot has all tables. Load the whole model's state"
+)
+
 
 @contextlib.contextmanager
 def plain_markers() -> Iterator[None]:
@@ -71,6 +76,7 @@ class Snapshots:
 
     def __init__(self, client: embcache.Client, ranks: Ranks, keep: int) -> None:
         self.keep = keep
+        self.proxies: list[Proxy] = []
         self._client, self._ranks = client, ranks
         self._lock = threading.Lock()  # for the two below, which the thread of _rounds also changes
         self._undecided: str | None = None
@@ -115,6 +121,8 @@ class Snapshots:
                 if not all(shard["there"] for shard in shards):
                     client.restore(name)
                     self._same_as = name, self._version()
+                    for proxy in self.proxies:
+                        proxy.mismatch = _NOT_LOADED
                 if self._undecided is None or self._undecided == name:
                     return
                 if any(shard["kept"] for shard in shards):

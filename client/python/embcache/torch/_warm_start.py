@@ -52,6 +52,7 @@ def warm_start(
     def find() -> dict[Proxy, _Source]:
         saved = _Entries(map(SavedState, checkpoints))
         sources = {}
+        takers: dict[str, str] = {}
         for proxy, former in wanted.items():
             table = proxy.table
             weight = (weights or {}).get(table.name) or saved.weight(table, former)
@@ -59,6 +60,13 @@ def warm_start(
             trained = state and proxy.requires_grad
             entries = saved.state(table, weight, own) if trained else {}
             sources[proxy] = saved.source(table, weight, entries, trained, step)
+            guessed = [weight] * (table.name not in (weights or {}))
+            for name in [*guessed, *(() if own else entries.values())]:
+                if (other := takers.setdefault(name, table.name)) != table.name:
+                    raise embcache.NotFoundError(
+                        f'{name} may belong to table "{other}" or to "{table.name}"; name what '
+                        "each has with weights= and states=, or warm-start only a part of the model"
+                    )
         return sources
 
     def fill() -> None:
@@ -72,6 +80,7 @@ def warm_start(
 
 
 def _fill(proxy: Proxy, source: _Source) -> None:
+    proxy.mismatch = None
     proxy.table.advance(source.step)  # first, so that the rows are stamped as new
     proxy.table.client.advance(source.step)
     if proxy.owner in (None, proxy.ranks.rank):

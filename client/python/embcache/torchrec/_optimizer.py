@@ -105,11 +105,12 @@ class InBackward(FusedOptimizer):  # type: ignore[misc]
 
     def __init__(self, tables: Mapping[str, tuple[Proxy, Fused]]) -> None:
         groups: list[dict[str, Any]] = []
+        ways: list[Fused] = []
         for proxy, fused in tables.values():
-            alike = (g for g in groups if g == {**fused.hyperparameters, "params": g["params"]})
-            if (group := next(alike, None)) is None:
-                groups.append(group := {**fused.hyperparameters, "params": []})
-            group["params"].append(proxy)
+            if fused not in ways:
+                ways.append(fused)
+                groups.append({**fused.hyperparameters, "params": []})
+            groups[ways.index(fused)]["params"].append(proxy)
             proxy._in_backward_optimizers = [self]  # type: ignore[attr-defined]
         super().__init__(
             {name: proxy for name, (proxy, _) in tables.items()},
@@ -124,6 +125,23 @@ class InBackward(FusedOptimizer):  # type: ignore[misc]
 
     def zero_grad(self, set_to_none: bool = False) -> None:
         self.step()
+
+    def update_hyper_parameters(self, params_dict: Mapping[str, float]) -> None:
+        """As in FBGEMM, an lr lasts until the next step() or zero_grad()."""
+        if refused := params_dict.keys() - {"lr", "eps", "beta1", "beta2"}:
+            raise embcache.InvalidError(f"cached tables cannot change {sorted(refused)} this way")
+        for group in self._tables.param_groups:
+            group.update({name: params_dict[name] for name in ("lr", "eps") if name in params_dict})
+            first, second = group["betas"]
+            group["betas"] = params_dict.get("beta1", first), params_dict.get("beta2", second)
+
+    def set_optimizer_step(self, step: int) -> None:
+        for proxy in self._tables._proxies():
+            if proxy.table._traits.has_betas and proxy.table.step != step:
+                raise embcache.InvalidError(
+                    f'table "{proxy.table.name}" is at step {proxy.table.step}, not {step}, and '
+                    "keeps that count itself; load its checkpoint, or see warm_start(step=...)"
+                )
 
     def update_rows(self) -> None:
         for group in self._tables.param_groups:

@@ -17,7 +17,7 @@ from torchrec.distributed.types import ModuleSharder
 
 import embcache
 from embcache.torch._collections import cached_like, copy_options, declare_config, torchrec_tables
-from embcache.torch._pretrained import adopt_weights
+from embcache.torch._pretrained import adopt_weights, take_over_tables
 
 from ._modules import ShardedCollection
 from ._optimizer import read_fused
@@ -114,6 +114,7 @@ class Sharder(ModuleSharder):  # type: ignore[misc]
             cached._proxies.values() if cached else (), ours, strict=True
         ):
             adopt_weights(proxy, weight)
+        take_over_tables([cached] if cached else [])
         replicated = _replica(module, theirs, device) if theirs else None
         return ShardedCollection(module, [c for c, _ in tables], cached, fused, replicated)
 
