@@ -244,7 +244,7 @@ def _keyed_groups(other: Any, wanted: bool) -> Iterator[None]:
     if not _is_keyed(other):
         yield
         return
-    before = other.defaults["_save_param_groups"]
+    before = "param_groups" in other.state_dict()
     other.save_param_groups(wanted)
     try:
         yield
