@@ -109,8 +109,12 @@ static void note_file(struct store *store, const struct write_batch *batch, stru
         store->compactions[kind].added_files++;
     }
     store->rows_written += batch->entries - batch->absences;
-    /* The rows that it hides may be in files that have been filtered already. */
+    /* The rows that it hides may be in files that have been filtered already, also in a commit's.
+     */
     store->watermarks.version += batch->has_deletions;
+    if (checkpoint->number && (store->backlog.written_count < checkpoint->earlier_batches ||
+                               batch->checkpoint == checkpoint->number))
+        checkpoint->manifest.watermarks.version += batch->has_deletions;
     store->progress++;
 }
 

@@ -78,6 +78,17 @@ static void find_due(const struct follower *follower, struct chain_view *chain) 
     }
 }
 
+/* After a restore, a full export may lie behind the model in its own history. A delta never does.
+ */
+static bool is_behind(const struct follower *follower, const struct link_name *link,
+                      const embc_link *mark) {
+    embc_link own;
+    return link->index && link->step <= mark->step_count &&
+           !embc_link_of(link_path(follower->rounds.folder, link).text, &own, NULL) &&
+           own.source == mark->source && own.history == mark->history &&
+           own.sequence < mark->sequence;
+}
+
 /* The link that the model has may be missing or unreadable for now. Beginning the chain again would
  * then take the model back. */
 static embc_status check_none_lost(const struct follower *follower, struct link_span all,
@@ -85,8 +96,12 @@ static embc_status check_none_lost(const struct follower *follower, struct link_
     for (const struct link_name *link = all.begin; link < all.end; link++) {
         bool after_gap =
             link > all.begin && link[-1].shard == link->shard && link[-1].index + 1 < link->index;
+        bool is_last = link + 1 == all.end || link[1].shard != link->shard;
         for (size_t i = 0; i < follower->imported_count; i++) {
             uint64_t step = follower->imported[i].step_count;
+            if (is_last && is_behind(follower, link, &follower->imported[i]))
+                return FAIL(error, EMBC_NOT_FOUND, "the link after %s is missing",
+                            link_path(follower->rounds.folder, link).text);
             if (after_gap && link[-1].step <= step && step <= link->step)
                 return FAIL(error, EMBC_NOT_FOUND, "the link before %s is missing",
                             link_path(follower->rounds.folder, link).text);
@@ -259,22 +274,26 @@ static bool is_copy(const embc_table_info *table, const struct import_marks *mar
     return false;
 }
 
-/* Following the wrong model would remove its rows. */
+/* Following the wrong model would remove its rows. With --replace, what it has imported is void. */
 static embc_status check_disposable(struct follower *follower, embc_error *error) {
     struct run *run = follower->rounds.run;
-    if (follower->rounds.has_link || run->arguments.given[OPTION_REPLACE])
+    if (follower->rounds.has_link)
         return EMBC_OK;
     struct reply model;
     embc_table_info *tables = NULL;
     size_t count = 0;
     TRY(history_fetch(run->client, 0, NULL, &model, error));
     embc_status status = embc_tables(run->client, &tables, &count, error);
-    for (size_t i = 0; !status && i < count; i++)
-        if ((follower->rounds.fatal = tables[i].rows && !is_copy(&tables[i], &model.history.marks)))
+    for (size_t i = 0; !status && i < count; i++) {
+        if (!tables[i].rows || is_copy(&tables[i], &model.history.marks))
+            continue;
+        follower->imported_count = 0;
+        if ((follower->rounds.fatal = !run->arguments.given[OPTION_REPLACE]))
             status = FAIL(error, EMBC_CONFLICT,
                           "table \"%s\" of model \"%s\" has rows of its own, which following would "
                           "remove; name a new model with --model, or add --replace",
                           tables[i].name, run->model);
+    }
     free(tables);
     reply_clear(&model);
     return status;

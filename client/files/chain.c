@@ -210,6 +210,10 @@ embc_status chain_advance(struct chain *chain, const struct link *link, const ch
         mark.flags = last->flags & (stamped ? ~0u : ~(uint32_t)MARK_STAMPED);
     else
         mark.flags |= (stamped ? MARK_STAMPED : 0) | (link->since_step ? MARK_PARTIAL : 0);
+    if (!name && link->all_tables)
+        mark.key = link->position.sequence;
+    else if (!name && link->is_delta)
+        mark.flags |= MARK_SCOPED;
     if (table && table->has_key) {
         mark.flags |= MARK_HAS_KEY;
         mark.key = table->key;

@@ -12,6 +12,9 @@ enum {
     MARK_STAMPED = 1, /* the rows have come with their stamps, so they can expire as the source's */
     MARK_PARTIAL = 2, /* the chain began with an export that had `since` */
     MARK_HAS_KEY = 4, /* the mark's key is one of the source's */
+    /* Of a source as a whole: its last link was a delta of some tables. Such a mark's key is the
+     * sequence number of its last link of all tables. */
+    MARK_SCOPED = 8,
 };
 
 /* Start it zeroed. */

@@ -133,7 +133,9 @@ embc_status hub_folder_find(const char *path, struct hub_folder *folder, embc_er
     snprintf(copy, sizeof copy, "%s", path);
     snprintf(folder->path, sizeof folder->path, "%s", S_ISDIR(info.st_mode) ? path : dirname(copy));
     if (!S_ISDIR(info.st_mode)) {
-        folder->is_partial = matches(SERIES_PATTERN, path);
+        const char *name = strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
+        folder->is_partial = matches(SERIES_PATTERN, name) &&
+                             strtoul(strstr(name, "-of-") + strlen("-of-"), NULL, 10) > 1;
         return take_path(folder, path, error);
     }
     if (hub_folder_has(path, "snapshots") && hub_folder_has(path, "refs/main"))

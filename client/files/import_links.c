@@ -81,20 +81,37 @@ static embc_status drop_if_lacking(struct link *delta, const char *name, embc_er
                : FAIL_NO_MEMORY(error, "an import");
 }
 
-embc_status links_complete_drops(struct import_plan *plan, embc_error *error) {
-    for (size_t i = 0; i < plan->input_count; i++) {
-        struct link *delta = &plan->inputs[i].manifest.link;
-        if (!delta->is_delta || !delta->all_tables)
+/* Goes back over the links of some tables that come before the delta, to the last one of all. */
+static embc_status complete_drops(struct import_plan *plan, size_t input, embc_error *error) {
+    struct link *delta = &plan->inputs[input].manifest.link;
+    bool scoped = false;
+    while (input-- > 0) {
+        const struct link *earlier = &plan->inputs[input].manifest.link;
+        if (earlier->source != delta->source)
             continue;
-        for (size_t j = 0; j < plan->known_count; j++)
-            if (chain_mark(&plan->chain, delta->source, plan->known[j].name))
-                TRY(drop_if_lacking(delta, plan->known[j].name, error));
-        for (size_t j = 0; j < i; j++) {
-            const struct link *earlier = &plan->inputs[j].manifest.link;
-            for (size_t k = 0; earlier->source == delta->source && k < earlier->table_count; k++)
-                TRY(drop_if_lacking(delta, earlier->tables[k].info.name, error));
-        }
+        for (size_t i = 0; i < earlier->table_count; i++)
+            TRY(drop_if_lacking(delta, earlier->tables[i].info.name, error));
+        if (earlier->all_tables || !earlier->is_delta)
+            return EMBC_OK;
+        scoped = true;
     }
+    const struct import_mark *last = chain_mark(&plan->chain, delta->source, NULL);
+    if (!last || !(scoped || last->flags & MARK_SCOPED))
+        return EMBC_OK;
+    for (size_t i = 0; i < plan->known_count; i++) {
+        const struct import_mark *mark =
+            chain_mark(&plan->chain, delta->source, plan->known[i].name);
+        if (mark && mark->position.sequence >= last->key &&
+            mark->position.sequence <= last->position.sequence)
+            TRY(drop_if_lacking(delta, plan->known[i].name, error));
+    }
+    return EMBC_OK;
+}
+
+embc_status links_complete_drops(struct import_plan *plan, embc_error *error) {
+    for (size_t i = 0; i < plan->input_count; i++)
+        if (plan->inputs[i].manifest.link.is_delta && plan->inputs[i].manifest.link.all_tables)
+            TRY(complete_drops(plan, i, error));
     return EMBC_OK;
 }
 

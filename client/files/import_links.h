@@ -6,7 +6,7 @@
 #include "client/files/import_plan.h"
 
 /* Before the first input. A delta lists only the drops that its parent shows, and that may have had
- * some tables alone. So one of all tables also drops any other that came from its source. */
+ * some tables alone. So one of all tables also drops any other that its chain has had. */
 embc_status links_complete_drops(struct import_plan *, embc_error *);
 
 /* Fails unless the delta may come now, and sets `repeats`. */

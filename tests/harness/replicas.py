@@ -1,8 +1,10 @@
 """Publishers and followers as processes, and a trainer that remembers what they may serve."""
 
 import collections
+import fcntl
 import hashlib
 import json
+import os
 import re
 import subprocess
 import tempfile
@@ -31,6 +33,8 @@ class Embctl:
         options = ["--json", "-s", daemon.socket, "-m", model]
         self.command = [*prefix, program, *options, *map(str, arguments)]
         self.output, self.errors = (tempfile.TemporaryFile("a+") for _ in range(2))  # noqa: SIM115
+        for file in (self.output, self.errors):  # the process shares the offset that we seek
+            fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
         self.process = None
 
     def start(self):

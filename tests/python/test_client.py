@@ -265,6 +265,7 @@ def test_every_kind_of_call_times_out_on_a_hung_daemon(daemon, tmp_path):
         lambda client, table: client.export(tmp_path),
         lambda client, table: daemon.connect(timeout=0.1),
     ]
+    counting_table(daemon.connect())  # making a model may take longer
     clients = [daemon.connect(timeout=3) for _ in calls]
     tables = [counting_table(client) for client in clients]
     os.kill(daemon.pid, signal.SIGSTOP)

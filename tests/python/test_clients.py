@@ -151,11 +151,12 @@ def test_a_slow_request_is_logged_with_the_stage_that_held_it_up(make_daemon, tm
     client, overview = daemon.connect("ranker"), daemon.connect("")
     push_out(client, 2)
     assert "slow" not in daemon.reload({"log.slow_request": "200ms"}) + daemon.log
+    long = overview.stats()["back_pressure_seconds"] + 0.5
     stall.touch()
     with ThreadPoolExecutor(1) as pool:
         try:
             training = pool.submit(push_out, client, 8)
-            wait_until(lambda: overview.stats()["back_pressure_seconds"] > 0.5, "back pressure")
+            wait_until(lambda: overview.stats()["back_pressure_seconds"] > long, "back pressure")
         finally:
             stall.unlink()
     training.result()

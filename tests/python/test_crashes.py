@@ -7,7 +7,7 @@ import pytest
 
 import embcache
 from harness.campaign import Campaign
-from harness.daemon import StartFailed
+from harness.daemon import StartFailed, wait_until
 from harness.ledger import History, Job
 from harness.power import Power
 
@@ -96,7 +96,10 @@ def when_a_sweep_outruns_a_rename(daemon, power):
     late = train(client, early)
     client.commit()
     die_in(daemon, lambda: client.restore("early"))
-    daemon.start().connect()
+    client = daemon.start().connect()
+    wait_until(
+        lambda: len([*daemon.store.rglob("*.sst")]) == client.stats()["sst_files"], "the sweep"
+    )
     daemon.kill()
     power.cut(lambda change, _: change == "removed")
     return [early, late]

@@ -141,11 +141,9 @@ def test_compaction_goes_round_a_damaged_file_and_says_so(make_daemon):
     daemon.stop()
     path = sorted(folder.glob("*.sst"), key=os.path.getsize)[-2]
     flip(path, 5000)
-    systemd = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-    systemd.bind(str(daemon.folder / "notify"))
-    systemd.settimeout(60)
+    notify = str(daemon.folder / "notify")
     start = len(daemon.log)
-    client = daemon.start(env={"NOTIFY_SOCKET": systemd.getsockname()}).connect()
+    client = daemon.start(env={"NOTIFY_SOCKET": notify}).connect()
     table, unread = table_of(client), []
     for keys in np.split(np.arange(ROWS), 24):
         try:
@@ -166,7 +164,9 @@ def test_compaction_goes_round_a_damaged_file_and_says_so(make_daemon):
         assert f'file="{path.name}"}} 1' in server.getresponse().read().decode()
     command = [builds.built("embctl"), "--socket", daemon.socket, "status"]
     assert path.name in subprocess.run(command, capture_output=True, text=True).stdout
-    with systemd:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(notify)  # only now, since one that nobody reads would block the daemon
+        systemd.settimeout(60)
         while path.name not in systemd.recv(4096).decode():
             pass
     flip(path, 5000)

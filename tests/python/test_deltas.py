@@ -353,6 +353,19 @@ def test_a_drop_is_not_hidden_by_a_link_of_other_tables(daemon, client, chain, a
     assert everything(copy) == everything(client)
 
 
+@pytest.mark.parametrize("between", [None, ["kept"]])
+def test_a_table_from_an_older_backup_outlasts_the_chain(daemon, client, chain, tmp_path, between):
+    kept, old = (counting_table(client, name) for name in ("kept", "old"))
+    train(client, old, [1])
+    client.export(tmp_path / "backup")
+    old.drop()
+    (copy := daemon.connect("copy")).import_(tmp_path / "backup", table="old")
+    for tables in (None, between, None):
+        train(client, kept, [1])
+        copy.import_(chain.add(tables=tables))
+    assert counts(copy.open_table("old"), [1]) == [1]
+
+
 def test_one_table_can_follow_alone(daemon, client, chain):
     tables, copy = [counting_table(client, name) for name in "ab"], daemon.connect("copy")
     for key in range(3):

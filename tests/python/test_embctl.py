@@ -291,10 +291,10 @@ def test_verify_names_a_damaged_file(daemon, client):
     push_out(client)
     client.commit()
     assert answer("verify")["bytes"] > 4 * 2**20
-    daemon.restart()  # which leaves only the files of the commit
-    daemon.connect()
+    daemon.stop()  # which leaves only the files of the commit
     largest = max(daemon.store.rglob("*.sst"), key=lambda path: path.stat().st_size)
     flip_a_bit(largest)
+    daemon.start()
     error = answer("verify", status=1)["error"]
     assert error["code"] == "corrupt" and largest.name in error["message"]
 

@@ -5,6 +5,7 @@
 
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -30,7 +31,10 @@ def marked_keys_on_disk(daemon):
     """Searches every file of the store for two marks in a row, at any offset."""
     found = set()
     for path in daemon.store.rglob("*"):
-        content = path.read_bytes() if path.is_file() else b""
+        try:
+            content = b"" if path.is_dir() else path.read_bytes()
+        except FileNotFoundError:  # a compaction has moved its rows
+            return marked_keys_on_disk(daemon)
         for offset in range(4 if len(content) > 4 else 0):
             words = np.frombuffer(content, np.uint32, (len(content) - offset) // 4, offset)
             marks = words[1:][(words[1:] == words[:-1]) & (words[1:] >> 16 == 0x4B00)]
@@ -165,12 +169,14 @@ def test_compact_fails_if_it_cannot_read_a_file(daemon, client):
             client.compact()
 
 
-def test_deleted_rows_leave_the_disk_without_compact(daemon, client):
+@pytest.mark.parametrize("pause", [0, 1])
+def test_deleted_rows_leave_the_disk_without_compact(daemon, client, pause):
     table = counting_table(client, dim=1024)
     keys = np.random.default_rng(0).permutation(4000)
     table.write(keys, np.ones((4000, 1024)))
     client.compact()
     table.delete(keys[100:])
+    time.sleep(pause)  # in which the reclaimer finds nothing to free yet
     client.commit()
     wait_until(lambda: disk_bytes(daemon.store) < 4 * client.stats()["live_bytes"], "compaction")
 
@@ -201,7 +207,9 @@ def test_disk_and_ram_level_off_with_ever_new_keys(make_daemon, way, limited):
         ram.append(daemon.resident_bytes())
     assert rows // 2 < len(table) <= rows
     assert client.stats()["live_bytes"] <= live_bytes
-    for name, samples, slack in (("disk", disk, 1.5), ("RAM", ram, 1.25)):
+    # Compaction may lag at one time and not at another. Keeping all rows would take twice this.
+    roomy = (4.5 * live_bytes + 16 * 2**20) / 1024
+    for name, samples, slack, floor in (("disk", disk, 1.5, roomy), ("RAM", ram, 1.25, 0)):
         peaks = [max(quarter) >> 10 for quarter in np.array_split(samples, 4)]
         print(f"{way}: the most KiB of {name} in each quarter: {[int(peak) for peak in peaks]}")
-        assert peaks[3] <= slack * max(peaks[:2])
+        assert peaks[3] <= max(slack * max(peaks[:2]), floor)

@@ -79,12 +79,14 @@ def test_kill_campaign_in_which_followers_serve_only_published_steps(make_daemon
 
     def converge():
         """A shard may miss a step, so the trainer goes on until both followers have one."""
-        deadline = time.monotonic() + 120
-        while time.monotonic() < deadline:
+        began = time.monotonic()
+        while (waited := time.monotonic() - began) < 120:
             trainer.step()
             with contextlib.suppress(TimeoutError):
                 if trainer.clients[0].step_count % every == 0:
-                    return wait_until(lambda: all(r.look() == trainer.state for r in ends), "", 1)
+                    return wait_until(
+                        lambda: all(r.look() == trainer.state for r in ends), "", 1 + waited / 4
+                    )
         pytest.fail("\n".join(process.log for process in publishers + followers))
 
     ends = [Reader(daemon) for daemon in replicas]
@@ -103,6 +105,9 @@ def test_kill_campaign_in_which_followers_serve_only_published_steps(make_daemon
             if number % 3 == 2:
                 converge()
         converge()
+        wait_until(
+            lambda: len({link.name[:6] for link in links(tmp_path)}) <= 2 * shards, "pruning"
+        )
 
     published.update(map(step_of, links(tmp_path)))
     published.update(line["step_count"] for process in publishers for line in process.reports)
@@ -112,7 +117,6 @@ def test_kill_campaign_in_which_followers_serve_only_published_steps(make_daemon
         assert all(trainer.states[state] & published for state in reader.seen)
         assert {line["full"] for line in follower.reports} == {False, True}
         print(f"{len(reader.seen)} states seen, of {len(follower.reports)} links served")
-    assert len({link.name[:6] for link in links(tmp_path)}) <= 2 * shards
 
 
 @pytest.fixture
@@ -267,6 +271,8 @@ def test_a_model_that_once_imported_is_not_followed_by_mistake(daemon, client, p
     before = everything(model)
     assert "--replace" in follower.once(status=1)[0]["error"]["message"]
     assert everything(model) == before
+    assert Embctl(daemon, "follow", tmp_path / "out", "--replace", model="copy").once()[0]["full"]
+    assert follower.once() == [] and everything(model) == everything(client)
 
 
 def test_a_follower_does_not_go_back_while_its_own_link_is_lost(daemon, client, pair, tmp_path):
@@ -275,6 +281,9 @@ def test_a_follower_does_not_go_back_while_its_own_link_is_lost(daemon, client, 
         publish()
     follower.once()
     copy, served, link = daemon.connect("copy"), everything(client), links(tmp_path / "out")[-1]
+    link.rename(tmp_path / "away")
+    assert "is missing" in follower.once(status=1)[0]["error"]["message"]
+    (tmp_path / "away").rename(link)
     publish()
     sound = (link / "manifest.json").read_bytes()
     (link / "manifest.json").write_bytes(sound[:50])
@@ -285,6 +294,17 @@ def test_a_follower_does_not_go_back_while_its_own_link_is_lost(daemon, client, 
     assert everything(copy) == served
     (tmp_path / "away").rename(link)
     assert [(line["step_count"], line["full"]) for line in follower.once()] == [(4, False)]
+
+
+def test_a_follower_goes_back_with_a_trainer_that_is_restored(daemon, client, pair, tmp_path):
+    publish, follower = pair
+    publish()
+    client.snapshot("early")
+    publish()
+    follower.once()
+    client.restore("early")
+    Embctl(daemon, "publish", tmp_path / "out").once()
+    assert [(line["step_count"], line["full"]) for line in follower.once()] == [(1, True)]
 
 
 def test_a_publisher_of_an_unchanged_model_checks_its_options_and_its_chain(

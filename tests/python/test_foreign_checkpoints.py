@@ -188,6 +188,8 @@ def test_a_split_table_is_refused_unless_all_its_parts_come_together(load, refus
     refuse(series[1], "one file of several", star)
     refuse(series, "one file of several", star)
     refuse(series, "would overwrite the rows of an earlier path")
+    (alone,) = save_sharded(tmp_path / "alone", parts, 1).glob("*.safetensors")
+    assert_rows(load(alone, star)[0], weight)
     (loose := tmp_path / "loose").mkdir()
     files = [save(loose / f"{name}.safetensors", {name: parts[name]}) for name in parts]
     refuse(files, "would overwrite the rows of an earlier path", star)

@@ -72,9 +72,10 @@ def test_lookups_see_all_of_an_import_or_none(make_daemon, tmp_path, device):
             counting_table(source, name).write(keys, np.full((len(keys), 64), value))
         source.export(tmp_path / str(value))
     importer.import_(tmp_path / "0")
-    seen, done = [], threading.Event()
+    seen_by, done = ([], []), threading.Event()
 
     def look(seed):
+        seen = seen_by[seed]
         client, random = daemon.connect(), np.random.default_rng(seed)
         tables = [client.open_table(name) for name in "ab"]
         batches = ([unpooled(t, random.choice(keys, 400)) for t in tables] for _ in iter(int, 1))
@@ -91,14 +92,15 @@ def test_lookups_see_all_of_an_import_or_none(make_daemon, tmp_path, device):
     try:
         for turn in range(1, 8):
             importer.import_(tmp_path / str(turn % 2), replace=turn % 3 == 0)
-            begun = len(seen) + len(threads)
-            wait_until(lambda begun=begun: len(seen) > begun, "a lookup")
-            assert seen[begun] == [turn % 2]
+            for seen in seen_by:
+                begun = len(seen) + 1
+                wait_until(lambda seen=seen, begun=begun: len(seen) > begun, "a lookup")
+                assert seen[begun] == [turn % 2]
     finally:
         done.set()
         for thread in threads:
             thread.join()
-    assert all(len(values) == 1 for values in seen)
+    assert all(len(values) == 1 for seen in seen_by for values in seen)
 
 
 def test_steps_during_an_import_are_neither_lost_nor_miscounted(make_daemon, tmp_path):

@@ -394,7 +394,7 @@ def test_a_long_last_commit_asks_for_more_time_only_while_it_gets_on(managed, tm
 def test_lines_carry_priorities_in_the_journal_and_times_elsewhere(make_daemon):
     daemon = make_daemon(start=False)
     log = daemon.log_path.stat()
-    daemon.start(env={"JOURNAL_STREAM": f"{log.st_dev}:{log.st_ino}"})
+    daemon.start(env={"JOURNAL_STREAM": f"{log.st_dev}:{log.st_ino}"}).wait_for_log("is listening")
     assert daemon.reload({"server.threads": 1}).startswith("<4>a change to server.threads")
     forged = daemon.reload({"log.level": "\n<0>\x1b[2J"})
     assert re.fullmatch(r"<3>reload failed.*\\x0a<0>\\x1b\[2J.*\n", forged)

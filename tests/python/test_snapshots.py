@@ -153,6 +153,7 @@ def test_a_client_does_not_carry_on_across_a_restart(daemon, client):
 
 
 def test_after_a_timeout_the_step_count_tells_whether_the_step_was_applied(daemon):
+    daemon.connect().close()  # making a model may take longer
     client = daemon.connect(timeout=2.0)
     batch = client.lookup([unpooled(counting_table(client), [1])])
     gradients = client.empty((1, 64))

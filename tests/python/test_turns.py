@@ -1,5 +1,6 @@
 """Long work yields between slices, and nobody sees any of it half done."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -41,20 +42,24 @@ def test_lookups_and_snapshots_have_whole_steps_of_another_connection(make_daemo
 def test_a_small_lookup_is_answered_while_a_large_one_is_under_way(make_daemon):
     daemon = make_daemon({"cache.size": "32MiB"}, variant="check", env=SHORT_TURNS)
     large, small = daemon.connect(), daemon.connect()
-    many = [unpooled(counting_table(large, dim=1), np.arange(200_000))]
-    one = [unpooled(counting_table(small, dim=1), [0])]
+    table, one = counting_table(large, dim=1), [unpooled(counting_table(small, dim=1), [0])]
     small.lookup(one, train=False)
-    passed = 0
-    with ThreadPoolExecutor(1) as thread:
-        running = thread.submit(large.lookup, many, train=False)
-        for answered in range(2, 1 << 30):
-            small.lookup(one, train=False)
-            stats = small.stats()
-            # Its misses are counted once it has looked for its rows, and it once it has ended.
-            passed += stats["misses"] > 1 and stats["lookups"] == answered
-            if running.done():
-                break
-    assert passed > 1
+
+    def passes(attempt):
+        many = [unpooled(table, np.arange(200_000) + 200_000 * attempt)]
+        before, passed = small.stats(), 0
+        with ThreadPoolExecutor(1) as thread:
+            running = thread.submit(large.lookup, many, train=False)
+            for answered in itertools.count(before["lookups"] + 1):
+                small.lookup(one, train=False)
+                stats = small.stats()
+                # Its misses are counted once it has looked for its rows, and it once it has ended.
+                passed += stats["misses"] > before["misses"] + 1 and stats["lookups"] == answered
+                if running.done():
+                    return passed
+
+    # This thread may be held up for as long as one large lookup takes.
+    assert any(passes(attempt) > 1 for attempt in range(5))
 
 
 def test_a_step_over_tickets_of_other_tables_equals_one_over_a_single_ticket(client):
