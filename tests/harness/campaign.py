@@ -103,8 +103,9 @@ class Campaign:
         self.checks = self.rows_read = self.losses = 0
 
     def run(self, kills):
-        """With `power`, only the kills that come with a power loss count."""
-        while (self.losses if self.power else self.kills.total()) < kills:
+        """With `power`, only the kills that come with a power loss count. Timing decides what a
+        few kills come upon, so it makes up to 50 more until they have tested something."""
+        while (self.losses if self.power else self.kills.total()) < kills + 50 * self.is_trivial():
             self.kills[self.live_and_die()] += 1
             # Some kills come with no power loss, so that what they left unsynced meets a later one.
             if self.power and self.random.random() < 0.8:
@@ -114,6 +115,10 @@ class Campaign:
         self.daemon.start()
         with self.daemon.connect() as client:
             self.check(client)
+
+    def is_trivial(self):
+        named = set(self.kills) - {"a random time"}
+        return not (named and self.rows_read and all(h.steps for h in self.commit.allowed))
 
     def choose_end(self):
         """A named point or None; every point has its turn."""
