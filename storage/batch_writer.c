@@ -109,8 +109,8 @@ static void note_file(struct store *store, const struct write_batch *batch, stru
         store->compactions[kind].added_files++;
     }
     store->rows_written += batch->entries - batch->absences;
-    /* The rows that it hides may be in files that have been filtered already, also in a commit's.
-     */
+    /* The rows that it hides may be in files that have been filtered already. A checkpoint
+     * has its own copy of the version, which must rise too if the batch belongs to it. */
     store->watermarks.version += batch->has_deletions;
     if (checkpoint->number && (store->backlog.written_count < checkpoint->earlier_batches ||
                                batch->checkpoint == checkpoint->number))

@@ -78,8 +78,8 @@ static void find_due(const struct follower *follower, struct chain_view *chain) 
     }
 }
 
-/* After a restore, a full export may lie behind the model in its own history. A delta never does.
- */
+/* Whether the link is a delta that the model has passed already. A full export does not count,
+ * since a trainer that is restored publishes an earlier state again. */
 static bool is_behind(const struct follower *follower, const struct link_name *link,
                       const embc_link *mark) {
     embc_link own;
@@ -274,7 +274,8 @@ static bool is_copy(const embc_table_info *table, const struct import_marks *mar
     return false;
 }
 
-/* Following the wrong model would remove its rows. With --replace, what it has imported is void. */
+/* Following the wrong model would remove its rows. With --replace, the follower then ignores what
+ * the model has imported, and so begins with a full export. */
 static embc_status check_disposable(struct follower *follower, embc_error *error) {
     struct run *run = follower->rounds.run;
     if (follower->rounds.has_link)

@@ -24,8 +24,8 @@ enum { LONGEST_STRIDE = 16 }; /* in multiples of --every-steps */
 struct publisher {
     struct rounds rounds;
     uint32_t shard, shards;
-    enum packing packing;
-    bool state;
+    enum packing packing; /* from --dtype */
+    bool state;           /* it publishes optimizer state too */
     char draft[PATH_MAX]; /* where it writes a link, and where it moves one to delete it */
     embc_link last_state; /* that of its last link, or zeros if that cannot be read */
     bool refused;         /* no delta can follow that link */

@@ -44,14 +44,20 @@ static embc_status take_name(struct hub_folder *folder, const char *name, embc_e
     return take_path(folder, path, error);
 }
 
+/* The N of a file that is named as one of N, and else 0. */
+static unsigned long series_length(const char *path) {
+    const char *name = strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
+    if (!matches(SERIES_PATTERN, name))
+        return 0;
+    return strtoul(strstr(name, "-of-") + strlen("-of-"), NULL, 10);
+}
+
 /* With no index, only their names tell whether some files are missing. */
 static embc_status check_series(const struct hub_folder *folder, embc_error *error) {
     for (size_t i = 0; i < folder->file_count; i++) {
         const char *name = strrchr(folder->files[i], '/') + 1, *end = strstr(name, "-of-");
-        if (!matches(SERIES_PATTERN, name))
-            continue;
-        unsigned long present = 0, wanted = strtoul(end + strlen("-of-"), NULL, 10);
-        for (size_t j = 0; j < folder->file_count; j++)
+        unsigned long present = 0, wanted = series_length(name);
+        for (size_t j = 0; wanted && j < folder->file_count; j++)
             present += strstr(strrchr(folder->files[j], '/'), end) != NULL;
         if (present < wanted)
             return FAIL(error, EMBC_NOT_FOUND,
@@ -133,9 +139,7 @@ embc_status hub_folder_find(const char *path, struct hub_folder *folder, embc_er
     snprintf(copy, sizeof copy, "%s", path);
     snprintf(folder->path, sizeof folder->path, "%s", S_ISDIR(info.st_mode) ? path : dirname(copy));
     if (!S_ISDIR(info.st_mode)) {
-        const char *name = strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
-        folder->is_partial = matches(SERIES_PATTERN, name) &&
-                             strtoul(strstr(name, "-of-") + strlen("-of-"), NULL, 10) > 1;
+        folder->is_partial = series_length(path) > 1;
         return take_path(folder, path, error);
     }
     if (hub_folder_has(path, "snapshots") && hub_folder_has(path, "refs/main"))

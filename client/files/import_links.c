@@ -81,7 +81,8 @@ static embc_status drop_if_lacking(struct link *delta, const char *name, embc_er
                : FAIL_NO_MEMORY(error, "an import");
 }
 
-/* Goes back over the links of some tables that come before the delta, to the last one of all. */
+/* Has the delta drop each table that it lacks, of those in the last link that had all tables and
+ * in the links since. Those links are earlier inputs, or the model has marks from them. */
 static embc_status complete_drops(struct import_plan *plan, size_t input, embc_error *error) {
     struct link *delta = &plan->inputs[input].manifest.link;
     bool scoped = false;

@@ -207,8 +207,8 @@ def test_disk_and_ram_level_off_with_ever_new_keys(make_daemon, way, limited):
         ram.append(daemon.resident_bytes())
     assert rows // 2 < len(table) <= rows
     assert client.stats()["live_bytes"] <= live_bytes
-    # Compaction may lag at one time and not at another. Keeping all rows would take twice this.
-    roomy = (4.5 * live_bytes + 16 * 2**20) / 1024
+    # A short run's first half may see no lag in compaction. Keeping all rows would take twice this.
+    roomy = (4.5 * live_bytes + 16 * 2**20) / 1024 if LENGTH == 1 else 0
     for name, samples, slack, floor in (("disk", disk, 1.5, roomy), ("RAM", ram, 1.25, 0)):
         peaks = [max(quarter) >> 10 for quarter in np.array_split(samples, 4)]
         print(f"{way}: the most KiB of {name} in each quarter: {[int(peak) for peak in peaks]}")
